@@ -1,0 +1,38 @@
+"""Figures from metrics.json, written for people."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from common.labels import COVID, find_label
+from common.terminal import print_table
+
+SYNTHETIC = "Synthetic: this model was trained on generated phantoms, not on real films."
+
+
+def focus_class(classes: tuple[str, ...]) -> str:
+    """The class that short tables single out."""
+    index = find_label(COVID, classes)
+    return classes[-1 if index is None else index]
+
+
+def figure(summary: dict[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
+    """A value and its interval."""
+    value, interval = summary[name], summary["intervals"][name]
+    if label is not None:
+        value, interval = value[label], interval[label]
+    return ("–", "") if value is None else (f"{value:.2f}", f"({interval[0]:.2f}–{interval[1]:.2f})")
+
+
+def print_results(rows: Iterable[tuple[str, dict[str, Any]]], classes: tuple[str, ...]) -> None:
+    focus = focus_class(classes)
+    columns = {
+        "accuracy": ("accuracy", None),
+        "balanced accuracy": ("balanced_accuracy", None),
+        f"{focus} sensitivity": ("sensitivity", focus),
+        f"{focus} PPV": ("ppv", focus),
+        f"{focus} AUROC": ("auroc", focus),
+    }
+    print_table(
+        ["", "films", *columns],
+        ([name, row["n"], *(" ".join(figure(row, *column)) for column in columns.values())] for name, row in rows),
+    )

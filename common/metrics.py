@@ -1,0 +1,132 @@
+"""Figures and their intervals, from a tally alone."""
+
+from typing import Any
+
+import numpy as np
+
+from common import intervals
+from common.intervals import Estimate
+from common.labels import label_members, label_names
+from common.tally import Tally
+
+OVERALL = ("accuracy", "balanced_accuracy")
+BY_CLASS = ("sensitivity", "specificity", "ppv", "auroc", "auprc")
+
+
+def balanced_labels(films: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+    """The labels that balanced accuracy averages: the classes present, and coarse labels that cover an absent one."""
+    absent = films[: len(classes)] == 0
+    is_class = np.arange(len(films)) < len(classes)
+    return np.flatnonzero((films > 0) & (is_class | (label_members(classes) & absent).any(axis=1)))
+
+
+def balanced_accuracy(confusion: np.ndarray, classes: tuple[str, ...]) -> float | None:
+    films = confusion.sum(axis=1)
+    labels = balanced_labels(films, classes)
+    right = (confusion * label_members(classes)).sum(axis=1)
+    return float(np.mean(right[labels] / films[labels])) if len(labels) else None
+
+
+def rank_area(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """AUROC from counts in bins of rising score."""
+    below = np.cumsum(negatives) - negatives / 2
+    return float(np.clip((positives * below).sum() / positives.sum() / negatives.sum(), 0, 1))
+
+
+class Metrics:
+    """Each figure is None where the films cannot answer it."""
+
+    def __init__(self, tally: Tally, classes: tuple[str, ...]) -> None:
+        self.tally, self.classes = tally, classes
+        self.films = tally.films
+        self._members = label_members(classes)
+        self._right = (tally.confusion * self._members).sum(axis=1)
+
+    def _size(self, labels: Any) -> float:
+        """Kish's effective size: as if each patient's films were right or wrong together."""
+        return float(self.films[labels].sum() ** 2 / self.tally.pairs[labels].sum())
+
+    def _share(self, count: float, labels: Any) -> Estimate | None:
+        films = self.films[labels].sum()
+        return intervals.proportion(count / films, self._size(labels)) if films else None
+
+    def _negatives(self, index: int) -> np.ndarray:
+        return ~self._members[:, index]
+
+    def _unasked(self, index: int) -> bool:
+        """Whether the class shows only inside coarse labels, as `normal` does where films are `non-covid`."""
+        return not self.films[index] and bool(self.films[self._members[:, index]].any())
+
+    def accuracy(self) -> Estimate | None:
+        return self._share(self._right.sum(), slice(None))
+
+    def balanced_accuracy(self) -> Estimate | None:
+        labels = balanced_labels(self.films, self.classes)
+        recalls = [recall for label in labels if (recall := self._share(self._right[label], label))]
+        return intervals.weighted_mean(recalls, [1] * len(recalls)) if recalls else None
+
+    def sensitivity(self, index: int) -> Estimate | None:
+        return self._share(self._right[index], index)
+
+    def specificity(self, index: int) -> Estimate | None:
+        negatives = self._negatives(index)
+        cleared = (self.films - self.tally.confusion[:, index])[negatives].sum()
+        return None if self._unasked(index) else self._share(cleared, negatives)
+
+    def ppv(self, index: int) -> Estimate | None:
+        answered = self._negatives(index) | (np.arange(len(self.films)) == index)
+        called = self.tally.confusion[:, index] * answered
+        if not called.sum() or self._unasked(index):
+            return None
+        films_a_patient = (called * self.tally.pairs / np.maximum(self.films, 1)).sum() / called.sum()
+        return intervals.proportion(called[index] / called.sum(), called.sum() / films_a_patient)
+
+    def sides(self, index: int) -> tuple[int, int]:
+        """How many films are of the class, and how many are known not to be."""
+        return int(self.films[index]), int(self.films[self._negatives(index)].sum())
+
+    def scores(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """The class's score histograms among its own films and among films known to be otherwise."""
+        positives = self.tally.histograms[index, index]
+        negatives = self.tally.histograms[self._negatives(index), index].sum(axis=0)
+        return (positives, negatives) if positives.any() and negatives.any() else None
+
+    def curves(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """False positive rate, sensitivity and PPV as the threshold falls."""
+        if (scores := self.scores(index)) is None:
+            return None
+        filled = (scores[0] + scores[1]) > 0
+        found, false = (np.cumsum(counts[filled][::-1]) for counts in scores)
+        return false / false[-1], found / found[-1], found / (found + false)
+
+    def auroc(self, index: int) -> Estimate | None:
+        if (scores := self.scores(index)) is None:
+            return None
+        return intervals.area_under_roc(rank_area(*scores), self._size(index), self._size(self._negatives(index)))
+
+    def auprc(self, index: int) -> Estimate | None:
+        if (curves := self.curves(index)) is None:
+            return None
+        _, sensitivity, ppv = curves
+        return intervals.proportion(min(1.0, (np.diff(sensitivity, prepend=0) * ppv).sum()), self._size(index))
+
+    def summary(self) -> dict[str, Any]:
+        """One entry of metrics.json."""
+        overall = {name: getattr(self, name)() for name in OVERALL}
+        by_class = {
+            name: {label: getattr(self, name)(index) for index, label in enumerate(self.classes)} for name in BY_CLASS
+        }
+
+        def each(part: Any) -> dict[str, Any]:
+            return {name: part(estimate) for name, estimate in overall.items()} | {
+                name: {label: part(estimate) for label, estimate in row.items()} for name, row in by_class.items()
+            }
+
+        shown = [row for row, films in enumerate(self.films) if films or row < len(self.classes)]
+        return {
+            "n": int(self.films.sum()),
+            **each(lambda estimate: estimate and estimate.value),
+            "confusion": self.tally.confusion[shown].tolist(),
+            "confusion_rows": [label_names(self.classes)[row] for row in shown],
+            "intervals": each(lambda estimate: estimate and [estimate.low, estimate.high]),
+        }

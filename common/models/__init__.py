@@ -1,0 +1,1 @@
+"""The networks and the folder that stores one."""

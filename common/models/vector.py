@@ -1,0 +1,44 @@
+"""A model's weights as the one flat vector in which they travel."""
+
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.models.network import Classifier
+from common.protocol import Weights
+
+
+def to_vector(model: Classifier) -> np.ndarray:
+    return torch.cat([tensor.reshape(-1).float() for tensor in model.state_dict().values()]).cpu().numpy()
+
+
+def load_vector(model: Classifier, vector: np.ndarray) -> None:
+    tensors = list(model.state_dict().values())
+    for tensor, values in zip(tensors, torch.tensor(vector).split([tensor.numel() for tensor in tensors])):
+        tensor.copy_((values if tensor.is_floating_point() else values.round()).view(tensor.shape))
+
+
+class Layout:
+    """What each position of the vector holds."""
+
+    def __init__(self, model: Classifier) -> None:
+        state = model.state_dict()
+        described = [(name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in state.items()]
+        self.digest = hashlib.sha256(repr(described).encode()).hexdigest()
+        ends = np.cumsum([sum(tensor.numel() for tensor in stage.state_dict().values()) for stage in model.stages])
+        self.size = int(ends[-1])
+        self.stages = [slice(int(start), int(end)) for start, end in zip([0, *ends], ends)]
+
+        def where(test: Callable[[str, Tensor], bool]) -> np.ndarray:
+            return np.repeat([test(*item) for item in state.items()], [tensor.numel() for tensor in state.values()])
+
+        parameters = {name for name, _ in model.named_parameters()}
+        self.is_parameter = where(lambda name, _: name in parameters)
+        self.is_integer = where(lambda _, tensor: not tensor.is_floating_point())
+        self.is_variance = where(lambda name, _: name.endswith("running_var"))
+
+    def fits(self, weights: Weights) -> bool:
+        return (weights.layout, weights.vector.shape, weights.vector.dtype) == (self.digest, (self.size,), np.float32)

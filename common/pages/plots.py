@@ -1,0 +1,63 @@
+"""Plots, as addresses that hold their own picture."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from common.metrics import Metrics
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    # Okabe and Ito's colours, which colour-blind readers can tell apart.
+    "axes.prop_cycle": "cycler(color=['#0072B2', '#E69F00', '#D55E00', '#009E73', '#CC79A7', '#56B4E9'])",
+}
+
+
+@dataclass
+class Plot:
+    panels: Any
+    address: str = ""
+
+
+@contextmanager
+def two_panels() -> Iterator[Plot]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, so a letter that Matplotlib's font lacks does no harm.
+        warnings.filterwarnings("ignore", "Glyph")
+        canvas = Figure(figsize=(8.6, 3.2), layout="constrained")
+        plot = Plot(canvas.subplots(1, 2))
+        yield plot
+        picture = io.BytesIO()
+        canvas.savefig(picture, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    plot.address = f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
+
+
+def curves(metrics: Metrics) -> str | None:
+    """ROC and precision-recall, for each class that has films on both sides."""
+    drawable = {index: curve for index in range(len(metrics.classes)) if (curve := metrics.curves(index))}
+    if not drawable:
+        return None
+    with two_panels() as plot:
+        roc, precision = plot.panels
+        roc.plot([0, 1], [0, 1], ":", color="grey")
+        lines = []
+        for index, (false, sensitivity, ppv) in drawable.items():
+            lines += roc.plot([0, *false], [0, *sensitivity], color=f"C{index}")
+            precision.step([0, *sensitivity], [ppv[0], *ppv], color=f"C{index}")
+        limits = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
+        roc.set(title="ROC", xlabel="1 − specificity", ylabel="sensitivity", **limits)
+        precision.set(title="Precision–recall", xlabel="sensitivity", ylabel="PPV", **limits)
+        roc.legend(lines, [metrics.classes[index] for index in drawable], loc="lower right")
+    return plot.address

@@ -1,0 +1,71 @@
+"""What the three commands share: messages, progress and exit statuses."""
+
+import errno
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from common.errors import Failure
+
+NOT_A_DEVICE = "Research software, not a medical device. Do not use it to diagnose or treat."
+
+# No markup: names of sites and files are users' text.
+notices = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+
+
+def say(text: str) -> None:
+    notices.print(printable(text))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def explain(error: OSError) -> str:
+    where = f"{error.filename}: " if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{where}the disk is full. Free some space and run the same command again."
+    return f"{where}{error.strerror or error}. Check the path and its permissions."
+
+
+class Command(typer.Typer):
+    def __init__(self, summary: str) -> None:
+        super().__init__(
+            help=f"{summary}\n\n{NOT_A_DEVICE}",
+            no_args_is_help=True,
+            add_completion=False,
+            pretty_exceptions_enable=False,
+            rich_markup_mode=None,
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().__call__(*args, **kwargs)
+        except Failure as failure:
+            for line in failure.lines:
+                say(f"error: {line}")
+            sys.exit(failure.exit_status)
+        except OSError as error:
+            say(f"error: {explain(error)}")
+            sys.exit(1)

@@ -1,0 +1,1 @@
+"""Hydra groups. Each file lists only what differs from the defaults in common.config."""

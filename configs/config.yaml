@@ -1,0 +1,4 @@
+defaults:
+  - _self_
+  - model: b0
+  - recipe: default

@@ -1,0 +1,2 @@
+backbone: mobilenetv2_100.ra_in1k
+side: 224

@@ -1,0 +1,2 @@
+backbone: resnet50.a1_in1k
+side: 224

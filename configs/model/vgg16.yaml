@@ -1,0 +1,2 @@
+backbone: vgg16.tv_in1k
+side: 224

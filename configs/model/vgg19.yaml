@@ -1,0 +1,2 @@
+backbone: vgg19.tv_in1k
+side: 224

@@ -1,0 +1,2 @@
+# Plain FedAvg: every recipe setting at its default.
+name: fedavg

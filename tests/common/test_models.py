@@ -1,0 +1,89 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+
+from common.config import ModelSpec, Preprocessing, Simulation
+from common.errors import InputError
+from common.models.folder import load_model
+from common.models.network import Classifier, check_backbone, decide, stage_targets
+from common.models.vector import load_vector, to_vector
+from common.overrides import CONFIGS, named_backbone, parse_settings
+from server.pretrained import starting_model
+from tests.support import command
+
+HIERARCHY = ModelSpec("test_efficientnet", hierarchy="hierarchical", preprocessing=Preprocessing(32))
+
+
+@pytest.mark.parametrize(("name", "expected"), [("b0", 4_733_311), ("b3", 11_553_579)])
+def test_parameter_counts(name, expected):
+    model = Classifier(parse_settings(Simulation, [f"model={name}"]).spec)
+    assert sum(parameter.numel() for parameter in model.parameters()) == expected
+
+
+def test_every_short_name_is_a_timm_model_with_weights():
+    for file in (CONFIGS / "model").glob("*.yaml"):
+        check_backbone(named_backbone(file.stem))
+        assert timm.get_pretrained_cfg(named_backbone(file.stem)).has_weights
+
+
+@pytest.mark.parametrize("name", ["mobilenet", "mobilenetv2", "resnet18", "mobilenetv3_small_050", "test_vit"])
+def test_other_backbones_give_probabilities(name):
+    spec = parse_settings(Simulation, [f"model={name}", "model.side=64", "hierarchy=hierarchical"]).spec
+    assert torch.allclose(Classifier(spec)(torch.rand(2, 1, 64, 64)).exp().sum(dim=1), torch.ones(2))
+
+
+def test_a_film_that_the_root_calls_abnormal_is_never_normal():
+    assert decide(np.log([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3]]), HIERARCHY).tolist() == [2, 0]
+
+
+def test_what_each_label_teaches_each_stage():
+    root, second = (targets[[0, 1, 2, 5]].astype(int).tolist() for targets in stage_targets(HIERARCHY))
+    assert root == [[1, 0], [0, 1], [0, 1], [0, 0]]
+    assert second == [[0, 0], [1, 0], [0, 1], [1, 0]]
+
+
+def test_a_vector_carries_the_whole_model():
+    one, other, films = Classifier(HIERARCHY).train(), Classifier(HIERARCHY), torch.rand(4, 1, 32, 32)
+    one(films)
+    load_vector(other, to_vector(one))
+    assert torch.equal(one.eval()(films), other(films))
+    assert other.stages[0].head.norm0.num_batches_tracked == 1
+
+
+def test_weights_come_from_a_named_file_and_must_fit(tmp_path):
+    source, file = timm.create_model("test_efficientnet"), tmp_path / "weights (1).safetensors"
+    safetensors.torch.save_file(source.state_dict(), file)
+    model = starting_model(parse_settings(Simulation, ["model=test_efficientnet", f"model.weights={file}"]))
+    assert torch.equal(model.stages[0].backbone.conv_stem.weight, source.conv_stem.weight)
+    with pytest.raises(InputError, match="do not fit"):
+        starting_model(parse_settings(Simulation, ["model=resnet18", f"model.weights={file}"]))
+
+
+def test_a_run_stops_when_the_weights_cannot_be_had(sites, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    done = command(
+        "flwr-sim", "run", f"data={sites}", f"out={tmp_path / 'run'}", "model.side=32", status=1, env=offline
+    )
+    assert "model.weights=FILE" in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("model.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
+        ("model.json", lambda content: content[:40], "damaged"),
+        ("model.json", lambda content: json.dumps(json.loads(content) | {"format": 2}).encode(), "Upgrade"),
+        ("model.json", lambda content: content.replace(b"test_efficientnet", b"hf-hub:some/model"), "backbone"),
+    ],
+)
+def test_a_damaged_model_folder_is_refused_by_name(tiny_run, tmp_path, file, change, cause):
+    folder = shutil.copytree(tiny_run / "model", tmp_path / "model")
+    (folder / file).write_bytes(change((folder / file).read_bytes()))
+    with pytest.raises(InputError, match=f"{file}.*{cause}"):
+        load_model(folder)

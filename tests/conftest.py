@@ -1,0 +1,82 @@
+import os
+
+# Tests run several processes on few cores, and equal results need equal thread counts.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import shutil
+
+import hypothesis
+import pytest
+
+import common  # noqa: F401 - switches telemetry off before Flower loads
+from simulation.phantoms import PhantomSite, Scanner, write_federation
+from tests.deployed import Deployed
+from tests.support import TINY, simulate
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session")
+def sites(tmp_path_factory):
+    """Three unlike sites, each with enough patients of its classes in every split. Do not change them."""
+    return write_federation(
+        tmp_path_factory.mktemp("sites"),
+        {
+            "east": PhantomSite((25, 25, 0), Scanner(0.9)),
+            "north": PhantomSite((25, 25, 25), Scanner(1.1)),
+            "west": PhantomSite((0, 0, 30), Scanner(1.0, 0.9)),
+        },
+    )
+
+
+@pytest.fixture(scope="session")
+def external(tmp_path_factory):
+    return write_federation(tmp_path_factory.mktemp("external"), {"abroad": PhantomSite((6, 6, 6))})
+
+
+@pytest.fixture(scope="session")
+def tiny_run(sites, external, tmp_path_factory, private_state):
+    return simulate(tmp_path_factory.mktemp("runs") / "tiny", *TINY, "rounds=3", data=sites, external=external)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens a report, insists that it is offline and sound, and returns its text."""
+
+    def opened(path):
+        page, trouble = browser.new_page(), []
+        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url[:80]))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(str(error)))
+        page.goto(path.as_uri())
+        assert [each for each in trouble if not each.startswith("data:")] == []
+        assert page.locator("script").count() == 0
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        text = page.inner_text("body")
+        page.close()
+        return text
+
+    return opened
+
+
+@pytest.fixture
+def deployed(tmp_path, sites):
+    federation = Deployed(tmp_path, sites)
+    yield federation
+    federation.close()
