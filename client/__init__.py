@@ -1,0 +1,1 @@
+"""A hospital: the only package that opens a film."""

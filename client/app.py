@@ -1,0 +1,57 @@
+"""The ClientApp. Whatever goes wrong, the coordinator gets a code and the details stay in the hospital's log."""
+
+import errno
+import traceback
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from client.device import is_out_of_memory
+from client.hospital import Hospital
+from client.policy import Refuse
+from common import wire
+from common.errors import InputError
+from common.protocol import MEANINGS, Code, Refusal, Reply, Request
+from common.terminal import explain, say
+
+
+def _diagnose(error: Exception) -> tuple[Code, str]:
+    match error:
+        case Refuse():
+            return error.code, str(error)
+        case wire.Unreadable():
+            return Code.BAD_REQUEST, ""
+        case InputError():
+            return Code.DATA, str(error)
+        case FloatingPointError():
+            return Code.DIVERGED, ""
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return Code.DISK_FULL, explain(error)
+        case _ if is_out_of_memory(error):
+            return Code.OUT_OF_MEMORY, ""
+    return Code.INTERNAL, traceback.format_exc()
+
+
+def make_client_app(hospital: Hospital) -> ClientApp:
+    def handle(message: Message, context: Context) -> Message:
+        reply: Reply
+        try:
+            reply = hospital.answer(wire.decode(message.content, Request))
+        except Exception as error:
+            code, detail = _diagnose(error)
+            say(f"{hospital.name} declined a request: {MEANINGS[code]}.\n{detail}".strip())
+            if code is Code.DATA:
+                hospital.forget_films()
+            reply = Refusal(code)
+        return Message(wire.encode(reply), reply_to=message)
+
+    app = ClientApp()
+    for message_type in set(wire.MESSAGE_TYPES.values()):
+        getattr(app, message_type)()(handle)
+    return app
+
+
+def call(app: ClientApp, message: Message) -> Message:
+    if message.metadata.message_type not in wire.MESSAGE_TYPES.values():
+        return Message(wire.encode(Refusal(Code.BAD_REQUEST)), reply_to=message)
+    return app(message, Context(message.metadata.run_id, message.metadata.dst_node_id, {}, RecordDict(), {}))

@@ -1,0 +1,1 @@
+"""From a hospital's folder to checked, cached films."""

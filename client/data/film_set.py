@@ -1,0 +1,56 @@
+"""Films as training and scoring see them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class FilmSet:
+    """One element a film in each array. The pixels stay in the cache until a batch needs them."""
+
+    caches: np.ndarray
+    ids: np.ndarray
+    labels: np.ndarray
+    patients: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, which: np.ndarray | slice) -> "FilmSet":
+        return FilmSet(self.caches[which], self.ids[which], self.labels[which], self.patients[which])
+
+    @property
+    def patient_count(self) -> int:
+        return len(np.unique(self.patients))
+
+    def pixels(self) -> np.ndarray:
+        """[film, row, column] in 8 bits."""
+        return np.stack([cache.pixels(int(number)) for cache, number in zip(self.caches, self.ids)])
+
+    def batches(self, size: int) -> Iterator["FilmSet"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def without_small_groups(self, min_patients: int) -> tuple["FilmSet", tuple[int, ...]]:
+        """The films of labels with enough patients, and the labels that had too few."""
+        small = [
+            int(label) for label in np.unique(self.labels) if self[self.labels == label].patient_count < min_patients
+        ]
+        return self[~np.isin(self.labels, small)], tuple(small)
+
+
+def pool(sets: Sequence[FilmSet]) -> FilmSet:
+    """Join sets that have no patient in common."""
+    return FilmSet(
+        np.concatenate([films.caches for films in sets]),
+        np.concatenate([films.ids for films in sets]),
+        np.concatenate([films.labels for films in sets]),
+        np.concatenate([films.patients * len(sets) + index for index, films in enumerate(sets)]),
+    )
+
+
+@dataclass(frozen=True)
+class SiteFilms:
+    splits: dict[str, FilmSet]
+    left_out: int = 0

@@ -1,0 +1,62 @@
+"""Running a model over films without changing it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from client.data.film_set import FilmSet
+from client.device import to_input
+from common.config import ModelSpec
+from common.labels import label_names
+from common.models.network import Classifier, decide
+from common.protocol import Moments
+from common.tally import Tally
+
+BATCH = 16
+# Where the lungs lie in a frontal film, generously, as shares of its height and width before cropping.
+_LUNG_ROWS, _LUNG_COLUMNS = (0.12, 0.84), (0.14, 0.86)
+
+
+def blank_lungs(films: Tensor, spec: ModelSpec) -> Tensor:
+    side, crop = spec.preprocessing.side, spec.preprocessing.crop
+    rows, columns = (
+        slice(*(max(0, round((edge - crop) / (1 - 2 * crop) * side)) for edge in edges))
+        for edges in (_LUNG_ROWS, _LUNG_COLUMNS)
+    )
+    blanked = films.clone()
+    blanked[..., rows, columns] = 0.5
+    return blanked
+
+
+@torch.no_grad()
+def score_pixels(model: Classifier, pixels: np.ndarray, *, blank: bool = False) -> np.ndarray:
+    """Log-probabilities, [film, class]."""
+    films = to_input(pixels, model.device)
+    scores = model(blank_lungs(films, model.spec) if blank else films)
+    if not scores.isfinite().all():
+        raise FloatingPointError("the model's output is not finite")
+    return scores.cpu().double().numpy()
+
+
+def score(model: Classifier, films: FilmSet, *, blank: bool = False) -> np.ndarray:
+    batches = [score_pixels(model, batch.pixels(), blank=blank) for batch in films.batches(BATCH)]
+    return np.concatenate([np.empty((0, len(model.spec.classes))), *batches])
+
+
+def tally(spec: ModelSpec, films: FilmSet, scores: np.ndarray) -> Tally:
+    return Tally.of(spec.classes, films.labels, films.patients, scores, decide(scores, spec))
+
+
+@torch.no_grad()
+def measure(model: Classifier, films: FilmSet) -> Moments:
+    labels, width = len(label_names(model.spec.classes)), model.stages[0].width
+    sums = torch.zeros(len(model.stages), labels, width, dtype=torch.float64)
+    products = torch.zeros(len(model.stages), width, width, dtype=torch.float64)
+    for batch in films.batches(BATCH):
+        inputs = to_input(batch.pixels(), model.device)
+        for index, stage in enumerate(model.stages):
+            features = stage.features(inputs).cpu().double()
+            sums[index].index_add_(0, torch.from_numpy(batch.labels), features)
+            products[index].addmm_(features.T, features)
+    upper = np.triu_indices(width)
+    return Moments(np.bincount(films.labels, minlength=labels), sums.numpy(), products.numpy()[:, *upper])

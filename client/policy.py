@@ -1,0 +1,34 @@
+"""Holding the coordinator to the hospital's policy."""
+
+from fnmatch import fnmatch
+
+from client.data.site_file import Policy
+from common.errors import InputError
+from common.models.network import check_backbone
+from common.overrides import named_backbone
+from common.protocol import Code, Plan
+
+
+class Refuse(Exception):
+    """The code goes to the coordinator; the detail stays here."""
+
+    def __init__(self, code: Code, detail: str = "") -> None:
+        super().__init__(detail)
+        self.code = code
+
+
+def check_plan(plan: Plan, policy: Policy) -> None:
+    backbone, side, epochs = plan.model.backbone, plan.model.preprocessing.side, plan.recipe.epochs
+    architecture = backbone.partition(".")[0]
+    if policy.models is not None and not any(
+        fnmatch(architecture, named_backbone(name).partition(".")[0]) for name in policy.models
+    ):
+        raise Refuse(Code.POLICY_MODEL, f"{backbone} is not in policy.models")
+    if side > (policy.max_side or side):
+        raise Refuse(Code.POLICY_SIDE, f"{side} is over policy.max_side")
+    if epochs > (policy.max_epochs or epochs):
+        raise Refuse(Code.POLICY_EPOCHS, f"{epochs} is over policy.max_epochs")
+    try:
+        check_backbone(backbone)
+    except InputError:
+        raise Refuse(Code.BAD_REQUEST, f"this machine's timm has no {backbone}") from None

@@ -1,0 +1,87 @@
+"""`flwr-client run`: stay connected, and answer."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from flwr.app import Message
+from flwr.clientapp import ClientApp
+
+from client.app import call, make_client_app
+from client.audit import AuditLog
+from client.data.film_set import SiteFilms
+from client.data.site import Site
+from client.data.site_file import read_site_file
+from client.device import choose_device
+from client.hospital import Hospital
+from client.link import Link, LinkDown
+from client.state import State
+from common import wire
+from common.config import ModelSpec
+from common.terminal import say
+
+_HEARTBEAT_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def _heartbeats(link: Link) -> Iterator[None]:
+    """Keeps the site shown as connected while it computes."""
+    stop = threading.Event()
+
+    def beat() -> None:
+        while not stop.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(LinkDown):
+                link.heartbeat()
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
+
+
+def converse(link: Link, app: ClientApp, audit: AuditLog, *, once: bool) -> None:
+    trouble: str | None = "start"
+    unsent: Message | None = None
+    while True:
+        try:
+            if trouble:
+                link.greet()
+                say(f"Connected to {link.kit.host} as {link.kit.site}.")
+                trouble = None
+            if (message := link.receive(audit)) is None:
+                continue
+            # After a broken link the same message comes again, and its answer is ready.
+            if unsent is None or unsent.metadata.reply_to_message_id != message.metadata.message_id:
+                started = time.monotonic()
+                with _heartbeats(link):
+                    unsent = call(app, message)
+                say(f"{wire.kind_of(message)}: {wire.kind_of(unsent)} ready in {time.monotonic() - started:.1f} s")
+            finished = once and wire.kind_of(unsent) == "Done"
+            link.send(unsent, audit)
+            unsent = None
+            if finished:
+                return
+        except LinkDown as down:
+            if down.final:
+                raise
+            if down.cause != trouble:
+                say(f"Not connected: {down} Trying again until it works.")
+            trouble = down.cause
+            time.sleep(_RETRY_SECONDS)
+
+
+def serve(folder: Path, kit: Path, key: Path | None, state: State, device: str, *, once: bool) -> None:
+    link, policy = Link(kit, key), read_site_file(folder).policy
+
+    def read_films(spec: ModelSpec) -> SiteFilms:
+        site = Site(folder, state, spec.classes, spec.preprocessing)
+        site.require_usable()
+        return site.by_split(test_only=link.kit.evaluate_only)
+
+    hospital = Hospital(link.kit.site, read_films, partial(state.run_folder, folder), policy, choose_device(device))
+    converse(link, make_client_app(hospital), AuditLog(state.audit_log, link.kit.site), once=once)

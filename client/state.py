@@ -1,0 +1,42 @@
+"""The state folder: all that a hospital's client writes, private to its user."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+
+from common.storage import private_folder
+
+_CACHE_FILE = re.compile(r"[0-9a-f]{32}\.films(-journal)?")
+
+
+def _key(site: Path) -> str:
+    return hashlib.sha256(os.fsencode(site.resolve())).hexdigest()[:32]
+
+
+class State:
+    def __init__(self, folder: Path | str | None) -> None:
+        self.folder = Path(folder or platformdirs.user_state_path("cxrfed"))
+
+    def _inside(self, name: str) -> Path:
+        return private_folder(private_folder(self.folder) / name)
+
+    def cache_file(self, site: Path) -> Path:
+        return self._inside("cache") / f"{_key(site)}.films"
+
+    def run_folder(self, site: Path, run: str) -> Path:
+        return self._inside("runs") / f"{run}-{_key(site)[:8]}"
+
+    @property
+    def audit_log(self) -> Path:
+        return private_folder(self.folder) / "audit.jsonl"
+
+    def erase_cache(self) -> int:
+        """Returns the bytes erased."""
+        files = [file for file in (self.folder / "cache").glob("*") if _CACHE_FILE.fullmatch(file.name)]
+        size = sum(file.stat().st_size for file in files)
+        for file in files:
+            file.unlink()
+        return size

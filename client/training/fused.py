@@ -1,0 +1,71 @@
+"""Faster arithmetic for EfficientNets whose BatchNorm statistics are frozen. The results are the same."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from timm.layers import BatchNormAct2d
+from timm.models import EfficientNet
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.grad import conv2d_weight
+
+
+class _WideDepthwise(torch.autograd.Function):
+    """oneDNN's fast weight gradient stops at kernels 3 wide, so a kernel 5 wide is taken as 3 columns and 2."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.stride = stride
+        return functional.conv2d(inputs, weight, bias, stride, 2, 1, len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        inputs, weight = ctx.saved_tensors
+        stride, groups = ctx.stride, len(weight)
+        to_inputs = torch.ops.aten.convolution_backward(
+            gradient, inputs, weight, None, [stride] * 2, [2, 2], [1, 1], False, [0, 0], groups, [True, False, False]
+        )[0]
+        padded, reach = functional.pad(inputs, [2] * 4), (gradient.shape[-1] - 1) * stride
+        columns = [
+            conv2d_weight(
+                padded[..., start : start + reach + width].contiguous(memory_format=torch.channels_last),
+                (groups, 1, 5, width),
+                gradient,
+                stride,
+                groups=groups,
+            )
+            for start, width in ((0, 3), (3, 2))
+        ]
+        return to_inputs, torch.cat(columns, dim=-1), gradient.sum((0, 2, 3)), None
+
+
+def _convolve_normalised(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
+    scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+    weight, bias = conv.weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
+    wide = conv.groups == conv.in_channels == conv.out_channels and (conv.kernel_size, conv.padding) == ((5, 5), (2, 2))
+    if wide and inputs.is_cpu and weight.requires_grad:
+        return _WideDepthwise.apply(inputs, weight, bias, conv.stride[0])
+    return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+@contextmanager
+def fused(backbone: nn.Module) -> Iterator[None]:
+    """Fold each BatchNorm into the convolution before it. In timm's EfficientNet, modules run in their listed order."""
+    pairs = [
+        (conv, norm)
+        for block in (backbone.modules() if isinstance(backbone, EfficientNet) else ())
+        for conv, norm in pairwise(block.children())
+        if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is BatchNormAct2d
+    ]
+    for conv, norm in pairs:
+        vars(conv)["forward"], vars(norm)["forward"] = partial(_convolve_normalised, conv, norm), norm.act.forward
+    try:
+        yield
+    finally:
+        for conv, norm in pairs:
+            del vars(conv)["forward"], vars(norm)["forward"]

@@ -1,0 +1,135 @@
+import csv
+import struct
+import zlib
+
+import imagecodecs
+import numpy as np
+import pydicom
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pydicom import uid
+
+from client.data.decode import read_film
+from client.data.film import Refused, Skipped
+from tests.dicoms import write_dicom
+from tests.support import SHARED, film, needs_shared
+
+PICTURE = np.clip((film(0)[:, :110].astype(int) - 30) * 2, 0, 255).astype(np.uint8)
+SYNTAXES = [
+    *(uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.RLELossless),
+    *(uid.DeflatedExplicitVRLittleEndian, uid.JPEGLosslessSV1, uid.JPEGLSLossless, uid.JPEG2000Lossless),
+]
+
+
+def difference(path, expected=PICTURE):
+    grey = read_film(path)[1]
+    assert isinstance(grey, Image.Image), f"{path.name} {grey}"
+    return np.abs(np.asarray(grey) / 255 - expected / 255).mean()
+
+
+@needs_shared
+def test_the_hospital_files_come_out_as_expected():
+    folder = SHARED / "hospital-files"
+    reference = np.asarray(Image.open(folder / "reference.png"))
+    for row in csv.DictReader((folder / "expected.csv").open(encoding="utf-8")):
+        if row["expect"] == "same":
+            assert difference(folder / row["file"], reference) <= 0.02, row
+        else:
+            assert isinstance(
+                read_film(folder / row["file"])[1], {"skip": Skipped, "refuse": Refused}[row["expect"]]
+            ), row
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES, ids=lambda syntax: syntax.keyword)
+@given(
+    inverted=st.booleans(),
+    signed=st.booleans(),
+    rescaled=st.booleans(),
+    padded=st.booleans(),
+    voi=st.sampled_from(["none", "window", "exact", "table"]),
+)
+def test_dicom_features_in_combination(tmp_path_factory, syntax, inverted, signed, rescaled, padded, voi):
+    low, (slope, intercept) = -900 if signed else 300, (2, 2000) if rescaled else (1, 0)
+    stored = (255 - PICTURE if inverted else PICTURE).astype(int) * 4 + low
+    expected, start, span = PICTURE.copy(), low * slope + intercept, 1020 * slope
+    tags = {"RescaleSlope": slope, "RescaleIntercept": intercept} if rescaled else {}
+    if padded:
+        stored[:4], expected[:4], tags["PixelPaddingValue"] = 2000, 0, 2000
+    if voi in ("window", "exact"):
+        tags |= {"WindowCenter": [start + span / 2, 5], "WindowWidth": [span, 9]}
+        tags["VOILUTFunction"] = "LINEAR_EXACT" if voi == "exact" else "LINEAR"
+    elif voi == "table":
+        table = pydicom.Dataset()
+        table.add_new("LUTDescriptor", "SS" if signed else "US", [span + 1, start, 12])
+        table.add_new("LUTData", "US", np.linspace(0, 4095, span + 1).astype(int).tolist())
+        tags["VOILUTSequence"] = [table]
+    tags["PhotometricInterpretation"] = "MONOCHROME1" if inverted else "MONOCHROME2"
+    path = tmp_path_factory.getbasetemp() / "IM0001"
+    assert difference(write_dicom(path, stored.astype("i2" if signed else "u2"), syntax, **tags), expected) < 0.005
+
+
+def test_twelve_bit_lossy_jpeg(tmp_path):
+    assert difference(write_dicom(tmp_path / "a", PICTURE.astype("u2") * 16, uid.JPEGExtended12Bit)) < 0.01
+
+
+@pytest.mark.parametrize("syntax", [*SYNTAXES, uid.JPEGExtended12Bit], ids=lambda syntax: syntax.keyword)
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.9])
+def test_a_dicom_file_cut_short_is_refused(tmp_path, syntax, share):
+    path = write_dicom(tmp_path / "a.dcm", PICTURE.astype("u2") * 16, syntax)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+    assert isinstance(read_film(path)[1], Refused)
+
+
+@pytest.mark.parametrize(
+    ("tags", "why"),
+    [
+        ({"ViewPosition": "RL"}, "lateral view"),
+        ({"SeriesDescription": "Chest LAT"}, "lateral view"),
+        ({"Modality": "MR"}, "another modality"),
+        ({"BodyPartExamined": "KNEE"}, "another body part"),
+        ({"SeriesDescription": "CHEST PA AND LATERAL", "BodyPartExamined": "TORAX"}, None),
+    ],
+)
+def test_only_frontal_chest_films_are_read(tmp_path, tags, why):
+    outcome = read_film(write_dicom(tmp_path / "a", PICTURE, **tags))[1]
+    assert (str(outcome) if isinstance(outcome, Skipped) else None) == why
+
+
+def test_deep_pictures_in_colour_inverted_and_on_their_side(tmp_path):
+    deep = PICTURE.astype("u2") * 16
+    (tmp_path / "colour.png").write_bytes(imagecodecs.png_encode(np.dstack([deep] * 3)))
+    (tmp_path / "white.tif").write_bytes(imagecodecs.tiff_encode(4095 - deep, photometric="miniswhite"))
+    turned = Image.Exif()
+    turned[0x112] = 6
+    for name, pixels in {
+        "turned.png": deep,
+        "turned.tif": deep,
+        "turned8.tif": PICTURE,
+        "turned8.png": PICTURE,
+    }.items():
+        Image.fromarray(np.rot90(pixels)).save(tmp_path / name, exif=turned)
+    assert {path.name: difference(path) < 0.005 for path in tmp_path.iterdir()} == dict.fromkeys(
+        [path.name for path in tmp_path.iterdir()], True
+    )
+
+
+def test_a_huge_picture_is_refused_from_its_header(tmp_path):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 0, 0, 0, 0))
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+    write_dicom(tmp_path / "a.dcm", PICTURE, Rows=60_000, Columns=60_000)
+    assert all("64,000,000" in str(read_film(path)[1]) for path in tmp_path.iterdir())
+
+
+@given(st.sampled_from(SYNTAXES), st.lists(st.tuples(st.integers(0, 900), st.integers(0, 255)), min_size=1, max_size=5))
+def test_damage_never_raises(tmp_path_factory, syntax, damage):
+    path = write_dicom(tmp_path_factory.getbasetemp() / "damaged.dcm", PICTURE.astype("u2") * 16, syntax)
+    content = bytearray(path.read_bytes())
+    for place, value in damage:
+        content[place] = value
+    path.write_bytes(content)
+    assert isinstance(read_film(path)[1], Image.Image | Skipped | Refused)

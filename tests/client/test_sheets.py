@@ -1,0 +1,108 @@
+import csv
+import io
+from collections import Counter
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from client.data.sheets import read_sheet
+from client.data.site_file import SiteFile, read_site_file
+from common.errors import InputError
+from common.labels import DEFAULT_CLASSES, find_label
+from tests.support import SHARED, needs_shared
+
+NAMES = st.text("abcXYZ019éüñß;,' ()", min_size=1, max_size=12).map(lambda name: f"f{name}.png")
+
+
+@given(
+    names=st.lists(NAMES, min_size=1, max_size=6),
+    delimiter=st.sampled_from(",;\t"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    title=st.sampled_from([[], [["Chest films, März; final"], []]]),
+    header=st.sampled_from([["file", "label", "patient_id"], [" File Name", "LABEL ", "Patient ID"]]),
+)
+def test_sheets_as_people_save_them(tmp_path_factory, names, delimiter, encoding, ending, title, header):
+    text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "labels.csv"
+    rows = [*title, header, ["", "", ""], *([name, " covid ", "007"] for name in names), []]
+    csv.writer(text, delimiter=delimiter, lineterminator=ending).writerows(rows)
+    path.write_bytes(text.getvalue().encode(encoding))
+    found = read_sheet(path, SiteFile())
+    assert [(row.file, row.label, row.patient_id) for row in found] == [(name, "covid", "007") for name in names]
+    assert found[0].where == f"labels.csv row {len(title) + 3}"
+
+
+def test_a_workbook_with_a_cover_and_formatted_ids(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in (["Export"], [], ["Accession Number", "Finding", "MRN"], [12345.0, "No Finding", 42]):
+        sheet.append(row)
+    sheet["C4"].number_format = "000000"
+    book.save(tmp_path / "labels.xlsx")
+    (row,) = read_sheet(tmp_path / "labels.xlsx", SiteFile())
+    assert (row.where, row.accession, row.label, row.patient_id) == (
+        "labels.xlsx row 4",
+        "12345",
+        "No Finding",
+        "000042",
+    )
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"), [("gbk", ["文件", "诊断", "正常"]), ("cp1251", ["файл", "диагноз", "норма"])]
+)
+def test_other_languages(tmp_path, encoding, words):
+    (tmp_path / "a.csv").write_bytes("{},{}\na.png,{}\n".format(*words).encode(encoding))
+    (row,) = read_sheet(tmp_path / "a.csv", SiteFile(encoding=encoding, columns={"file": words[0], "label": words[1]}))
+    assert row.label == words[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a.png,normal\n", "no header row"),
+        ("file,label,Label\na.png,normal,covid\n", "two columns"),
+        ('file,label,note\na.png,normal,"open\nb.png,covid,\n', "unclosed quotation"),
+    ],
+)
+def test_ambiguous_sheets_are_refused_by_cause(tmp_path, text, cause):
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(InputError, match=f"labels.csv.*{cause}"):
+        read_sheet(tmp_path / "labels.csv", SiteFile())
+
+
+def test_labels_are_never_guessed():
+    words = ["COVID-19", "Covid_19", "No Finding", "non covid", "0", "1", "negative", "covid-", "covid?", "-normal"]
+    assert [find_label(word, DEFAULT_CLASSES) for word in words] == [2, 2, 0, 5] + [None] * 6
+    assert [find_label(word, ("non-covid", "covid-19")) for word in ("normal", "pneumonia", "COVID")] == [0, 0, 1]
+
+
+def test_site_yaml_keeps_its_words_as_text_and_refuses_mistakes(tmp_path):
+    (tmp_path / "site.yaml").write_text("labels: {no: normal, 01: covid}\npolicy: {max_side: 224}")
+    assert read_site_file(tmp_path).labels == {"no": "normal", "01": "covid"}
+    assert read_site_file(tmp_path).policy.max_side == 224
+    for text, cause in (("policy: {max_sides: 1}", "max_sides"), ("labels: {1: normal, 1: covid}", "twice")):
+        (tmp_path / "site.yaml").write_text(text)
+        with pytest.raises(InputError, match=cause):
+            read_site_file(tmp_path)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "count"),
+    {
+        "train_COVIDx2": 13569,
+        "test_COVIDx2": 231,
+        "test_COVIDx3": 300,
+        "train_COVIDx8A": 15599,
+        "test_COVIDx9B": 400,
+    }.items(),
+)
+def test_every_row_of_the_covidx_lists(name, count):
+    rows = read_sheet(SHARED / "covidx" / f"{name}.txt", SiteFile())
+    assert Counter((row.flaw, row.split) for row in rows) == {("", name.split("_")[0]): count}
+    assert all(find_label(row.label, DEFAULT_CLASSES) is not None for row in rows)
+    assert sum(" " in row.patient_id for row in rows) == (943 if name.endswith("8A") else 0)

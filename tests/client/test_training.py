@@ -1,0 +1,163 @@
+import copy
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+from client.data.site_file import Policy
+from client.device import choose_device, to_input
+from client.hospital import Hospital
+from client.policy import Refuse
+from client.training.augment import augment
+from client.training.fused import fused
+from client.training.loop import label_loss, round_seed
+from common.config import Simulation
+from common.models.folder import load_model
+from common.models.vector import Layout, to_vector
+from common.overrides import parse_settings
+from common.protocol import Code, Describe, Evaluate, Measure, Plan, Train, Weights
+from server.pretrained import starting_model
+from simulation.phantoms import PhantomSite, write_site
+from simulation.sites import SimulatedSite
+from tests.support import TINY, metrics, simulate
+
+
+def test_a_federation_of_one_equals_plain_training(sites, tmp_path):
+    words = [*TINY, "recipe=fedavg", "recipe.keep_optimizer=true", "rounds=3", "recipe.learning_rate=0.001"]
+    site = write_site(tmp_path / "data" / "alone", PhantomSite((12, 12, 12)))
+    sheet = site / "labels.csv"
+    sheet.write_text(sheet.read_text().replace(",val", ",train"))  # so that the last round is the one kept
+    run = simulate(tmp_path / "run", *words, data=site.parent)
+
+    settings = parse_settings(Simulation, words)
+    films = SimulatedSite("alone", (site,)).read_films(settings, settings.spec).splits["train"]
+    images, labels = to_input(films.pixels(), torch.device("cpu")), torch.tensor(films.labels)
+    plain = starting_model(settings)
+    network = plain.stages[0].train()
+    network.head.drop0.p, network.head.drop1.p = 0.7, 0.5
+    optimizer = torch.optim.Adam(network.parameters(), 0.001, fused=True)
+    for epoch in (1, 2, 3):
+        torch.manual_seed(round_seed(0, "alone", epoch, 0))
+        for batch in torch.randperm(len(films)).tensor_split(2):
+            optimizer.zero_grad()
+            label_loss(network(augment(images[batch], "paper")), torch.eye(3).bool()[labels[batch]]).mean().backward()
+            optimizer.step()
+    assert metrics(run)["kept_round"] == 3
+    assert np.array_equal(to_vector(load_model(run / "model")[0]), to_vector(plain))
+
+
+def test_the_loss_is_cross_entropy_and_sums_over_a_coarse_label():
+    logits, allowed = torch.randn(2, 3), torch.tensor([[0, 0, 1], [1, 1, 0]]).bool()
+    chances = logits.softmax(dim=1)
+    assert torch.allclose(label_loss(logits, allowed), -torch.stack([chances[0, 2], 1 - chances[1, 2]]).log())
+
+
+@pytest.mark.parametrize("side", [64, 75])
+def test_fused_arithmetic_gives_the_same_outputs_and_gradients(side):
+    torch.manual_seed(0)
+    plain = timm.create_model("efficientnet_b0", num_classes=0).double()
+    films = torch.rand(4, 3, side, side).double()
+    torch.optim.swa_utils.update_bn([films], plain)
+    fast = copy.deepcopy(plain.eval())
+    plain(films).square().sum().backward()
+    with fused(fast):
+        fast(films).square().sum().backward()
+    assert torch.equal(fast(films), plain(films))
+    for one, other in zip(plain.parameters(), fast.parameters()):
+        assert torch.allclose(one.grad, other.grad, rtol=1e-5, atol=1e-5)
+
+
+class Visit:
+    def __init__(self, folder, *words, policy=None):
+        settings = parse_settings(Simulation, [*TINY, *words])
+        self.model = starting_model(settings)
+        self.layout = Layout(self.model)
+        self.plan = Plan("20260101-000000-00000000", settings.spec, settings.recipe, 0)
+        self.weights = Weights(self.layout.digest, to_vector(self.model))
+        site = SimulatedSite("site", (folder,))
+        self.answer = Hospital(
+            "site",
+            lambda spec: site.read_films(settings, spec),
+            lambda run: folder.parent / run,
+            policy or Policy(),
+            choose_device("cpu"),
+        ).answer
+
+    def train(self, number=1):
+        return self.answer(Train(self.plan, self.weights, number, 1e-3, (1.0,) * 6))
+
+    def change(self):
+        return self.train().weights.vector - self.weights.vector
+
+
+@pytest.fixture
+def site(tmp_path):
+    return write_site(tmp_path / "site", PhantomSite((25, 25, 4)))
+
+
+def test_small_groups_stay_home(site):
+    visit = Visit(site)
+    scores = visit.answer(Evaluate(visit.plan, visit.weights, "test"))
+    assert (scores.withheld, scores.tally.films[:3].tolist()) == ((2,), [5, 5, 0])
+    moments = visit.answer(Measure(visit.plan, visit.weights))
+    assert moments.films[:3].tolist() == [15, 15, 0]
+    assert not moments.sums[:, 2].any()
+
+    visit = Visit(site, policy=Policy(min_patients=40))
+    assert not visit.answer(Describe(visit.plan)).trains
+    with pytest.raises(Refuse):
+        visit.train()
+
+
+def test_a_stage_with_too_few_patients_is_sent_back_unchanged(tmp_path):
+    visit = Visit(write_site(tmp_path / "site", PhantomSite((25, 0, 4))), "hierarchy=hierarchical", "recipe=fedavg")
+    assert visit.train().films == (17, 0)
+    assert [bool(visit.change()[part].any()) for part in visit.layout.stages] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("policy", "code"),
+    [
+        (Policy(models=("b0", "resnet*")), Code.POLICY_MODEL),
+        (Policy(max_side=31), Code.POLICY_SIDE),
+        (Policy(max_epochs=1), Code.POLICY_EPOCHS),
+    ],
+)
+def test_the_policy_limits_the_coordinator(site, policy, code):
+    with pytest.raises(Refuse) as caught:
+        Visit(site, "recipe.epochs=2", policy=policy).train()
+    assert caught.value.code is code
+
+
+def test_a_round_repeats_exactly_even_with_a_kept_optimiser(site):
+    visit = Visit(site, "recipe=paper")
+    first, second, again = (visit.train(number).weights.vector for number in (1, 2, 2))
+    assert np.array_equal(second, again)
+    assert not np.array_equal(first, second)
+
+
+def test_the_default_recipe_learns_no_statistics(site):
+    visit = Visit(site)
+    assert visit.change().any()
+    assert not visit.change()[~visit.layout.is_parameter].any()
+
+
+def test_fedprox_holds_a_site_near_the_shared_model(site):
+    visits = (Visit(site, "recipe.epochs=4", f"recipe.fedprox={mu}") for mu in (0, 100))
+    free, held = (np.linalg.norm(visit.change()) for visit in visits)
+    assert held < free / 2
+
+
+def test_site_statistics_replace_the_shared_ones(site):
+    visit = Visit(site, "recipe=fedavg", "recipe.site_statistics=true")
+    shifted = Weights(visit.weights.layout, visit.weights.vector + 5 * visit.layout.is_variance.astype("f4"))
+    one, other = (visit.answer(Evaluate(visit.plan, weights, "test")).tally for weights in (visit.weights, shifted))
+    assert one.loss == other.loss
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_auto_trains_on_the_gpu(sites, tmp_path):
+    torch.cuda.reset_peak_memory_stats()
+    assert metrics(simulate(tmp_path / "run", *TINY, "rounds=2", data=sites))["test"]["all"]["accuracy"] > 0.5
+    assert torch.cuda.max_memory_allocated() > 0
