@@ -1,0 +1,112 @@
+"""Asking the sites, and deciding when enough of them have answered."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Message
+
+from common import wire
+from common.errors import Failure
+from common.protocol import MEANINGS, Refusal, Reply, Request
+from common.terminal import say
+from server.grid import SiteGrid
+from server.progress import Progress
+
+_ASK_AGAIN_SECONDS = 10
+_REMIND_SECONDS = 60
+_NEVER_EXPIRES = 10 * 365 * 86400.0
+
+Check = Callable[[str, Request, Reply], str | None]
+
+
+@dataclass(frozen=True)
+class Patience:
+    deadline: float
+    quorum: int | None
+
+
+class Federation:
+    def __init__(self, grid: SiteGrid, check: Check, progress: Progress, patience: Patience | None) -> None:
+        """Without `patience`, as in a simulation, every site must answer well or the run fails."""
+        self.grid, self.patience = grid, patience
+        self._check, self._progress = check, progress
+        self.missed: dict[str, str] = {}
+
+    def ask(
+        self, request: Request, sites: Collection[str], *, quorum: int | None = None, deadline: float | None = None
+    ) -> Iterator[tuple[str, Any]]:
+        """Good replies in the order of the sites' names, so that sums round the same way every time.
+
+        Ends when all have replied or at the deadline, but not before a quorum of training sites has answered well:
+        a majority of those asked, unless given. The others go into `missed` with the reason.
+        """
+        content, kind = wire.encode(request), wire.MESSAGE_TYPES[type(request)]
+        started = asked = reminded = time.monotonic()
+        waiting: dict[str, str] = {}
+        ready: dict[str, Reply] = {}
+        failed: dict[str, str] = {}
+        answered: set[str] = set()
+
+        def send(names: Collection[str]) -> None:
+            members = self.grid.members()
+            for name in sorted(set(names) & members.keys()):
+                message = Message(content, members[name].node_id, kind, ttl=_NEVER_EXPIRES)
+                waiting[self.grid.push_messages([message])[0]] = name
+
+        send(sites)
+        try:
+            while True:
+                self._progress.wait_for(waiting.values(), failed)
+                for message in self.grid.pull_messages(list(waiting)):
+                    name = waiting.pop(message.metadata.reply_to_message_id)
+                    reply = self._read(name, request, message)
+                    if not isinstance(reply, str):
+                        ready[name] = reply
+                        answered.add(name)
+                        failed.pop(name, None)
+                    elif not self.patience:
+                        raise Failure(f"{name} failed: {reply}.")
+                    elif failed.get(name) != reply:
+                        failed[name] = reply
+                        say(f"{name} is left out: {reply}.")
+
+                members = self.grid.members()
+                for name in {*waiting.values(), *ready} - members.keys():
+                    failed[name] = "it was revoked"
+                    ready.pop(name, None)
+                    waiting = {key: other for key, other in waiting.items() if other != name}
+                while ready and all(min(ready) < name for name in waiting.values()):
+                    yield min(ready), ready.pop(min(ready))
+
+                voters = {name for name in sites if name in members and not members[name].evaluate_only}
+                needed = (len(voters) // 2 + 1 if voters else 0) if quorum is None else quorum
+                enough, now = len(answered & voters) >= needed, time.monotonic()
+                late = self.patience and now - started > (deadline or self.patience.deadline)
+                if enough and (late or not waiting):
+                    break
+                if needed > len(voters):
+                    raise Failure(f"Only {len(voters)} sites can train, and quorum={needed}. Invite more, or lower it.")
+                if not enough and now - asked > _ASK_AGAIN_SECONDS:
+                    send(failed.keys() - waiting.values())
+                    asked = now
+                if self.patience and now - reminded > min(_REMIND_SECONDS, self.patience.deadline):
+                    absent = ", ".join(sorted({*waiting.values(), *failed} & members.keys()))
+                    say(f"Waiting for {absent}: {len(answered & voters)} of the {needed} sites needed have answered.")
+                    reminded = now
+        finally:
+            self.grid.withdraw(waiting)
+        for name in set(waiting.values()) - failed.keys():
+            failed[name] = "it did not answer before the deadline"
+            say(f"{name} is left out: {failed[name]}.")
+        self.missed = failed | self.missed
+        yield from sorted(ready.items())
+
+    def _read(self, name: str, request: Request, message: Message) -> Reply | str:
+        """The reply, or why it cannot be used."""
+        try:
+            reply = wire.decode(message.content, Reply)
+        except (wire.Unreadable, ValueError):
+            return "its reply could not be read"
+        return MEANINGS[reply.code] if isinstance(reply, Refusal) else self._check(name, request, reply) or reply

@@ -1,0 +1,96 @@
+"""The final test of the kept model, and metrics.json."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from common.config import Settings
+from common.figures import SYNTHETIC, print_results
+from common.labels import SPLITS, label_names
+from common.metrics import Metrics
+from common.protocol import Evaluate, Plan, Scores, Weights
+from common.storage import to_plain
+from common.tally import Tally
+from common.terminal import NOT_A_DEVICE, printable
+from server.roster import Roster
+from server.run_folder import History, RunFolder
+from server.shortcut import Audit, audit
+
+
+@dataclass(frozen=True)
+class Results:
+    settings: Settings
+    history: History
+    sites: dict[str, Scores]
+    external: dict[str, Scores]
+    untested: dict[str, str]
+    audit: Audit | None
+    synthetic: bool
+
+    @property
+    def together(self) -> Scores:
+        tally = sum((scores.tally for scores in self.sites.values()), Tally.empty(self.settings.classes))
+        return Scores(tally, tuple(sorted({label for scores in self.sites.values() for label in scores.withheld})))
+
+    def summary(self, scores: Scores) -> dict[str, Any]:
+        withheld = [label_names(self.settings.classes)[label] for label in scores.withheld]
+        return Metrics(scores.tally, self.settings.classes).summary() | {"withheld": withheld}
+
+    def metrics(self) -> dict[str, Any]:
+        names = label_names(self.settings.classes)
+        return {
+            "rounds": len(self.history.rounds),
+            "kept_round": self.history.kept_round,
+            "classes": self.settings.classes,
+            "synthetic": self.synthetic,
+            "test": {
+                "all": self.summary(self.together),
+                "sites": {name: self.summary(scores) for name, scores in self.sites.items()},
+                "external": {name: self.summary(scores) for name, scores in self.external.items()},
+            },
+            "untested": self.untested,
+            "shortcut": self.audit and to_plain(self.audit),
+            "data": {
+                site: {
+                    "films": {
+                        split: {name: count for name, count in zip(names, counts) if count}
+                        for split, counts in zip(SPLITS, description.films)
+                    },
+                    "patients": dict(zip(SPLITS, description.patients)),
+                    "left_out": description.left_out,
+                }
+                for site, description in sorted(self.history.descriptions.items())
+            },
+        }
+
+
+def final_test(
+    settings: Settings, plan: Plan, weights: Weights, roster: Roster, history: History, synthetic: bool
+) -> Results:
+    federation, external = roster.federation, roster.external
+    scores = dict(federation.ask(Evaluate(plan, weights, "test"), roster.described))
+    sites = {name: each for name, each in scores.items() if name not in external}
+    untested = dict(federation.missed)
+    blanked = Tally.empty(settings.classes)
+    for _, each in federation.ask(Evaluate(plan, weights, "test", blank_lungs=True), sites):
+        blanked += each.tally
+    training = {name: np.array(history.descriptions[name].films[0]) for name in sites}
+    shortcut = audit(training, {name: each.tally for name, each in sites.items()}, blanked, settings.classes)
+    outside = {name: each for name, each in scores.items() if name in external}
+    return Results(settings, history, sites, outside, untested, shortcut, synthetic)
+
+
+def print_outcome(folder: RunFolder) -> None:
+    metrics = folder.read_metrics()
+    test, lines = metrics["test"], [SYNTHETIC] * metrics["synthetic"]
+    lines += metrics["shortcut"]["findings"] if metrics["shortcut"] else []
+    print(printable("\n".join([*lines, f"Test results of round {metrics['kept_round']}, with 95% intervals:"])))
+    external = [(f"{name} (external)", row) for name, row in test["external"].items()]
+    print_results([("all sites", test["all"]), *test["sites"].items(), *external], tuple(metrics["classes"]))
+    for name, row in [*test["sites"].items(), *external]:
+        if row["withheld"]:
+            print(printable(f"{name} withheld its results for {', '.join(row['withheld'])}: too few patients."))
+    for name, why in metrics["untested"].items():
+        print(printable(f"{name} was not tested: {why}."))
+    print(printable(f"Report: {folder.report}\nModel:  {folder.model}\n{NOT_A_DEVICE}"))

@@ -1,0 +1,135 @@
+"""The rounds of a run."""
+
+import time
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from common.config import Recipe, Settings
+from common.labels import label_members
+from common.metrics import balanced_accuracy
+from common.models.network import Classifier
+from common.models.vector import Layout, load_vector, to_vector
+from common.protocol import Evaluate, Measure, Moments, Plan, Train, Weights
+from common.tally import Tally
+from common.terminal import say
+from server.aggregation import Mean, Median, fedadam
+from server.head_fit import class_shares, classes_present, fit_heads
+from server.progress import Progress
+from server.roster import Roster
+from server.run_folder import Checkpoint, History
+
+
+def label_weights(films: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+    """Weights under which each class counts equally over the whole federation."""
+    shares, present = class_shares(films, classes), classes_present(films, classes)
+    return shares @ (present * films.sum() / present.sum() / np.maximum(films @ shares, 1))
+
+
+def learning_rate(recipe: Recipe, validation_losses: list[float | None]) -> float:
+    """The paper's rule: a tenth, whenever the validation loss has not fallen for `plateau_patience` rounds."""
+    rate, best, stalled = recipe.learning_rate, np.inf, 0
+    for loss in validation_losses:
+        if loss is not None and recipe.plateau_patience is not None:
+            best, stalled = (loss, 0) if loss < best else (best, stalled + 1)
+            if stalled >= max(1, recipe.plateau_patience):
+                rate, stalled = max(rate / 10, 1e-12), 0
+    return rate
+
+
+def beats_kept(confusions: dict[str, np.ndarray], history: History, classes: tuple[str, ...]) -> bool:
+    """By balanced accuracy at the sites that validated both rounds. Ties go to the later round."""
+    shared = confusions.keys() & history.kept_confusions.keys()
+    if not shared:
+        return bool(confusions) or not history.kept_confusions
+    new, kept = (
+        balanced_accuracy(np.sum([by_site[name] for name in shared], axis=0), classes) or 0.0
+        for by_site in (confusions, {name: np.array(rows) for name, rows in history.kept_confusions.items()})
+    )
+    return new >= kept
+
+
+class Rounds:
+    def __init__(
+        self, settings: Settings, plan: Plan, model: Classifier, layout: Layout, roster: Roster, progress: Progress
+    ) -> None:
+        self._settings, self._recipe, self._classes = settings, settings.recipe, settings.classes
+        self._plan, self._model, self._layout = plan, model, layout
+        self._roster, self._federation, self._progress = roster, roster.federation, progress
+
+    def _weights(self, vector: np.ndarray) -> Weights:
+        return Weights(self._layout.digest, vector)
+
+    def start(self, vector: np.ndarray) -> np.ndarray:
+        return self._refit(vector, self._roster.trainers)
+
+    def play(self, checkpoint: Checkpoint) -> None:
+        """Add one round to the checkpoint."""
+        history, arrays, started = checkpoint.history, checkpoint.arrays, time.monotonic()
+        number = len(history.rounds) + 1
+        rate = learning_rate(self._recipe, [line["val_loss"] for line in history.rounds])
+        vector, sites, loss = self._train(arrays["current"], number, rate)
+        if self._recipe.fedadam:
+            vector = fedadam(arrays["current"], vector, arrays, self._recipe.fedadam, self._layout)
+        # Training goes on from the averaged head, which measured better than from the refitted one.
+        arrays["current"], vector = vector, self._refit(vector, sites)
+        total, confusions = self._validate(vector, sites)
+        if beats_kept(confusions, history, self._classes):
+            arrays["kept"], history.kept_round = vector, number
+            history.kept_confusions = {name: confusion.tolist() for name, confusion in confusions.items()}
+        films = int(total.films.sum())
+        line: dict[str, Any] = {
+            "round": number,
+            "seconds": round(time.monotonic() - started, 2),
+            "learning_rate": rate,
+            "train_loss": loss,
+            "val_films": films,
+            "val_loss": total.loss / films if films else None,
+            "val_accuracy": (total.confusion * label_members(self._classes)).sum().item() / films if films else None,
+            "val_balanced_accuracy": balanced_accuracy(total.confusion, self._classes),
+            "sites": sites,
+        }
+        history.rounds.append(line)
+
+    def _train(self, vector: np.ndarray, number: int, rate: float) -> tuple[np.ndarray, list[str], float]:
+        self._progress.begin("training")
+        films = self._roster.films("train")
+        weights = label_weights(films, self._classes) if self._recipe.class_weights else np.ones(len(films))
+        request = Train(self._plan, self._weights(vector), number, rate, tuple(weights.tolist()))
+        aggregate = Median(self._layout) if self._settings.aggregator == "median" else Mean(self._layout)
+        losses, sizes = {}, []
+        for name, update in self._federation.ask(request, self._roster.trainers, quorum=self._roster.quorum):
+            aggregate.add(update)
+            losses[name] = update.loss
+            sizes.append(sum(self._roster.descriptions[name].films[0]))
+        return aggregate.result(vector), list(losses), float(np.dot(list(losses.values()), sizes) / max(sum(sizes), 1))
+
+    def _refit(self, vector: np.ndarray, sites: list[str]) -> np.ndarray:
+        if not self._recipe.fitted_head:
+            return vector
+        self._progress.begin("fitting the head")
+        replies = (reply for _, reply in self._federation.ask(Measure(self._plan, self._weights(vector)), sites))
+        moments = reduce(lambda a, b: Moments(a.films + b.films, a.sums + b.sums, a.products + b.products), replies)
+        lacking = classes_present(self._roster.films("train"), self._classes) & ~classes_present(
+            moments.films, self._classes
+        )
+        names = ", ".join(np.array(self._classes)[lacking])
+        if not moments.films.any() or (lacking.any() and self._federation.missed):
+            say(f"No site sent feature sums for {names}, so the head stays as averaged.")
+            return vector
+        if lacking.any():
+            say(f"Each site has too few patients of {names} to share their sums, so the model cannot predict it.")
+        load_vector(self._model, vector)
+        fit_heads(self._model, moments)
+        return to_vector(self._model)
+
+    def _validate(self, vector: np.ndarray, sites: list[str]) -> tuple[Tally, dict[str, np.ndarray]]:
+        self._progress.begin("validating")
+        total, confusions = Tally.empty(self._classes), {}
+        present = [name for name in sites if name not in self._federation.missed]
+        for name, scores in self._federation.ask(Evaluate(self._plan, self._weights(vector), "val"), present):
+            total += scores.tally
+            if scores.tally.films.any():
+                confusions[name] = scores.tally.confusion
+        return total, confusions

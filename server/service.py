@@ -1,0 +1,142 @@
+"""`flwr-server run`: the listening port, the health check and the status file around a run."""
+
+import contextlib
+import datetime
+import socket
+import ssl
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import uvicorn
+from grpc_health.v1 import health, health_pb2_grpc
+
+from common.config import Deployment
+from common.errors import Failure, InputError, Problems
+from common.models.network import check_backbone
+from common.storage import held
+from common.terminal import say
+from server import certificates
+from server.app import Run, load_start
+from server.federation import Patience
+from server.invitations import FederationFolder
+from server.link import FleetGrid
+from server.progress import Progress
+from server.run_folder import RunFolder
+from server.status import write_status
+
+_RENEW_DAYS = 30
+
+
+@contextlib.contextmanager
+def listening(federation: FederationFolder, grid: FleetGrid) -> Iterator[ssl.SSLContext]:
+    register = federation.register()
+    family = socket.AF_INET6 if ":" in register.bind else socket.AF_INET
+    try:
+        listener = socket.create_server((register.bind, register.port), family=family)
+    except OSError as error:
+        raise Failure(
+            f"Cannot listen on {register.bind} port {register.port}: {error.strerror}. "
+            "Stop what uses the port, or correct `bind` in federation.json."
+        ) from error
+    config = uvicorn.Config(
+        grid.app,
+        ssl_certfile=federation.identity,
+        log_level="critical",
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=1,
+    )
+    config.load()
+    assert config.ssl
+    config.ssl.minimum_version = ssl.TLSVersion.TLSv1_3
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield config.ssl
+    finally:
+        server.should_exit = True
+        thread.join(5)
+        listener.close()
+
+
+@contextlib.contextmanager
+def _health_check(port: int) -> Iterator[None]:
+    server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.so_reuseport", 0)])
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    try:
+        server.add_insecure_port(f"127.0.0.1:{port}")
+    except RuntimeError as error:
+        raise Failure(f"--health-port {port}: cannot listen there. Choose a free port.") from error
+    server.start()
+    try:
+        yield
+    finally:
+        server.stop(0)
+
+
+@contextlib.contextmanager
+def _housekeeping(federation: FederationFolder, grid: FleetGrid, run: Run, tls: ssl.SSLContext) -> Iterator[None]:
+    """Each second, write the status and take up a renewed certificate."""
+    stop = threading.Event()
+
+    def tend() -> None:
+        identity, stopping = b"", False
+        while not stopping:
+            stopping = stop.wait(1 if identity else 0)
+            # A full disk is reported by the run itself.
+            with contextlib.suppress(OSError, InputError):
+                if identity != (identity := federation.identity.read_bytes()):
+                    tls.load_cert_chain(federation.identity)
+                connected = [name for name, member in grid.members().items() if grid.is_connected(member.node_id)]
+                write_status(federation, run.folder.path, run.folder.finished, run.progress, connected)
+
+    thread = threading.Thread(target=tend, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join(5)
+
+
+def serve(federation: FederationFolder, settings: Deployment, problems: Problems, health_port: int | None) -> RunFolder:
+    folder = RunFolder(Path(settings.out or "."), settings)
+    with problems:
+        if not settings.out:
+            raise InputError("out: is not set. Add out=RUN, the folder for the results, so that the run can resume.")
+        folder.check_available()
+    with problems:
+        check_backbone(settings.model.backbone)
+    with problems:
+        trainers = sum(not member.evaluate_only for member in federation.register().members.values())
+        if trainers < (settings.quorum or 1):
+            raise InputError(
+                f"{federation.path}: has {trainers} training sites, and the run needs {settings.quorum or 1}. "
+                "Add sites with `flwr-server invite`."
+            )
+    problems.raise_any()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(held(federation.run_lock, f"{federation.path}: a run is already going. Stop it first."))
+        days = (certificates.expiry(federation.identity.read_bytes()) - datetime.datetime.now(datetime.UTC)).days
+        if days < _RENEW_DAYS:
+            federation.renew()
+            say("The certificate was near its end, and has been renewed. Hospitals need do nothing.")
+        if settings.aggregator == "median":
+            say("aggregator=median trusts no site's sums, so it runs without the fitted head and class weights.")
+        patience = Patience(settings.deadline, settings.quorum)
+        run, grid = Run(folder, load_start(folder), Progress(settings.rounds), patience), FleetGrid(federation)
+        if health_port:
+            stack.enter_context(_health_check(health_port))
+        tls = stack.enter_context(listening(federation, grid))
+        stack.enter_context(folder.claimed())
+        stack.enter_context(_housekeeping(federation, grid, run, tls))
+        say(f"Listening for {', '.join(grid.members())} on port {federation.register().port}.")
+        run.play(grid)
+    return folder

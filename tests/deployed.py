@@ -1,0 +1,84 @@
+"""A federation of real processes on loopback."""
+
+import json
+import socket
+import subprocess
+import threading
+
+from flwr.app import Message
+
+from client.link import Link, LinkDown
+from common import wire
+from common.protocol import Request
+from server.invitations import FederationFolder
+from server.status import read_status
+from tests.support import TINY, program, wait_until
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Deployed:
+    def __init__(self, root, sites):
+        self.root, self.sites, self.port, self.out = root, sites, free_port(), root / "run"
+        self.folder = FederationFolder(root / "fed")
+        self.folder.create("localhost", self.port, None)
+        self.processes, self.over = [], threading.Event()
+
+    def invite(self, *names, evaluate_only=False):
+        for name in names:
+            self.folder.invite(name, self.kit(name), evaluate_only=evaluate_only, public_key=None)
+
+    def kit(self, name):
+        return self.root / f"{name}.kit"
+
+    def log(self, name):
+        return (self.root / f"{name}.log").read_text()
+
+    def status(self):
+        return read_status(self.folder)
+
+    def audit(self, name):
+        file = self.root / f"{name}.state/audit.jsonl"
+        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+    def start(self, log, name, *words, **options):
+        with (self.root / f"{log}.log").open("a") as file:
+            self.processes.append(
+                subprocess.Popen([program(name), *map(str, words)], stdout=file, stderr=file, **options)
+            )
+        return self.processes[-1]
+
+    def server(self, *words, **options):
+        return self.start("server", "flwr-server", "run", self.folder.path, f"out={self.out}", *TINY, *words, **options)
+
+    def client(self, name, *words, site=None, **options):
+        places = ["--kit", self.kit(name), "--state", self.root / f"{name}.state"]
+        return self.start(name, "flwr-client", "run", site or self.sites / name, *places, *words, **options)
+
+    def wait_for_log(self, name, text, times=1):
+        wait_until(lambda: self.log(name).count(text) >= times)
+
+    def puppet(self, name, answer):
+        """A site in this process. `answer(request, message, link)` gives a reply, or None for silence."""
+        link = Link(self.kit(name), None)
+
+        def serve():
+            while not self.over.wait(0.05):
+                try:
+                    if (message := link.receive()) and (
+                        reply := answer(wire.decode(message.content, Request), message, link)
+                    ):
+                        link.send(Message(wire.encode(reply), reply_to=message))
+                except LinkDown:
+                    pass
+
+        threading.Thread(target=serve, daemon=True).start()
+
+    def close(self):
+        self.over.set()
+        for process in self.processes:
+            process.kill()
+            process.wait()
