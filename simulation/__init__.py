@@ -1,0 +1,1 @@
+"""The coordinator and the hospitals on one machine."""

@@ -1,0 +1,86 @@
+"""Grids that hand messages to ClientApps on this machine."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from flwr.app import Message
+
+from client.app import call
+from common.config import Simulation
+from common.errors import Failure
+from server.grid import Member, SiteGrid
+from simulation.ray_session import started_ray
+from simulation.sites import SimulatedSite
+
+_FIRST_NODE = 100
+
+
+class Worker:
+    """Holds some sites' ClientApps, and so their films, from round to round."""
+
+    def __init__(self, sites: Sequence[SimulatedSite], settings: Simulation, threads: int) -> None:
+        # Sums round differently on another number of threads, so both backends use the same.
+        torch.set_num_threads(threads)
+        self._apps = [site.client_app(settings) for site in sites]
+
+    def answer(self, message: Message) -> Message:
+        return call(self._apps[message.metadata.dst_node_id - _FIRST_NODE], message)
+
+
+class _SimulatedGrid(SiteGrid):
+    """Messages wait in line and are answered as replies are collected, so few replies exist at once."""
+
+    def __init__(self, sites: Sequence[SimulatedSite]) -> None:
+        super().__init__()
+        self._members = {site.name: Member(node, site.evaluate_only) for node, site in enumerate(sites, _FIRST_NODE)}
+        self._line: deque[Message] = deque()
+
+    def members(self) -> dict[str, Member]:
+        return self._members
+
+    def deliver(self, message: Message) -> None:
+        self._line.append(message)
+
+
+class LocalGrid(_SimulatedGrid):
+    def __init__(self, sites: Sequence[SimulatedSite], worker: Worker) -> None:
+        super().__init__(sites)
+        self._worker = worker
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._worker.answer(self._line.popleft())] if self._line else []
+
+
+class RayGrid(_SimulatedGrid):
+    def __init__(self, sites: Sequence[SimulatedSite], ray: Any, actors: list[Any]) -> None:
+        super().__init__(sites)
+        self._ray, self._actors = ray, actors
+        self._running: deque[Any] = deque()
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        while self._line and len(self._running) < 2 * len(self._actors):
+            message = self._line.popleft()
+            self._running.append(self._actors[message.metadata.dst_node_id % len(self._actors)].answer.remote(message))
+        try:
+            return [self._ray.get(self._running.popleft())] if self._running else []
+        except self._ray.exceptions.RayError as error:
+            raise Failure(f"A Ray worker failed. The same command resumes.\n{error}") from error
+
+
+@contextlib.contextmanager
+def open_grid(sites: Sequence[SimulatedSite], settings: Simulation) -> Iterator[SiteGrid]:
+    threads = settings.threads or torch.get_num_threads()
+    torch.set_num_threads(threads)
+    if settings.backend == "local":
+        yield LocalGrid(sites, Worker(sites, settings, threads))
+        return
+    with started_ray() as ray:
+        resources = ray.cluster_resources()
+        count = max(1, min(len(sites), int(resources["CPU"]) // threads))
+        gpus = 0 if settings.device == "cpu" else int(resources.get("GPU", 0))
+        share = 1 / -(-count // gpus) if gpus else 0
+        worker = ray.remote(Worker).options(num_cpus=min(threads, resources["CPU"]), num_gpus=int(share * 1e4) / 1e4)
+        yield RayGrid(sites, ray, [worker.remote(sites, settings, threads) for _ in range(count)])

@@ -1,0 +1,69 @@
+"""`flwr-sim run`."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from client.device import choose_device
+from common.config import Simulation
+from common.errors import InputError, Problems
+from common.models.network import check_backbone
+from common.terminal import say
+from server.app import Run, load_start
+from server.progress import Progress
+from server.run_folder import RunFolder, default_out
+from simulation import phantoms
+from simulation.grids import open_grid
+from simulation.sites import SimulatedSite, find_sites
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Checked sites, and the settings that find them on disk."""
+
+    sites: Sequence[SimulatedSite]
+    settings: Simulation
+    synthetic: bool
+
+    def train(self, folder: RunFolder, sites: Sequence[SimulatedSite]) -> None:
+        model = load_start(folder)
+        with folder.claimed(), open_grid(sites, self.settings) as grid:
+            Run(folder, model, Progress(folder.settings.rounds), synthetic=self.synthetic).play(grid)
+
+
+@contextmanager
+def checked_sites(settings: Simulation, problems: Problems) -> Iterator[Bench]:
+    """Stops with everything that is wrong, these problems included. Without `data`, draws phantoms."""
+    with problems:
+        check_backbone(settings.model.backbone)
+    with problems:
+        choose_device(settings.device)
+    synthetic = settings.data is None
+    with ExitStack() as stack:
+        if synthetic:
+            problems.raise_any()
+            say("No data= was given, so this run uses synthetic phantom films.")
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cxrfed-")))
+            settings = dataclasses.replace(
+                settings,
+                data=str(phantoms.write_federation(scratch / "sites", phantoms.SITES)),
+                external=settings.external or str(phantoms.write_federation(scratch / "external", phantoms.EXTERNAL)),
+                state=settings.state if settings.external else str(scratch / "state"),
+            )
+        sites = find_sites(settings, problems)
+        problems.raise_any()
+        yield Bench(sites, settings, synthetic)
+
+
+def simulate(settings: Simulation, problems: Problems) -> RunFolder:
+    folder = RunFolder(Path(settings.out or default_out()), settings)
+    with problems:
+        folder.check_available()
+        if folder.finished:
+            raise InputError(f"{folder.path}: holds a finished run. Nothing was changed; choose another `out`.")
+    with checked_sites(settings, problems) as bench:
+        bench.train(folder, bench.sites)
+    return folder

@@ -1,0 +1,37 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from client.data.film_set import FilmSet
+from common.labels import DEFAULT_CLASSES
+from simulation.compare import paired_difference
+from tests.support import TINY, command, metrics
+
+
+def test_compare_reports_every_arm_and_resumes(sites, external, tmp_path, open_page):
+    words = ["compare", *TINY, "rounds=1", "seeds=[0,1]", f"data={sites}", f"external={external}", f"out={tmp_path}"]
+    command("flwr-sim", *words)
+    found = json.loads((tmp_path / "compare.json").read_text())
+    assert len(found["matrix"]) == 8
+    assert list(found["matrix"]["without west"]) == ["all sites", "east", "north", "west", "abroad"]
+    by_run = [metrics(tmp_path / f"seed-{seed}/federation")["test"]["all"]["balanced_accuracy"] for seed in (0, 1)]
+    assert found["matrix"]["federation"]["all sites"]["balanced_accuracy_by_seed"] == pytest.approx(by_run)
+    assert metrics(tmp_path / "seed-0/pooled")["data"]["pooled"]["patients"]["train"] == 93
+    assert "one label" in found["joining"]["west"]["helped"]
+    assert "did joining help?" in open_page(tmp_path / "report.html")
+
+    shutil.rmtree(tmp_path / "seed-1/pooled")
+    assert command("flwr-sim", *words).stderr.count(": done") == 15
+    assert json.loads((tmp_path / "compare.json").read_text()) == found
+
+
+def test_the_paired_interval_counts_patients_not_films():
+    def interval(repeats):
+        labels, patients = np.repeat(np.arange(40) % 2, repeats), np.repeat(np.arange(40), repeats)
+        worse = np.where(patients < 10, 2, labels)
+        return paired_difference(FilmSet(None, None, labels, patients), labels[None], worse[None], DEFAULT_CLASSES)
+
+    assert interval(1) == pytest.approx(interval(9))
+    assert 0 < interval(1)["low"] < interval(1)["difference"] == 0.25 < interval(1)["high"]

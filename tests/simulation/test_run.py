@@ -1,0 +1,175 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from common.errors import InputError
+from simulation.phantoms import PhantomSite, Scanner, write_federation, write_site
+from tests.support import ROOT, SHARED, TINY, command, metrics, needs_shared, rounds, save_film, simulate, weights
+
+
+def test_the_run_folder(tiny_run, open_page):
+    found, lines = metrics(tiny_run), rounds(tiny_run)
+    assert (found["format"], found["rounds"], found["synthetic"], len(lines)) == (1, 3, False, 3)
+    assert {name: site["n"] for name, site in found["test"]["sites"].items()} == {"east": 10, "north": 15, "west": 6}
+    assert (found["test"]["all"]["n"], found["test"]["external"]["abroad"]["n"]) == (31, 18)
+    assert found["test"]["sites"]["west"]["auroc"]["covid-19"] is None
+    assert lines[found["kept_round"] - 1]["val_balanced_accuracy"] == max(
+        line["val_balanced_accuracy"] for line in lines
+    )
+    text = open_page(tiny_run / "report.html")
+    assert "not a medical device" in text
+    assert "15 / 5 / 5" in text
+
+
+def test_the_kept_model_is_the_best_rounds(sites, tmp_path):
+    words = [*TINY, "recipe=fedavg", "recipe.learning_rate=0.01"]
+    run = simulate(tmp_path / "long", *words, "rounds=6", data=sites)
+    shorter = simulate(tmp_path / "short", *words, f"rounds={metrics(run)['kept_round']}", data=sites)
+    assert np.array_equal(weights(run), weights(shorter))
+
+
+def test_a_seed_fixes_the_result(tiny_run, sites, tmp_path):
+    same, other = (simulate(tmp_path / f"{seed}", *TINY, "rounds=3", f"seed={seed}", data=sites) for seed in (0, 1))
+    assert np.array_equal(weights(same), weights(tiny_run))
+    assert not np.array_equal(weights(other), weights(tiny_run))
+
+
+def test_ray_gives_the_same_model_beside_a_users_own_modules(tiny_run, sites, tmp_path):
+    (tmp_path / "common").mkdir()
+    for file in ("client.py", "simulation.py", "common/__init__.py"):
+        (tmp_path / file).write_text("raise SystemExit('the wrong module')")
+    with tempfile.TemporaryDirectory() as logs:  # short, since Ray puts its sockets there
+        words = ["run", *TINY, "rounds=3", "backend=ray", f"data={sites}", "out=run"]
+        command("flwr-sim", *words, cwd=tmp_path, env={"RAY_TMPDIR": logs})
+        started = {file.stem for file in Path(logs, "ray/session_latest/logs").iterdir()}
+    assert "raylet" in started
+    assert not {"dashboard"} & started, "this process of Ray's contacts cloud metadata services"
+    assert np.array_equal(weights(tmp_path / "run"), weights(tiny_run))
+
+
+def test_predict_and_evaluate_agree_with_the_run(tiny_run, sites, external, tmp_path):
+    model, site = tiny_run / "model", external / "abroad"
+    (tmp_path / "=bad.png").write_bytes(b"")
+    done = command("flwr-client", "predict", model, site, "=bad.png", "--csv", "out.csv", status=2, cwd=tmp_path)
+    *rows, bad = csv.DictReader((tmp_path / "out.csv").open())
+    assert list(bad) == ["file", "prediction", "normal", "pneumonia", "covid-19", "warning", "error"]
+    assert (bad["file"], "empty" in bad["error"], "empty" in done.stderr) == ("'=bad.png", True, True)
+    auroc = roc_auc_score(["/p2" in row["file"] for row in rows], [float(row["covid-19"]) for row in rows])
+    assert metrics(tiny_run)["test"]["external"]["abroad"]["auroc"]["covid-19"] == pytest.approx(auroc, abs=0.005)
+
+    found = json.loads(command("flwr-client", "evaluate", model, sites / "north", "--json").stdout)
+    expected = metrics(tiny_run)["test"]["sites"]["north"]
+    assert (found["confusion"], found["intervals"]) == (expected["confusion"], expected["intervals"])
+
+
+def test_phantoms_are_learnt_and_marked_as_synthetic(tmp_path, open_page):
+    done = command("flwr-sim", "run", "model.side=64", "rounds=2", "out=run", cwd=tmp_path)
+    found = metrics(tmp_path / "run")
+    assert found["test"]["all"]["balanced_accuracy"] > 0.9
+    assert found["test"]["external"]["phantom-elsewhere"]["balanced_accuracy"] > 0.85
+    assert found["synthetic"]
+    assert json.loads((tmp_path / "run/model/model.json").read_text())["synthetic"]
+    assert "Synthetic" in done.stdout
+    assert "Synthetic" in open_page(tmp_path / "run/report.html")
+    assert "left" in done.stderr
+
+
+def test_all_bad_input_is_listed_before_training(tmp_path):
+    data = tmp_path / "data"
+    (data / "empty").mkdir(parents=True)
+    save_film(data / "a/one.png", 0)
+    (data / "a/torn.png").write_bytes(b"\x89PNG")
+    (data / "a/labels.csv").write_text("file,label\none.png,flu\ngone.png,normal\ntorn.png,normal\n")
+    done = command("flwr-sim", "run", "roundz=2", "model=b9", f"data={data}", "out=run", status=2, cwd=tmp_path)
+    for cause in ("roundz", "b9", "empty: has no labelled films", "'flu'", "gone.png", "torn.png"):
+        assert cause in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_run_is_never_overwritten(tiny_run, sites, external):
+    before = {file: file.read_bytes() for file in tiny_run.rglob("*") if file.is_file()}
+    for out, words, cause in (
+        (tiny_run, "rounds=3", "finished"),
+        (tiny_run, "rounds=4", "was 3"),
+        (sites, "seed=0", "other"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            simulate(out, *TINY, words, data=sites, external=external)
+    assert before == {file: file.read_bytes() for file in tiny_run.rglob("*") if file.is_file()}
+
+
+def test_other_classes_and_a_hostile_site_name(tmp_path, open_page):
+    name = "<script>alert(1)<\\script> $x$ [bold]"
+    for seed in range(40):
+        save_film(tmp_path / "data" / name / ("Clear", "TB")[seed % 2] / f"{seed}.png", seed, seed % 2)
+    run = simulate(tmp_path / "run", *TINY, "rounds=1", "classes=[clear,tb]", data=tmp_path / "data")
+    assert list(metrics(run)["test"]["sites"][name]["auroc"]) == ["clear", "tb"]
+    assert name in open_page(run / "report.html")
+    # The site names no splits, so only the record of having trained keeps its training films out.
+    found = json.loads(command("flwr-client", "evaluate", run / "model", tmp_path / "data" / name, "--json").stdout)
+    assert found["n"] == metrics(run)["test"]["all"]["n"] < 40
+
+
+@pytest.mark.parametrize("hierarchy", ["flat", "hierarchical"])
+def test_a_site_with_coarse_labels_teaches_the_model(sites, tmp_path, hierarchy):
+    shutil.copytree(sites / "east", tmp_path / "data/east")
+    sheet = write_site(tmp_path / "data/coarse", PhantomSite((25, 25, 50))) / "labels.csv"
+    sheet.write_text(sheet.read_text().replace("normal", "non-covid").replace("pneumonia", "non-covid"))
+    run = simulate(tmp_path / "run", "model.side=64", "rounds=1", f"hierarchy={hierarchy}", data=tmp_path / "data")
+    found = metrics(run)["test"]
+    assert found["sites"]["coarse"]["confusion_rows"][-1] == "non-covid"
+    assert min(found["sites"]["coarse"]["balanced_accuracy"], found["all"]["balanced_accuracy"]) > 0.8
+
+
+@pytest.mark.parametrize("planted", [True, False])
+def test_the_audit_finds_a_planted_shortcut_and_only_that(tmp_path, open_page, planted):
+    # The label follows the site in both. Planted: a mark names the site, and the lungs show nothing.
+    counts = {"a": (80, 0, 20), "b": (20, 0, 80)}
+    data = write_federation(
+        tmp_path / "data",
+        {
+            name: PhantomSite(patients, Scanner(marker=side if planted else None), lesions=not planted)
+            for side, (name, patients) in enumerate(counts.items())
+        },
+    )
+    done = command("flwr-sim", "run", "model.side=64", "rounds=1", f"data={data}", f"out={tmp_path / 'run'}")
+    audit = metrics(tmp_path / "run")["shortcut"]
+    assert audit["site_only"] == pytest.approx(0.8)
+    assert audit["mostly_site_recognition"] is planted
+    assert ("mostly site recognition" in done.stdout) is planted
+    assert ("mostly site recognition" in open_page(tmp_path / "run/report.html")[:300]) is planted
+    assert planted or audit["findings"] == []
+
+
+@needs_shared
+def test_real_films(tmp_path):
+    paths = {"data": SHARED / "cxr/sites", "external": SHARED / "cxr/external"}
+    found = metrics(simulate(tmp_path / "run", "model.side=64", "rounds=1", **paths))["test"]
+    assert (found["all"]["n"], found["external"]["castellon"]["n"]) == (487, 44)
+    assert found["all"]["balanced_accuracy"] > 0.6
+
+
+@pytest.mark.parametrize("package", ["client", "server", "simulation"])
+def test_help_loads_nothing_heavy(package):
+    code = f"import sys, {package}.cli; print(*{{'torch', 'flwr', 'hydra', 'numpy'}} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
+
+
+def test_the_wheel_holds_every_config_and_template(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    expected = {
+        file.relative_to(source).as_posix() for kind in ("py", "yaml", "html") for file in source.rglob(f"*.{kind}")
+    }
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
+    packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    assert {name.split("/")[0] for name in expected - packed} <= {"tests", "benchmarks"}
