@@ -9,9 +9,11 @@ from flwr.clientapp import ClientApp
 from client.device import is_out_of_memory
 from client.hospital import Hospital
 from client.policy import Refuse
+from client.privacy.ledger import LedgerError
 from common import wire
 from common.errors import InputError
 from common.protocol import MEANINGS, Code, Refusal, Reply, Request
+from common.sums import OutOfRange
 from common.terminal import explain, say
 
 
@@ -23,6 +25,8 @@ def _diagnose(error: Exception) -> tuple[Code, str]:
             return Code.BAD_REQUEST, ""
         case InputError():
             return Code.DATA, str(error)
+        case OutOfRange():
+            return Code.OUT_OF_RANGE, ""
         case FloatingPointError():
             return Code.DIVERGED, ""
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
@@ -37,6 +41,8 @@ def make_client_app(hospital: Hospital) -> ClientApp:
         reply: Reply
         try:
             reply = hospital.answer(wire.decode(message.content, Request))
+        except LedgerError:
+            raise
         except Exception as error:
             code, detail = _diagnose(error)
             say(f"{hospital.name} declined a request: {MEANINGS[code]}.\n{detail}".strip())

@@ -68,6 +68,24 @@ def run(
 
 
 @app.command()
+def ledger(
+    state: StateFolder = None,
+    as_json: AsJson = False,
+    site: Annotated[Path | None, Option(help="Use the ledger that this site's site.yaml names.")] = None,
+    create: Annotated[bool, Option("--create", help="Make that ledger. Needed once.")] = False,
+) -> None:
+    """Show how much privacy this hospital has spent."""
+    from client.privacy.account import print_account, read_account
+    from client.state import State
+
+    summary = read_account(site, State(state), create=create)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print_account(summary)
+
+
+@app.command()
 def keygen(key: Annotated[Path, Argument(help="Where to write the private key.")]) -> None:
     """Make your own key. Send the coordinator only KEY.pub."""
     from common.kit import write_key_pair

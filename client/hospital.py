@@ -1,41 +1,48 @@
 """What a hospital does with each request."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from client.data.film_set import FilmSet, SiteFilms
+from client.data.film_set import SiteFilms
 from client.data.site_file import Policy
-from client.inference.scoring import measure, score, tally
+from client.inference.scoring import score, tally
 from client.policy import Refuse, check_plan
-from client.training.kept import KeptOptimizer
-from client.training.loop import adopt_statistics, make_optimizer, round_seed, train_stage
+from client.privacy.ledger import Ledger
+from client.privacy.masking import SecureSum
+from client.privacy.releases import PrivateReleases
+from client.state import clear_working_files
+from client.training.plain_releases import PlainReleases
 from common.config import ModelSpec
-from common.labels import SPLITS, label_names
 from common.metrics import Metrics
 from common.models.folder import save_model
-from common.models.network import Classifier, stage_targets
-from common.models.vector import Layout, load_vector, to_vector
+from common.models.network import Classifier
+from common.models.vector import Layout, load_vector
 from common.protocol import (
     Code,
     Describe,
-    Description,
     Done,
     Evaluate,
     Finish,
+    Mask,
     Measure,
+    Orient,
     Plan,
     Reply,
     Request,
-    Scores,
+    Share,
+    StartSum,
+    Step,
+    Summed,
     Train,
-    Update,
+    Unmask,
     Weights,
 )
 from common.storage import private_folder, write_record
+from common.sums import summand
 from common.terminal import say
 
 
@@ -46,98 +53,112 @@ def _working_model(spec: ModelSpec, dropout: tuple[float, float], device: torch.
     return model, Layout(model)
 
 
+@dataclass
+class _Run:
+    plan: Plan
+    films: SiteFilms
+    folder: Path
+    releases: PlainReleases | PrivateReleases
+    secure_sum: SecureSum | None = None
+
+
 class Hospital:
     def __init__(
         self,
         name: str,
         read_films: Callable[[ModelSpec], SiteFilms],
         run_folder: Callable[[str], Path],
+        ledger: Callable[[str], Ledger],
         policy: Policy,
         device: torch.device,
     ) -> None:
-        self.name, self.policy, self.device = name, policy, device
-        self._read_films, self._run_folder = read_films, run_folder
-        self._loaded: tuple[Plan, SiteFilms] | None = None
-
-    @property
-    def _min_patients(self) -> int:
-        return self.policy.min_patients or 5
+        """`run_folder` and `ledger` take a run's id."""
+        self.name, self._policy, self._device = name, policy, device
+        self._read_films, self._run_folder, self._ledger = read_films, run_folder, ledger
+        self._run: _Run | None = None
 
     def forget_films(self) -> None:
         """Read the folder again at the next request."""
-        self._loaded = None
+        self._run = None
+
+    def _join(self, plan: Plan) -> _Run:
+        check_plan(plan, self._policy)
+        films, folder = self._read_films(plan.model), private_folder(self._run_folder(plan.run))
+        if self._policy.require_secure_aggregation and not plan.secure and not films.test_only:
+            raise Refuse(Code.NEEDS_SECURE_SUM)
+        ledger = self._ledger(plan.run)
+        if plan.privacy.on:
+            return _Run(plan, films, folder, PrivateReleases(self.name, plan, films, ledger, folder))
+        ledger.record_unbounded(plan.run, self.name)
+        return _Run(plan, films, folder, PlainReleases(self.name, plan, films, self._policy.min_patients or 5, folder))
 
     def answer(self, request: Request) -> Reply:
-        plan = request.plan
-        check_plan(plan, self.policy)
-        if self._loaded is None or self._loaded[0] != plan:
-            self._loaded = plan, self._read_films(plan.model)
-        films = self._loaded[1]
-        training = films.splits["train"]
-        trains = training.patient_count >= self._min_patients
-        if isinstance(request, Describe):
-            labels = len(label_names(plan.model.classes))
-            splits = [films.splits[split] for split in SPLITS]
-            counts = tuple(tuple(np.bincount(each.labels, minlength=labels).tolist()) for each in splits)
-            return Description(counts, tuple(each.patient_count for each in splits), films.left_out, trains)
-        if isinstance(request, Train | Measure) and not trains:
-            raise Refuse(Code.NOT_TRAINING)
-
-        model, layout = self._load(plan, request.weights)
-        if isinstance(request, Train):
-            return self._train(request, model, layout, training)
-        if plan.recipe.site_statistics and trains:
-            for stage in model.stages:
-                adopt_statistics(stage, training, plan.recipe.batch_size)
+        if self._run is None or self._run.plan != request.plan:
+            self._run = self._join(request.plan)
+        run = self._run
         match request:
-            case Measure():
-                return measure(model, training.without_small_groups(self._min_patients)[0])
+            case Describe():
+                return run.releases.describe(request)
             case Evaluate():
-                shared, withheld = films.splits[request.split].without_small_groups(self._min_patients)
-                return Scores(tally(plan.model, shared, score(model, shared, blank=request.blank_lungs)), withheld)
+                return run.releases.evaluate(request, self._load(run.plan, request.weights)[0])
             case Finish():
-                return self._finish(plan, model, films.splits["test"])
+                return self._finish(run, request)
+            case StartSum() if request.work.plan == run.plan:
+                reply, layout = self._work(run, request.work)
+                run.secure_sum = SecureSum(request, summand(request.work, reply, layout), run.folder)
+                return run.secure_sum.keys()
+            case Share() | Mask() | Unmask():
+                return self._continue_sum(run, request)
+            case Train() | Measure() | Orient() | Step() if not run.plan.secure:
+                return self._work(run, request)[0]
+        raise Refuse(Code.BAD_REQUEST, "the request breaks the run's own plan")
 
     def _load(self, plan: Plan, weights: Weights) -> tuple[Classifier, Layout]:
-        model, layout = _working_model(plan.model, plan.recipe.dropout, self.device)
+        model, layout = _working_model(plan.model, plan.recipe.dropout, self._device)
         if not layout.fits(weights):
             raise Refuse(Code.BAD_REQUEST, "the weights do not fit the model that this machine's timm builds")
         load_vector(model, weights.vector)
         return model, layout
 
-    def _train(self, request: Train, model: Classifier, layout: Layout, films: FilmSet) -> Update:
-        plan, recipe = request.plan, request.plan.recipe
-        if len(request.label_weights) != len(label_names(plan.model.classes)):
-            raise Refuse(Code.BAD_REQUEST)
-        folder = private_folder(self._run_folder(plan.run))
+    def _work(self, run: _Run, request: Summed) -> tuple[Reply, Layout]:
+        if not run.releases.trains:
+            raise Refuse(Code.NOT_TRAINING)
+        model, layout = self._load(run.plan, request.weights)
         # Tells `flwr-client evaluate` that the model has seen this site's training films.
-        (folder / "trained").touch()
-        counts, loss = [], 0.0
-        for index, (stage, targets) in enumerate(zip(model.stages, stage_targets(plan.model))):
-            taught = films[targets.sum(axis=1)[films.labels] > 0]
-            counts.append(len(taught) if taught.patient_count >= self._min_patients else 0)
-            if not counts[-1]:
-                continue
-            optimizer = make_optimizer(stage, recipe, request.learning_rate)
-            kept = KeptOptimizer(folder, index, request.round) if recipe.keep_optimizer else None
-            if kept:
-                kept.restore(optimizer)
-            seed = round_seed(plan.seed, self.name, request.round, index)
-            stage_loss = train_stage(stage, optimizer, taught, targets, np.array(request.label_weights), recipe, seed)
-            loss += stage_loss * len(taught) / len(films)
-            if kept:
-                kept.save(optimizer)
-        vector = to_vector(model)
-        if not (np.isfinite(vector).all() and np.isfinite(loss)):
-            raise FloatingPointError("training diverged")
-        return Update(Weights(layout.digest, vector), tuple(counts), loss)
+        (run.folder / "trained").touch()
+        releases = run.releases
+        match releases, request:
+            case PlainReleases(), Train():
+                return releases.train(request, model, layout), layout
+            case PlainReleases(), Measure():
+                return releases.measure(request, model), layout
+            case PrivateReleases(), Orient():
+                return releases.orient(request, model), layout
+            case PrivateReleases(), Step():
+                return releases.step(request, model), layout
+        raise Refuse(Code.BAD_REQUEST, "the request does not go with the run's privacy setting")
 
-    def _finish(self, plan: Plan, model: Classifier, test: FilmSet) -> Done:
-        folder = private_folder(self._run_folder(plan.run))
-        save_model(model, folder / "model", run=plan.run)
-        results = Metrics(tally(plan.model, test, score(model, test)), plan.model.classes).summary()
-        write_record(folder / "metrics.json", {"test": results})
-        for file in folder.glob("*.optimizer"):
-            file.unlink()
-        say(f"The run has ended. Its model, and the results on this site's {len(test)} test films: {folder}")
+    def _continue_sum(self, run: _Run, request: Share | Mask | Unmask) -> Reply:
+        secure_sum, run.secure_sum = run.secure_sum, None
+        if secure_sum is None or secure_sum.attempt != request.attempt:
+            raise Refuse(Code.LOST_KEYS)
+        if isinstance(request, Unmask):
+            return secure_sum.unmask(request)
+        reply = secure_sum.share(request) if isinstance(request, Share) else secure_sum.mask(request)
+        run.secure_sum = secure_sum
+        return reply
+
+    def _finish(self, run: _Run, request: Finish) -> Done:
+        model, test = self._load(run.plan, request.weights)[0], run.films.splits["test"]
+        if isinstance(run.releases, PlainReleases):
+            model = run.releases.localised(model)
+        save_model(model, run.folder / "model", run=run.plan.run, privacy=request.privacy)
+        # Under differential privacy, the answer must not show whether some film makes the model overflow.
+        scores = score(model, test, must_be_finite=False)
+        write_record(
+            run.folder / "metrics.json",
+            {"test": Metrics(tally(model.spec, test, scores), model.spec.classes).summary()},
+        )
+        clear_working_files(run.folder)
+        say(f"The run has ended. Its model, and the results on this site's {len(test)} test films: {run.folder}")
         return Done()

@@ -3,6 +3,7 @@
 from fnmatch import fnmatch
 
 from client.data.site_file import Policy
+from common.config import MAX_PRIVATE_STEPS
 from common.errors import InputError
 from common.models.network import check_backbone
 from common.overrides import named_backbone
@@ -28,6 +29,10 @@ def check_plan(plan: Plan, policy: Policy) -> None:
         raise Refuse(Code.POLICY_SIDE, f"{side} is over policy.max_side")
     if epochs > (policy.max_epochs or epochs):
         raise Refuse(Code.POLICY_EPOCHS, f"{epochs} is over policy.max_epochs")
+    if not plan.privacy.on and (policy.require_dp or policy.epsilon_limit):
+        raise Refuse(Code.NEEDS_DP)
+    if plan.rounds * plan.privacy.steps > MAX_PRIVATE_STEPS and plan.privacy.on:
+        raise Refuse(Code.BAD_REQUEST, "too many steps")
     try:
         check_backbone(backbone)
     except InputError:

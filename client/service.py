@@ -18,6 +18,7 @@ from client.data.site_file import read_site_file
 from client.device import choose_device
 from client.hospital import Hospital
 from client.link import Link, LinkDown
+from client.privacy.account import open_ledger
 from client.state import State
 from common import wire
 from common.config import ModelSpec
@@ -83,5 +84,7 @@ def serve(folder: Path, kit: Path, key: Path | None, state: State, device: str, 
         site.require_usable()
         return site.by_split(test_only=link.kit.evaluate_only)
 
-    hospital = Hospital(link.kit.site, read_films, partial(state.run_folder, folder), policy, choose_device(device))
+    ledger = open_ledger(folder, policy, state)
+    run_folder = partial(state.run_folder, folder)
+    hospital = Hospital(link.kit.site, read_films, run_folder, lambda run: ledger, policy, choose_device(device))
     converse(link, make_client_app(hospital), AuditLog(state.audit_log, link.kit.site), once=once)

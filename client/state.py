@@ -19,6 +19,9 @@ def _key(site: Path) -> str:
 class State:
     def __init__(self, folder: Path | str | None) -> None:
         self.folder = Path(folder or platformdirs.user_state_path("cxrfed"))
+        self.ledger = self.folder / "ledger.json"
+        # Says where the ledger is, and so that there is one.
+        self.ledger_note = self.folder / "ledger.path"
 
     def _inside(self, name: str) -> Path:
         return private_folder(private_folder(self.folder) / name)
@@ -40,3 +43,9 @@ class State:
         for file in files:
             file.unlink()
         return size
+
+
+def clear_working_files(run_folder: Path) -> None:
+    """What was kept only so that an unfinished run could repeat a round."""
+    for file in (*run_folder.glob("*.optimizer"), *run_folder.glob("replies/*")):
+        file.unlink()

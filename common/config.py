@@ -7,6 +7,8 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from common.labels import DEFAULT_CLASSES, label_names, squash
 
+MAX_PRIVATE_STEPS = 1000
+
 
 class Checked:
     """Base of dataclasses that are read from outside: unknown fields and non-finite numbers are errors."""
@@ -31,6 +33,8 @@ Side = Annotated[int, Field(ge=32, le=1024)]
 Crop = Annotated[float, Field(ge=0, le=0.3)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+Delta = Annotated[float, Field(ge=1e-12, le=1e-3)]
+RoundCount = Annotated[int, Field(ge=1, le=10_000)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Hierarchy = Literal["flat", "hierarchical"]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
@@ -84,21 +88,49 @@ class Recipe(Checked):
 
 
 @dataclass(frozen=True)
+class Privacy(Checked):
+    mode: Literal["off", "dp"] = "off"
+    epsilon: Annotated[float, Field(ge=0.1, le=100)] | None = None
+    delta: Delta = 1e-5
+    train: Literal["head", "last_blocks", "all"] = "head"
+    steps: Annotated[int, Field(ge=1, le=100)] = 5  # a round
+    sample_rate: Annotated[float, Field(ge=0.01, le=1)] = 0.25  # of patients, in steps that train the backbone
+
+    def __post_init__(self) -> None:
+        if (self.mode == "dp") != (self.epsilon is not None):
+            raise ValueError("privacy.epsilon and privacy=dp go together; give both")
+
+    @property
+    def on(self) -> bool:
+        return self.mode == "dp"
+
+
+@dataclass(frozen=True)
 class Settings(Checked):
     """What decides a run's result."""
 
     model: Model = field(default_factory=Model)
     recipe: Recipe = field(default_factory=Recipe)
+    privacy: Privacy = field(default_factory=Privacy)
     classes: Classes = DEFAULT_CLASSES
     hierarchy: Hierarchy = "flat"
     aggregator: Literal["mean", "median"] = "mean"
-    rounds: Annotated[int, Field(ge=1, le=10_000)] = 8
+    secure_aggregation: bool | Literal["auto"] = "auto"  # auto: in a deployment of three training sites or more
+    rounds: RoundCount = 8
     seed: Seed = 0
     out: str | None = None
 
     def __post_init__(self) -> None:
         if self.hierarchy == "hierarchical" and len(self.classes) < 3:
             raise ValueError("hierarchy=hierarchical needs three classes or more; use hierarchy=flat")
+        if self.aggregator == "median" and (self.secure_aggregation is True or self.privacy.on):
+            raise ValueError(
+                "aggregator=median needs each site's own update, so it excludes secure sums and privacy=dp"
+            )
+        if self.privacy.on and self.rounds * self.privacy.steps > MAX_PRIVATE_STEPS:
+            raise ValueError(f"rounds times privacy.steps is over {MAX_PRIVATE_STEPS}; lower one of them")
+        if self.privacy.on and (self.recipe.site_statistics or self.recipe.fedprox or self.recipe.fedadam):
+            raise ValueError("privacy=dp has its own training; leave recipe.site_statistics, fedprox and fedadam unset")
         if self.aggregator == "median" and (self.recipe.fitted_head or self.recipe.class_weights):
             raise ValueError(
                 "aggregator=median distrusts the sums that recipe.fitted_head and recipe.class_weights "

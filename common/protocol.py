@@ -4,21 +4,24 @@ All that leaves a hospital is one of the types under "Replies". They hold number
 none has a field for free text.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
-from common.config import Checked, ModelSpec, Rate, Recipe, Seed
+from common.config import Checked, ModelSpec, Privacy, Rate, Recipe, RoundCount, Seed
 from common.tally import Tally
 
 VERSION = 1
 MAX_FILMS = 10_000_000
+MAX_SITES = 256  # in one secure sum
 
 Count = Annotated[int, Field(ge=0, le=MAX_FILMS)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Attempt = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+LabelWeights = tuple[Annotated[float, Field(ge=0)], ...]  # for the loss
 LabelIndex = Annotated[int, Field(ge=0, lt=32)]
 
 
@@ -26,6 +29,12 @@ LabelIndex = Annotated[int, Field(ge=0, lt=32)]
 class Weights(Checked):
     layout: Digest
     vector: np.ndarray
+
+
+@dataclass(frozen=True)
+class Guarantee(Checked):
+    delta: float
+    epsilon: dict[str, float | None]  # by site, from its own ledger; None if it did not say
 
 
 # Requests: from the coordinator. Each carries the whole plan, so a restarted hospital can answer any of them.
@@ -37,6 +46,9 @@ class Plan(Checked):
     model: ModelSpec
     recipe: Recipe
     seed: Seed
+    rounds: RoundCount = 1
+    privacy: Privacy = field(default_factory=Privacy)
+    secure: bool = False  # sums go through secure aggregation
 
 
 @dataclass(frozen=True)
@@ -48,15 +60,71 @@ class Describe(Checked):
 class Train(Checked):
     plan: Plan
     weights: Weights
-    round: Annotated[int, Field(ge=1, le=10_000)]
+    round: RoundCount
     learning_rate: Rate
-    label_weights: tuple[Annotated[float, Field(ge=0)], ...]  # for the loss
+    label_weights: LabelWeights
 
 
 @dataclass(frozen=True)
 class Measure(Checked):
     plan: Plan
     weights: Weights
+
+
+@dataclass(frozen=True)
+class Orient(Checked):
+    """Under differential privacy: asks for the features' mean direction and length."""
+
+    plan: Plan
+    weights: Weights
+    kind: Literal["orient"] = "orient"  # tells it from Measure inside a StartSum
+
+
+@dataclass(frozen=True)
+class Step(Checked):
+    """Under differential privacy: asks for one gradient."""
+
+    plan: Plan
+    weights: Weights
+    step: Annotated[int, Field(ge=0)]
+    probe: np.ndarray  # [class, feature]
+    direction: np.ndarray  # [feature]
+    label_weights: LabelWeights
+
+
+Summed = Train | Measure | Orient | Step
+
+
+@dataclass(frozen=True)
+class StartSum(Checked):
+    """The first of a secure sum's four exchanges: do the work, keep the result, and send fresh keys."""
+
+    plan: Plan
+    attempt: Attempt
+    work: Summed
+
+
+@dataclass(frozen=True)
+class Share(Checked):
+    plan: Plan
+    attempt: Attempt
+    members: tuple[str, ...]
+    keys: np.ndarray  # [member, key, byte]
+
+
+@dataclass(frozen=True)
+class Mask(Checked):
+    plan: Plan
+    attempt: Attempt
+    senders: tuple[int, ...]
+    sealed: np.ndarray  # [sender, member, byte]
+
+
+@dataclass(frozen=True)
+class Unmask(Checked):
+    plan: Plan
+    attempt: Attempt
+    survivors: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -73,6 +141,7 @@ class Finish(Checked):
 
     plan: Plan
     weights: Weights
+    privacy: Guarantee | None = None
 
 
 # Replies: from a hospital.
@@ -106,6 +175,36 @@ class Moments(Checked):
 class Scores(Checked):
     tally: Tally
     withheld: Annotated[tuple[LabelIndex, ...], Field(max_length=32)]  # labels with too few patients
+    epsilon: Annotated[float, Field(ge=0)] | None = None  # what the run has cost the site
+
+
+@dataclass(frozen=True)
+class NoisySum(Checked):
+    """A sum over patients, each clipped, with noise added."""
+
+    vector: np.ndarray
+
+
+@dataclass(frozen=True)
+class Keys(Checked):
+    keys: np.ndarray  # two public keys, made for one sum
+
+
+@dataclass(frozen=True)
+class Sealed(Checked):
+    shares: np.ndarray  # of the masks' seeds, each encrypted for one member
+
+
+@dataclass(frozen=True)
+class Masked(Checked):
+    """An Update, Moments or a NoisySum, under masks that cancel only in the sum."""
+
+    vector: np.ndarray
+
+
+@dataclass(frozen=True)
+class Revealed(Checked):
+    shares: np.ndarray  # for each sender, of one of its two seeds and never both
 
 
 @dataclass(frozen=True)
@@ -118,6 +217,13 @@ class Code(StrEnum):
     POLICY_MODEL = "policy-model"
     POLICY_SIDE = "policy-side"
     POLICY_EPOCHS = "policy-epochs"
+    NEEDS_DP = "needs-dp"
+    NEEDS_SECURE_SUM = "needs-secure-sum"
+    OVER_LIMIT = "over-limit"
+    NO_PATIENT_IDS = "no-patient-ids"
+    ALREADY_SUMMED = "already-summed"
+    LOST_KEYS = "lost-keys"
+    OUT_OF_RANGE = "out-of-range"
     NOT_TRAINING = "not-training"
     BAD_REQUEST = "bad-request"
     DISK_FULL = "disk-full"
@@ -131,6 +237,13 @@ MEANINGS = {
     Code.POLICY_MODEL: "its policy does not allow this model",
     Code.POLICY_SIDE: "its policy does not allow this image side",
     Code.POLICY_EPOCHS: "its policy does not allow this many epochs a round",
+    Code.NEEDS_DP: "its policy demands differential privacy; use privacy=dp",
+    Code.NEEDS_SECURE_SUM: "its policy demands secure aggregation, which needs three training sites",
+    Code.OVER_LIMIT: "this run would take it past its lifetime privacy limit; lower privacy.epsilon",
+    Code.NO_PATIENT_IDS: "differential privacy protects patients, and some of its films have no patient id",
+    Code.ALREADY_SUMMED: "it has already helped unmask this sum with other members or values",
+    Code.LOST_KEYS: "it restarted in the middle of a secure sum",
+    Code.OUT_OF_RANGE: "its values are too large to be added exactly; lower recipe.learning_rate",
     Code.NOT_TRAINING: "it joined only to be tested on, or has too few patients to train",
     Code.BAD_REQUEST: "it could not understand the request; compare the versions of cxrfed and timm",
     Code.DISK_FULL: "its disk is full; the hospital needs to free some space",
@@ -145,5 +258,5 @@ class Refusal(Checked):
     code: Code
 
 
-Request = Describe | Train | Measure | Evaluate | Finish
-Reply = Description | Update | Moments | Scores | Done | Refusal
+Request = Describe | Summed | StartSum | Share | Mask | Unmask | Evaluate | Finish
+Reply = Description | Update | Moments | Scores | NoisySum | Keys | Sealed | Masked | Revealed | Done | Refusal

@@ -13,6 +13,10 @@ BINS = 8192
 _REACH = np.arcsinh(10_000.0)
 
 
+def bin_of(odds: np.ndarray) -> np.ndarray:
+    return np.clip((np.arcsinh(odds) / _REACH + 1) / 2 * BINS, 0, BINS - 1).astype(int)
+
+
 def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
     """[film, class], each class against the rest."""
     values = log_probabilities.astype(np.float64)
@@ -45,8 +49,7 @@ class Tally:
         if not len(labels):
             return tally
         np.add.at(tally.confusion, (labels, predictions), 1)
-        position = (np.arcsinh(log_odds(log_probabilities)) / _REACH + 1) / 2
-        bins = np.clip(position * BINS, 0, BINS - 1).astype(int)
+        bins = bin_of(log_odds(log_probabilities))
         np.add.at(tally.histograms, (labels[:, None], np.arange(len(classes)), bins), 1)
         for label in np.unique(labels):
             tally.pairs[label] = (np.unique(patients[labels == label], return_counts=True)[1] ** 2).sum()

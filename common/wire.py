@@ -7,6 +7,8 @@ from typing import Any, get_args
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
+from flwr.proto import recorddict_pb2
 from pydantic import TypeAdapter
 
 from common.protocol import VERSION, Evaluate, Reply, Request, Train
@@ -59,3 +61,11 @@ def decode(content: RecordDict, kinds: Any) -> Any:
 
 
 _adapter = cache(TypeAdapter)
+
+
+def to_bytes(payload: Any) -> bytes:
+    return recorddict_to_proto(encode(payload)).SerializeToString(deterministic=True)
+
+
+def from_bytes(content: bytes, kinds: Any) -> Any:
+    return decode(recorddict_from_proto(recorddict_pb2.RecordDict.FromString(content)), kinds)

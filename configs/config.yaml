@@ -2,3 +2,4 @@ defaults:
   - _self_
   - model: b0
   - recipe: default
+  - privacy: "off"

@@ -6,43 +6,25 @@ from common.models.vector import Layout
 from common.protocol import Update
 
 
-class Mean:
-    """FedAvg, stage by stage, weighted by the films each stage trained on. Holds one sum however many sites add."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._sum = np.zeros(layout.size)
-        self._films = np.zeros(len(layout.stages), int)
-
-    def add(self, update: Update) -> None:
-        self._films += update.films
-        for part, films in zip(self._layout.stages, update.films):
-            self._sum[part] += np.multiply(update.weights.vector[part], films, dtype=np.float64)
-
-    def result(self, previous: np.ndarray) -> np.ndarray:
-        vector = previous.copy()
-        for part, films in zip(self._layout.stages, self._films):
-            if films:
-                vector[part] = self._sum[part] / films
-        return _whole_integers(vector, self._layout)
+def mean_from_sum(previous: np.ndarray, total: np.ndarray, layout: Layout) -> tuple[np.ndarray, float]:
+    """FedAvg and the mean loss, from the sum of the sites' summands. Each stage is weighted by its own films."""
+    *films, loss, loss_weight = total[layout.size :]
+    vector = previous.copy()
+    for part, count in zip(layout.stages, films):
+        if count:
+            vector[part] = previous[part] + total[part] / count
+    # Rounding can take a variance of almost nothing below zero.
+    np.maximum(vector, 0, out=vector, where=layout.is_variance)
+    return _whole_integers(vector, layout), float(loss / max(loss_weight, 1))
 
 
-class Median:
+def median(previous: np.ndarray, updates: list[Update], layout: Layout) -> tuple[np.ndarray, float]:
     """Coordinate by coordinate and unweighted, since a distrusted site can claim any number of films."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._updates: list[Update] = []
-
-    def add(self, update: Update) -> None:
-        self._updates.append(update)
-
-    def result(self, previous: np.ndarray) -> np.ndarray:
-        vector = previous.copy()
-        for index, part in enumerate(self._layout.stages):
-            if trained := [update.weights.vector[part] for update in self._updates if update.films[index]]:
-                vector[part] = np.median(trained, axis=0)
-        return _whole_integers(vector, self._layout)
+    vector = previous.copy()
+    for index, part in enumerate(layout.stages):
+        if trained := [update.weights.vector[part] for update in updates if update.films[index]]:
+            vector[part] = np.median(trained, axis=0)
+    return _whole_integers(vector, layout), float(np.median([update.loss for update in updates] or [0]))
 
 
 def _whole_integers(vector: np.ndarray, layout: Layout) -> np.ndarray:

@@ -15,21 +15,21 @@ from server.checks import ReplyChecks
 from server.federation import Patience
 from server.grid import SiteGrid
 from server.pretrained import starting_model
+from server.private_rounds import PrivateRounds
 from server.progress import Progress
 from server.report.run_report import render_run
-from server.results import final_test
+from server.results import describe_protection, final_test
 from server.roster import Roster
 from server.rounds import Rounds
 from server.run_folder import Checkpoint, History, RunFolder
+from server.summing import Summer
 
 _HAND_OVER_SECONDS = 600.0
 
 
 def load_start(folder: RunFolder) -> Classifier:
     """The model to go on from. A run that resumes has no need of the pretrained weights."""
-    if folder.finished:
-        return load_model(folder.model)[0]
-    return Classifier(folder.settings.spec) if folder.resumable else starting_model(folder.settings)
+    return Classifier(folder.settings.spec) if folder.resumable or folder.finished else starting_model(folder.settings)
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Run:
     model: Classifier
     progress: Progress
     patience: Patience | None = None  # None in a simulation
+    secure: bool = False
     synthetic: bool = False
 
     def play(self, grid: SiteGrid) -> None:
@@ -49,25 +50,33 @@ class Run:
     def _main(self, grid: Grid, context: Context) -> None:
         assert isinstance(grid, SiteGrid)
         folder, settings, layout = self.folder, self.folder.settings, Layout(self.model)
-        plan = Plan(folder.record().id, settings.spec, settings.recipe, settings.seed)
+        record = folder.record(secure=self.secure)
+        plan = Plan(
+            record.id, settings.spec, settings.recipe, settings.seed, settings.rounds, settings.privacy, record.secure
+        )
+        say(describe_protection(plan))
         checkpoint = folder.load_checkpoint() if folder.resumable and not folder.finished else Checkpoint(History(), {})
-        checks = ReplyChecks(self.model, layout)
+        checks = ReplyChecks(plan, self.model, layout)
         roster = Roster(grid, plan, checkpoint.history.descriptions, checks, self.progress, self.patience)
         if not folder.finished:
-            self._train(Rounds(settings, plan, self.model, layout, roster, self.progress), roster, checkpoint)
+            parts = plan, self.model, layout, roster, Summer(roster, layout, checks), self.progress
+            self._train(PrivateRounds(*parts) if plan.privacy.on else Rounds(settings, *parts), roster, checkpoint)
             self._conclude(plan, Weights(layout.digest, checkpoint.arrays["kept"]), roster, checkpoint.history)
         if self.patience:
-            self._hand_over(Finish(plan, Weights(layout.digest, to_vector(self.model))), roster, self.patience)
+            model, facts = load_model(folder.model)
+            self._hand_over(Finish(plan, Weights(layout.digest, to_vector(model)), facts.privacy), roster)
 
-    def _train(self, rounds: Rounds, roster: Roster, checkpoint: Checkpoint) -> None:
+    def _train(self, rounds: Rounds | PrivateRounds, roster: Roster, checkpoint: Checkpoint) -> None:
         progress, lines = self.progress, checkpoint.history.rounds
         if checkpoint.arrays:
             say(f"Resuming after round {len(lines)}.")
         else:
             progress.begin("waiting for the sites")
             roster.gather()
-            say(f"Training on {roster.films('train').sum():,} films at {', '.join(roster.trainers)}.")
-            checkpoint.arrays["current"] = rounds.start(to_vector(self.model))
+            roster.check_hidden()
+            held = "patients, give or take noise," if self.folder.settings.privacy.on else "films"
+            say(f"Training on {roster.films('train').sum():,} {held} at {', '.join(roster.trainers)}.")
+            checkpoint.arrays = rounds.start(to_vector(self.model))
             self.folder.save_checkpoint(checkpoint)
         progress.round = len(lines)
         while len(lines) < progress.rounds:
@@ -84,20 +93,20 @@ class Run:
             progress.announce(line)
 
     def _conclude(self, plan: Plan, kept: Weights, roster: Roster, history: History) -> None:
-        load_vector(self.model, kept.vector)
-        save_model(self.model, self.folder.model, run=plan.run, synthetic=self.synthetic)
         self.progress.begin("testing")
         roster.federation.missed = {}
         roster.gather()
         results = final_test(self.folder.settings, plan, kept, roster, history, self.synthetic)
+        load_vector(self.model, kept.vector)
+        save_model(self.model, self.folder.model, run=plan.run, synthetic=self.synthetic, privacy=results.guarantee)
         write_whole(self.folder.report, render_run(results))
         self.folder.finish(results.metrics())
 
-    def _hand_over(self, request: Finish, roster: Roster, patience: Patience) -> None:
+    def _hand_over(self, request: Finish, roster: Roster) -> None:
         self.progress.begin("handing over the model")
         federation, record = roster.federation, self.folder.record()
         lacking = federation.grid.members().keys() - record.delivered
-        for name, _ in federation.ask(request, lacking, quorum=0, deadline=min(patience.deadline, _HAND_OVER_SECONDS)):
+        for name, _ in federation.ask(request, lacking, quorum=0, deadline=_HAND_OVER_SECONDS):
             record.delivered.append(name)
             self.folder.save_record(record)
         if lacking := lacking - set(record.delivered):

@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from common import masks
+from common.accounting import schedule
 from common.labels import SPLITS, label_names
 from common.models.network import Classifier, stage_targets
+from common.models.probe import parameters_of, trained_layers
 from common.models.vector import Layout
 from common.protocol import (
     MAX_FILMS,
@@ -12,12 +15,25 @@ from common.protocol import (
     Done,
     Evaluate,
     Finish,
+    Keys,
+    Mask,
+    Masked,
     Measure,
     Moments,
+    NoisySum,
+    Orient,
+    Plan,
     Reply,
     Request,
+    Revealed,
     Scores,
+    Sealed,
+    Share,
+    StartSum,
+    Step,
+    Summed,
     Train,
+    Unmask,
     Update,
 )
 from common.tally import BINS
@@ -39,18 +55,49 @@ def _flaw_in_values(*arrays: np.ndarray) -> str | None:
     return _NOT_FINITE if not np.isfinite(largest) else _IMPOSSIBLE if largest > _HUGE else None
 
 
+def _flaw_in_bytes(array: np.ndarray, *shape: int) -> str | None:
+    return None if (array.shape, array.dtype) == (shape, np.uint8) else _WRONG_LAYOUT
+
+
+def _flaw_in_keys(keys: np.ndarray) -> str | None:
+    """A degenerate key would make every other site's key agreement fail."""
+    try:
+        for key in keys:
+            masks.agree(bytes(range(masks.KEY_BYTES)), key, "check")
+    except ValueError:
+        return _IMPOSSIBLE
+    return None
+
+
 class ReplyChecks:
-    def __init__(self, model: Classifier, layout: Layout) -> None:
+    def __init__(self, plan: Plan, model: Classifier, layout: Layout) -> None:
+        self._plan, self._model = plan, model
+        # Of the secure sum in progress.
+        self.summing: Summed | None = None
+        self.senders = 0
         self._spec, self._layout = model.spec, layout
         self._labels, self._classes = len(label_names(model.spec.classes)), len(model.spec.classes)
         self._stages, self._width = len(model.stages), model.stages[0].width
         self._pairs = self._width * (self._width + 1) // 2
 
+    def _summand_size(self, kind: type, step: int = 0) -> int:
+        if kind is Step:
+            privacy = self._plan.privacy
+            tuning = step >= schedule(privacy, self._plan.rounds).head_steps
+            tuned = parameters_of(trained_layers(self._model.stages[0], privacy)) if tuning else []
+            return self._classes * self._width + sum(parameter.numel() for parameter in tuned)
+        moments = self._labels + self._stages * (self._labels * self._width + self._pairs)
+        return {Train: self._layout.size + self._stages + 2, Measure: moments, Orient: self._width + 1}[kind]
+
+    def _fits(self, vector: np.ndarray, work: Summed, dtype: type, extra: int = 0) -> bool:
+        size = self._summand_size(type(work), work.step if isinstance(work, Step) else 0)
+        return (vector.shape, vector.dtype) == ((size + extra,), dtype)
+
     @property
     def largest_reply(self) -> int:
         """In bytes, with room for framing."""
-        moments = self._stages * (self._pairs + self._labels * self._width)
-        return max(4 * self._layout.size, 8 * moments, 8 * self._labels * self._classes * BINS) + (1 << 20)
+        update = self._summand_size(Train) * (8 if self._plan.secure else 4)
+        return max(update, 8 * self._summand_size(Measure), 8 * self._labels * self._classes * BINS) + (1 << 20)
 
     def flaw(self, request: Request, reply: Reply, declared: Description | None) -> str | None:
         match request, reply:
@@ -58,22 +105,49 @@ class ReplyChecks:
                 shape = [len(row) for row in reply.films], len(reply.patients)
                 if shape != ([self._labels] * len(SPLITS), len(SPLITS)):
                     return _WRONG_LAYOUT
-                return _IMPOSSIBLE if reply.trains and not any(reply.films[0]) else None
+                return _IMPOSSIBLE if reply.trains and not any(reply.films[0]) and not self._plan.privacy.on else None
             case Train(), Update() if declared:
                 return self._update(reply, np.array(declared.films[0]))
             case Measure(), Moments() if declared:
                 return self._moments(reply, np.array(declared.films[0]))
             case Evaluate(), Scores() if declared:
                 return self._scores(reply, np.array(declared.films[SPLITS.index(request.split)]))
+            case Orient() | Step(), NoisySum():
+                return _flaw_in_values(reply.vector) if self._fits(reply.vector, request, np.float32) else _WRONG_LAYOUT
+            case StartSum(), Keys():
+                return _flaw_in_bytes(reply.keys, 2, masks.KEY_BYTES) or _flaw_in_keys(reply.keys)
+            case Share(), Sealed():
+                return _flaw_in_bytes(reply.shares, len(request.members), masks.SEALED_BYTES)
+            case Mask(), Masked() if self.summing:
+                return None if self._fits(reply.vector, self.summing, np.uint64, masks.CHECKSUM) else _WRONG_LAYOUT
+            case Unmask(), Revealed():
+                return _flaw_in_bytes(reply.shares, self.senders, masks.SHARE_BYTES)
             case Finish(), Done():
                 return None
         return "its reply does not answer the request"
 
+    def sum_is_sound(self, work: Summed, total: np.ndarray, members: list[Description]) -> bool:
+        """A secure sum hides each site's values, so what can be checked is checked of their total."""
+        declared = np.sum([member.films[0] for member in members], axis=0)
+        if isinstance(work, Measure):
+            films, expected = total[: self._labels], declared
+        elif isinstance(work, Train):
+            films, expected = total[self._layout.size : -2], np.array(self._stage_films(declared))
+            for part, count in zip(self._layout.stages, films):
+                variances = self._layout.is_variance[part]
+                if (work.weights.vector[part][variances] * count + total[part][variances] < -1e-3 * count).any():
+                    return False
+        else:
+            return True
+        return bool(((films >= 0) & (films <= expected) & (films == np.rint(films))).all())
+
+    def _stage_films(self, declared: np.ndarray) -> list[int]:
+        return [declared[targets.any(axis=1)].sum() for targets in stage_targets(self._spec)]
+
     def _update(self, update: Update, declared: np.ndarray) -> str | None:
         if not self._layout.fits(update.weights) or len(update.films) != self._stages:
             return _WRONG_LAYOUT
-        expected = [declared[targets.any(axis=1)].sum() for targets in stage_targets(self._spec)]
-        if any(films not in (0, count) for films, count in zip(update.films, expected)):
+        if any(films not in (0, count) for films, count in zip(update.films, self._stage_films(declared))):
             return WRONG_COUNTS
         vector = update.weights.vector
         negative_variance = (vector[self._layout.is_variance] < 0).any()
@@ -100,7 +174,10 @@ class ReplyChecks:
         ):
             return _WRONG_LAYOUT
         films = tally.films
-        if (films != np.where(np.isin(np.arange(self._labels), scores.withheld), 0, declared)).any():
+        if (
+            not self._plan.privacy.on
+            and (films != np.where(np.isin(np.arange(self._labels), scores.withheld), 0, declared)).any()
+        ):
             return WRONG_COUNTS
         if (tally.histograms.sum(axis=2) != films[:, None]).any() or (
             (tally.pairs < films) | (tally.pairs > films**2)

@@ -1,5 +1,6 @@
 """Asking the sites, and deciding when enough of them have answered."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -66,11 +67,9 @@ class Federation:
                         ready[name] = reply
                         answered.add(name)
                         failed.pop(name, None)
-                    elif not self.patience:
-                        raise Failure(f"{name} failed: {reply}.")
                     elif failed.get(name) != reply:
                         failed[name] = reply
-                        say(f"{name} is left out: {reply}.")
+                        self._tell(name, reply)
 
                 members = self.grid.members()
                 for name in {*waiting.values(), *ready} - members.keys():
@@ -83,11 +82,13 @@ class Federation:
                 voters = {name for name in sites if name in members and not members[name].evaluate_only}
                 needed = (len(voters) // 2 + 1 if voters else 0) if quorum is None else quorum
                 enough, now = len(answered & voters) >= needed, time.monotonic()
-                late = self.patience and now - started > (deadline or self.patience.deadline)
+                late = self.patience and now - started > min(deadline or math.inf, self.patience.deadline)
                 if enough and (late or not waiting):
                     break
                 if needed > len(voters):
-                    raise Failure(f"Only {len(voters)} sites can train, and quorum={needed}. Invite more, or lower it.")
+                    raise Failure(
+                        f"Only {len(voters)} sites can train, and the run needs {needed}. Invite more, or lower quorum."
+                    )
                 if not enough and now - asked > _ASK_AGAIN_SECONDS:
                     send(failed.keys() - waiting.values())
                     asked = now
@@ -98,10 +99,18 @@ class Federation:
         finally:
             self.grid.withdraw(waiting)
         for name in set(waiting.values()) - failed.keys():
-            failed[name] = "it did not answer before the deadline"
-            say(f"{name} is left out: {failed[name]}.")
+            self.leave_out(name, "it did not answer before the deadline")
         self.missed = failed | self.missed
         yield from sorted(ready.items())
+
+    def _tell(self, name: str, why: str) -> None:
+        if not self.patience:
+            raise Failure(f"{name} failed: {why}.")
+        say(f"{name} is left out: {why}.")
+
+    def leave_out(self, name: str, why: str) -> None:
+        self._tell(name, why)
+        self.missed.setdefault(name, why)
 
     def _read(self, name: str, request: Request, message: Message) -> Reply | str:
         """The reply, or why it cannot be used."""

@@ -9,7 +9,7 @@ from common.config import Settings
 from common.figures import SYNTHETIC, print_results
 from common.labels import SPLITS, label_names
 from common.metrics import Metrics
-from common.protocol import Evaluate, Plan, Scores, Weights
+from common.protocol import Evaluate, Guarantee, Plan, Scores, Weights
 from common.storage import to_plain
 from common.tally import Tally
 from common.terminal import NOT_A_DEVICE, printable
@@ -27,6 +27,8 @@ class Results:
     untested: dict[str, str]
     audit: Audit | None
     synthetic: bool
+    plan: Plan
+    guarantee: Guarantee | None
 
     @property
     def together(self) -> Scores:
@@ -44,6 +46,8 @@ class Results:
             "kept_round": self.history.kept_round,
             "classes": self.settings.classes,
             "synthetic": self.synthetic,
+            "secure_aggregation": self.plan.secure,
+            "privacy": self.guarantee and to_plain(self.guarantee),
             "test": {
                 "all": self.summary(self.together),
                 "sites": {name: self.summary(scores) for name, scores in self.sites.items()},
@@ -73,12 +77,25 @@ def final_test(
     sites = {name: each for name, each in scores.items() if name not in external}
     untested = dict(federation.missed)
     blanked = Tally.empty(settings.classes)
-    for _, each in federation.ask(Evaluate(plan, weights, "test", blank_lungs=True), sites):
+    spent = {name: scores[name].epsilon if name in scores else None for name in sorted(history.descriptions)}
+    for name, each in federation.ask(Evaluate(plan, weights, "test", blank_lungs=True), sites):
         blanked += each.tally
+        spent[name] = each.epsilon
     training = {name: np.array(history.descriptions[name].films[0]) for name in sites}
-    shortcut = audit(training, {name: each.tally for name, each in sites.items()}, blanked, settings.classes)
+    shortcut = audit(
+        training,
+        {name: each.tally for name, each in sites.items()},
+        None if federation.missed.keys() & sites else blanked,
+        settings.classes,
+    )
     outside = {name: each for name, each in scores.items() if name in external}
-    return Results(settings, history, sites, outside, untested, shortcut, synthetic)
+    guarantee = Guarantee(plan.privacy.delta, spent) if plan.privacy.on else None
+    return Results(settings, history, sites, outside, untested, shortcut, synthetic, plan, guarantee)
+
+
+def describe_protection(plan: Plan) -> str:
+    privacy = f"ε = {plan.privacy.epsilon:g} at δ = {plan.privacy.delta:g}" if plan.privacy.on else "off"
+    return f"Secure aggregation: {'on' if plan.secure else 'off'}. Differential privacy: {privacy}."
 
 
 def print_outcome(folder: RunFolder) -> None:
@@ -93,4 +110,10 @@ def print_outcome(folder: RunFolder) -> None:
             print(printable(f"{name} withheld its results for {', '.join(row['withheld'])}: too few patients."))
     for name, why in metrics["untested"].items():
         print(printable(f"{name} was not tested: {why}."))
+    if metrics["privacy"]:
+        each = ", ".join(
+            f"{name} {'unknown' if value is None else round(value, 2)}"
+            for name, value in metrics["privacy"]["epsilon"].items()
+        )
+        print(printable(f"These figures count patients and carry privacy noise. ε spent: {each}."))
     print(printable(f"Report: {folder.report}\nModel:  {folder.model}\n{NOT_A_DEVICE}"))

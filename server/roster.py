@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from common.errors import Failure
+from common.errors import Failure, InputError
 from common.labels import SPLITS
+from common.models.network import stage_targets
 from common.protocol import Describe, Description, Plan, Reply, Request
+from common.sums import MIN_SECURE_SITES
 from common.terminal import say
 from server.checks import WRONG_COUNTS, ReplyChecks
 from server.federation import Federation, Patience
@@ -39,12 +41,17 @@ class Roster:
             self._outdated.add(name)
         return flaw
 
+    def ask_again(self, names: list[str]) -> None:
+        self._outdated.update(names)
+
     def gather(self) -> None:
         """Have new and changed sites describe themselves. The first time, wait for them."""
         members = self._grid.members()
         unknown = (members.keys() - self.descriptions.keys()) | self._outdated
         if not self.descriptions:
-            replies = self.federation.ask(Describe(self._plan), unknown, quorum=self.quorum)
+            majority = sum(not member.evaluate_only for member in members.values()) // 2 + 1
+            quorum = max(self.quorum or majority, MIN_SECURE_SITES) if self._plan.secure else self.quorum
+            replies = self.federation.ask(Describe(self._plan), unknown, quorum=quorum)
         else:
             replies = self.federation.ask(Describe(self._plan), unknown, quorum=0, deadline=_LATECOMER_SECONDS)
         for name, description in replies:
@@ -56,6 +63,20 @@ class Roster:
                 say(f"{name} left out {description.left_out} files; `flwr-client check` lists them.")
         if not self.trainers:
             raise Failure("No site has enough training patients. Add films, or invite another site.")
+
+    def check_hidden(self) -> None:
+        """A stage that fewer than three sites train is not hidden by the sum."""
+        if not self._plan.secure or self._plan.privacy.on or len(self.trainers) < MIN_SECURE_SITES:
+            return
+        films = np.array([self.descriptions[name].films[0] for name in self.trainers])
+        if (
+            min(np.count_nonzero(films @ each.any(axis=1)) for each in stage_targets(self._plan.model))
+            < MIN_SECURE_SITES
+        ):
+            raise InputError(
+                f"Fewer than {MIN_SECURE_SITES} sites have films for the hierarchy's second stage, so secure "
+                "aggregation cannot hide their updates. Start anew with hierarchy=flat or secure_aggregation=false."
+            )
 
     @property
     def described(self) -> list[str]:

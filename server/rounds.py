@@ -1,7 +1,6 @@
 """The rounds of a run."""
 
 import time
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,16 @@ from common.labels import label_members
 from common.metrics import balanced_accuracy
 from common.models.network import Classifier
 from common.models.vector import Layout, load_vector, to_vector
-from common.protocol import Evaluate, Measure, Moments, Plan, Train, Weights
+from common.protocol import Evaluate, Measure, Plan, Train, Weights
+from common.sums import moments_from_sum
 from common.tally import Tally
 from common.terminal import say
-from server.aggregation import Mean, Median, fedadam
+from server.aggregation import fedadam, mean_from_sum, median
 from server.head_fit import class_shares, classes_present, fit_heads
 from server.progress import Progress
 from server.roster import Roster
 from server.run_folder import Checkpoint, History
+from server.summing import Summer
 
 
 def label_weights(films: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
@@ -50,10 +51,25 @@ def beats_kept(confusions: dict[str, np.ndarray], history: History, classes: tup
     return new >= kept
 
 
+def round_line(number: int, started: float, rate: float, sites: list[str], **measured: float | None) -> dict[str, Any]:
+    """A line of rounds.jsonl."""
+    unmeasured = dict.fromkeys(("train_loss", "val_films", "val_loss", "val_accuracy", "val_balanced_accuracy"))
+    seconds = round(time.monotonic() - started, 2)
+    return {"round": number, "seconds": seconds, "learning_rate": rate, **unmeasured, **measured, "sites": sites}
+
+
 class Rounds:
     def __init__(
-        self, settings: Settings, plan: Plan, model: Classifier, layout: Layout, roster: Roster, progress: Progress
+        self,
+        settings: Settings,
+        plan: Plan,
+        model: Classifier,
+        layout: Layout,
+        roster: Roster,
+        summer: Summer,
+        progress: Progress,
     ) -> None:
+        self._summer = summer
         self._settings, self._recipe, self._classes = settings, settings.recipe, settings.classes
         self._plan, self._model, self._layout = plan, model, layout
         self._roster, self._federation, self._progress = roster, roster.federation, progress
@@ -61,8 +77,9 @@ class Rounds:
     def _weights(self, vector: np.ndarray) -> Weights:
         return Weights(self._layout.digest, vector)
 
-    def start(self, vector: np.ndarray) -> np.ndarray:
-        return self._refit(vector, self._roster.trainers)
+    def start(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        fitted = self._refit(vector, self._roster.trainers)
+        return {"current": fitted, "kept": fitted}
 
     def play(self, checkpoint: Checkpoint) -> None:
         """Add one round to the checkpoint."""
@@ -70,6 +87,9 @@ class Rounds:
         number = len(history.rounds) + 1
         rate = learning_rate(self._recipe, [line["val_loss"] for line in history.rounds])
         vector, sites, loss = self._train(arrays["current"], number, rate)
+        if not sites:
+            history.rounds.append(round_line(number, started, rate, sites))
+            return
         if self._recipe.fedadam:
             vector = fedadam(arrays["current"], vector, arrays, self._recipe.fedadam, self._layout)
         # Training goes on from the averaged head, which measured better than from the refitted one.
@@ -79,38 +99,38 @@ class Rounds:
             arrays["kept"], history.kept_round = vector, number
             history.kept_confusions = {name: confusion.tolist() for name, confusion in confusions.items()}
         films = int(total.films.sum())
-        line: dict[str, Any] = {
-            "round": number,
-            "seconds": round(time.monotonic() - started, 2),
-            "learning_rate": rate,
+        right = (total.confusion * label_members(self._classes)).sum().item()
+        measured = {
             "train_loss": loss,
             "val_films": films,
             "val_loss": total.loss / films if films else None,
-            "val_accuracy": (total.confusion * label_members(self._classes)).sum().item() / films if films else None,
+            "val_accuracy": right / films if films else None,
             "val_balanced_accuracy": balanced_accuracy(total.confusion, self._classes),
-            "sites": sites,
         }
-        history.rounds.append(line)
+        history.rounds.append(round_line(number, started, rate, sites, **measured))
 
     def _train(self, vector: np.ndarray, number: int, rate: float) -> tuple[np.ndarray, list[str], float]:
         self._progress.begin("training")
         films = self._roster.films("train")
         weights = label_weights(films, self._classes) if self._recipe.class_weights else np.ones(len(films))
         request = Train(self._plan, self._weights(vector), number, rate, tuple(weights.tolist()))
-        aggregate = Median(self._layout) if self._settings.aggregator == "median" else Mean(self._layout)
-        losses, sizes = {}, []
-        for name, update in self._federation.ask(request, self._roster.trainers, quorum=self._roster.quorum):
-            aggregate.add(update)
-            losses[name] = update.loss
-            sizes.append(sum(self._roster.descriptions[name].films[0]))
-        return aggregate.result(vector), list(losses), float(np.dot(list(losses.values()), sizes) / max(sum(sizes), 1))
+        sites, quorum = self._roster.trainers, self._roster.quorum
+        if self._settings.aggregator == "median":
+            updates = dict(self._federation.ask(request, sites, quorum=quorum))
+            sites, (vector, loss) = list(updates), median(vector, list(updates.values()), self._layout)
+        elif total := self._summer.total(request, sites, quorum):
+            sites, (vector, loss) = total.sites, mean_from_sum(vector, total.vector, self._layout)
+        else:
+            sites, loss = [], 0.0
+        return vector, sites, loss
 
     def _refit(self, vector: np.ndarray, sites: list[str]) -> np.ndarray:
         if not self._recipe.fitted_head:
             return vector
         self._progress.begin("fitting the head")
-        replies = (reply for _, reply in self._federation.ask(Measure(self._plan, self._weights(vector)), sites))
-        moments = reduce(lambda a, b: Moments(a.films + b.films, a.sums + b.sums, a.products + b.products), replies)
+        if not (total := self._summer.total(Measure(self._plan, self._weights(vector)), sites)):
+            return vector
+        moments = moments_from_sum(total.vector, self._model)
         lacking = classes_present(self._roster.films("train"), self._classes) & ~classes_present(
             moments.films, self._classes
         )

@@ -42,6 +42,7 @@ class Checkpoint:
 @dataclass
 class RunRecord:
     id: str
+    secure: bool = False  # fixed at the start, so that a run never falls back
     delivered: list[str] = field(default_factory=list)  # the sites that hold the final model
 
 
@@ -107,13 +108,18 @@ class RunFolder:
                 )
             yield
 
-    def record(self) -> RunRecord:
+    def record(self, *, secure: bool = False) -> RunRecord:
+        """`secure` counts only for a run that is new."""
         if not self._record.exists():
-            self.save_record(RunRecord(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"))
+            self.save_record(RunRecord(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}", secure))
         return read_record(self._record, RunRecord, "Restore it from a backup, or start a new run.")
 
     def save_record(self, record: RunRecord) -> None:
         write_record(self._record, record)
+
+    @property
+    def begun(self) -> bool:
+        return self._record.exists()
 
     @property
     def resumable(self) -> bool:

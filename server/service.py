@@ -16,7 +16,9 @@ from grpc_health.v1 import health, health_pb2_grpc
 from common.config import Deployment
 from common.errors import Failure, InputError, Problems
 from common.models.network import check_backbone
+from common.protocol import MAX_SITES
 from common.storage import held
+from common.sums import MIN_SECURE_SITES
 from common.terminal import say
 from server import certificates
 from server.app import Run, load_start
@@ -105,6 +107,21 @@ def _housekeeping(federation: FederationFolder, grid: FleetGrid, run: Run, tls: 
         thread.join(5)
 
 
+def _wants_secure_sums(settings: Deployment, trainers: int) -> bool:
+    secure = trainers >= MIN_SECURE_SITES if settings.secure_aggregation == "auto" else settings.secure_aggregation
+    if secure and not MIN_SECURE_SITES <= trainers <= MAX_SITES:
+        raise InputError(
+            f"Secure aggregation takes {MIN_SECURE_SITES} to {MAX_SITES} training sites, and {trainers} are invited. "
+            "Change the invitations, or set secure_aggregation=false."
+        )
+    if secure and settings.aggregator == "median":
+        raise InputError(
+            "aggregator=median needs each site's own update, which secure aggregation hides. "
+            "To let the coordinator see them, add secure_aggregation=false."
+        )
+    return bool(secure)
+
+
 def serve(federation: FederationFolder, settings: Deployment, problems: Problems, health_port: int | None) -> RunFolder:
     folder = RunFolder(Path(settings.out or "."), settings)
     with problems:
@@ -120,6 +137,7 @@ def serve(federation: FederationFolder, settings: Deployment, problems: Problems
                 f"{federation.path}: has {trainers} training sites, and the run needs {settings.quorum or 1}. "
                 "Add sites with `flwr-server invite`."
             )
+        secure = _wants_secure_sums(settings, trainers) if not folder.begun else False
     problems.raise_any()
 
     with contextlib.ExitStack() as stack:
@@ -131,7 +149,7 @@ def serve(federation: FederationFolder, settings: Deployment, problems: Problems
         if settings.aggregator == "median":
             say("aggregator=median trusts no site's sums, so it runs without the fitted head and class weights.")
         patience = Patience(settings.deadline, settings.quorum)
-        run, grid = Run(folder, load_start(folder), Progress(settings.rounds), patience), FleetGrid(federation)
+        run, grid = Run(folder, load_start(folder), Progress(settings.rounds), patience, secure), FleetGrid(federation)
         if health_port:
             stack.enter_context(_health_check(health_port))
         tls = stack.enter_context(listening(federation, grid))

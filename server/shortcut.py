@@ -68,9 +68,10 @@ def _site_only(training: Mapping[str, np.ndarray], tests: Mapping[str, Tally], c
 
 
 def audit(
-    training: Mapping[str, np.ndarray], tests: Mapping[str, Tally], blanked: Tally, classes: tuple[str, ...]
+    training: Mapping[str, np.ndarray], tests: Mapping[str, Tally], blanked: Tally | None, classes: tuple[str, ...]
 ) -> Audit | None:
     """`training` holds each site's films by label. None if there are no two labels to tell apart."""
+    blanked = blanked or Tally.empty(classes)
     whole = Metrics(sum(tests.values(), Tally.empty(classes)), classes)
     score, labels = balanced_accuracy(whole.tally.confusion, classes), len(balanced_labels(whole.films, classes))
     if score is None or labels < 2:
@@ -80,7 +81,7 @@ def audit(
         name: _audit_class(index, whole, sites, Metrics(blanked, classes)) for index, name in enumerate(classes)
     }
     chance, site_only = 1 / labels, _site_only(training, tests, classes)
-    without_lungs = balanced_accuracy(blanked.confusion, classes) if (blanked.films == whole.films).all() else None
+    without_lungs = balanced_accuracy(blanked.confusion, classes)
 
     halfway, findings = (score + chance) / 2, []
     doubtful = {name: each for name, each in by_class.items() if each.rests_on_site}

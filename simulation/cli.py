@@ -21,6 +21,7 @@ def run(words: Words = None) -> None:
     out=RUN         where results go; the same command resumes a stopped run
     model=b0  model.side=224  hierarchy=flat|hierarchical  rounds=8  seed=0
     recipe=default|fedavg|paper  device=auto  backend=local|ray
+    privacy=off|dp  privacy.epsilon=8  secure_aggregation=true
     """
     from common.config import Simulation
     from common.overrides import parse_settings

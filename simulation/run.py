@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from client.device import choose_device
+from client.state import clear_working_files
 from common.config import Simulation
 from common.errors import InputError, Problems
 from common.models.network import check_backbone
+from common.sums import MIN_SECURE_SITES
 from common.terminal import say
 from server.app import Run, load_start
 from server.progress import Progress
@@ -29,9 +31,14 @@ class Bench:
     synthetic: bool
 
     def train(self, folder: RunFolder, sites: Sequence[SimulatedSite]) -> None:
+        secure = folder.settings.secure_aggregation is True
+        if secure and sum(not site.evaluate_only for site in sites) < MIN_SECURE_SITES:
+            raise InputError(f"secure_aggregation=true needs {MIN_SECURE_SITES} training sites. Leave it unset.")
         model = load_start(folder)
         with folder.claimed(), open_grid(sites, self.settings) as grid:
-            Run(folder, model, Progress(folder.settings.rounds), synthetic=self.synthetic).play(grid)
+            Run(folder, model, Progress(folder.settings.rounds), secure=secure, synthetic=self.synthetic).play(grid)
+        for site in sites:
+            clear_working_files(site.run_folder(self.settings, folder.record().id))
 
 
 @contextmanager

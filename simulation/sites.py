@@ -13,6 +13,7 @@ from client.data.site import Site
 from client.data.site_file import Policy, read_site_file
 from client.device import choose_device
 from client.hospital import Hospital
+from client.privacy.ledger import Ledger
 from client.state import State
 from common.config import ModelSpec, Simulation
 from common.errors import InputError, Problems
@@ -32,14 +33,28 @@ class SimulatedSite:
             site.require_usable(leave_out_bad_rows=settings.leave_out_bad_rows)
             parts.append(site.by_split(test_only=self.evaluate_only))
         splits = {split: pool([part.splits[split] for part in parts]) for split in SPLITS}
-        return SiteFilms(splits, sum(part.left_out for part in parts))
+        left_out, knows_patients = sum(part.left_out for part in parts), all(part.knows_patients for part in parts)
+        return SiteFilms(splits, left_out, self.evaluate_only, knows_patients, "".join(part.division for part in parts))
+
+    def run_folder(self, settings: Simulation, run: str) -> Path:
+        return State(settings.state).run_folder(self.folders[0], run)
 
     def client_app(self, settings: Simulation) -> ClientApp:
         policy = read_site_file(self.folders[0]).policy if len(self.folders) == 1 else Policy()
+
+        def throwaway_ledger(run: str) -> Ledger:
+            """One for each run, so a simulation spends nothing of a hospital's real account."""
+            ledger = Ledger(
+                self.run_folder(settings, run) / "simulated-ledger.json", policy.epsilon_limit, policy.delta
+            )
+            ledger.create()
+            return ledger
+
         hospital = Hospital(
             self.name,
             partial(self.read_films, settings),
-            partial(State(settings.state).run_folder, self.folders[0]),
+            partial(self.run_folder, settings),
+            throwaway_ledger,
             dataclasses.replace(policy, min_patients=policy.min_patients or 1),
             choose_device(settings.device),
         )
@@ -71,5 +86,9 @@ def find_sites(settings: Simulation, problems: Problems) -> list[SimulatedSite]:
                     if folder.name in sites:
                         raise InputError(f"{folder}: has the name of a training site. Rename one of the two.")
                     site = sites[folder.name] = SimulatedSite(folder.name, (folder,), setting == "external")
-                    site.read_films(settings, settings.spec)
+                    if not site.read_films(settings, settings.spec).knows_patients and settings.privacy.on:
+                        raise InputError(
+                            f"{folder}: privacy=dp protects patients, and some films have no patient id. Add a "
+                            "patient_id column, or `one_film_per_patient: true` to site.yaml."
+                        )
     return list(sites.values())

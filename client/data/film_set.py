@@ -54,3 +54,6 @@ def pool(sets: Sequence[FilmSet]) -> FilmSet:
 class SiteFilms:
     splits: dict[str, FilmSet]
     left_out: int = 0
+    test_only: bool = False
+    knows_patients: bool = True
+    division: str = ""  # a hash of which patient is in which split

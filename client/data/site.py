@@ -1,5 +1,6 @@
 """A hospital's folder, read and checked."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,7 +73,14 @@ class Site:
 
     def by_split(self, *, test_only: bool = False) -> SiteFilms:
         groups = [[], [], self.films()] if test_only else [self.films(split) for split in SPLITS]
-        return SiteFilms(dict(zip(SPLITS, map(self.film_set, groups))), self.left_out)
+        people = [sorted({film.person for film in group}) for group in groups]
+        return SiteFilms(
+            dict(zip(SPLITS, map(self.film_set, groups))),
+            self.left_out,
+            test_only,
+            self.site_file.one_film_per_patient or all(film.patient for film in self.findings.films),
+            hashlib.sha256(repr(people).encode()).hexdigest()[:16],
+        )
 
     def film_set(self, films: list[Film]) -> FilmSet:
         numbers: dict[bytes, int] = {}

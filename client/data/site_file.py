@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import yaml
 from pydantic import Field, TypeAdapter, ValidationError
 
-from common.config import Checked
+from common.config import Checked, Delta
 from common.errors import InputError
 from common.storage import complaints
 
@@ -23,6 +23,15 @@ class Policy(Checked):
     models: tuple[str, ...] | None = None
     max_side: Positive | None = None
     max_epochs: Positive | None = None
+    require_dp: bool = False
+    require_secure_aggregation: bool = False
+    epsilon_limit: Annotated[float, Field(gt=0)] | None = None
+    delta: Delta = 1e-5
+    ledger: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.epsilon_limit and not self.ledger:
+            raise ValueError("epsilon_limit needs `ledger:`, the path of the file that keeps the account")
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class SiteFile(Checked):
     labels: dict[str, str] = field(default_factory=dict)
     splits: dict[str, Literal["train", "val", "test"]] = field(default_factory=dict)
     leave_out_bad_rows: bool = False
+    one_film_per_patient: bool = False
     policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
@@ -51,7 +61,7 @@ class _TextLoader(yaml.BaseLoader):
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
             raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
-        return {key: value for key, value in mapping.items() if value != ""}
+        return {key: value for key, value in mapping.items() if value not in ("", "null", "~")}
 
 
 def read_site_file(site: Path) -> SiteFile:

@@ -29,17 +29,19 @@ def blank_lungs(films: Tensor, spec: ModelSpec) -> Tensor:
 
 
 @torch.no_grad()
-def score_pixels(model: Classifier, pixels: np.ndarray, *, blank: bool = False) -> np.ndarray:
+def score_pixels(
+    model: Classifier, pixels: np.ndarray, *, blank: bool = False, must_be_finite: bool = True
+) -> np.ndarray:
     """Log-probabilities, [film, class]."""
     films = to_input(pixels, model.device)
     scores = model(blank_lungs(films, model.spec) if blank else films)
-    if not scores.isfinite().all():
+    if must_be_finite and not scores.isfinite().all():
         raise FloatingPointError("the model's output is not finite")
-    return scores.cpu().double().numpy()
+    return scores.nan_to_num(0, 0, -1e30).cpu().double().numpy()
 
 
-def score(model: Classifier, films: FilmSet, *, blank: bool = False) -> np.ndarray:
-    batches = [score_pixels(model, batch.pixels(), blank=blank) for batch in films.batches(BATCH)]
+def score(model: Classifier, films: FilmSet, **options: bool) -> np.ndarray:
+    batches = [score_pixels(model, batch.pixels(), **options) for batch in films.batches(BATCH)]
     return np.concatenate([np.empty((0, len(model.spec.classes))), *batches])
 
 

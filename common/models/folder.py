@@ -11,6 +11,7 @@ from pydantic import Field
 from common.config import ModelSpec
 from common.errors import InputError
 from common.models.network import Classifier
+from common.protocol import Guarantee
 from common.storage import read_record, write_record, write_whole
 
 
@@ -20,6 +21,7 @@ class ModelRecord(ModelSpec):
     thresholds: dict[str, float] = field(default_factory=dict)
     run: Annotated[str, Field(pattern=r"^[\w-]*$")] = ""
     synthetic: bool = False
+    privacy: Guarantee | None = None
     sha256: str = ""
 
 

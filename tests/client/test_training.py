@@ -6,21 +6,21 @@ import timm
 import torch
 
 from client.data.site_file import Policy
-from client.device import choose_device, to_input
-from client.hospital import Hospital
+from client.device import to_input
 from client.policy import Refuse
 from client.training.augment import augment
 from client.training.fused import fused
 from client.training.loop import label_loss, round_seed
 from common.config import Simulation
 from common.models.folder import load_model
-from common.models.vector import Layout, to_vector
+from common.models.vector import to_vector
 from common.overrides import parse_settings
-from common.protocol import Code, Describe, Evaluate, Measure, Plan, Train, Weights
+from common.protocol import Code, Describe, Evaluate, Measure, Weights
 from server.pretrained import starting_model
 from simulation.phantoms import PhantomSite, write_site
 from simulation.sites import SimulatedSite
 from tests.support import TINY, metrics, simulate
+from tests.visits import Visit
 
 
 def test_a_federation_of_one_equals_plain_training(sites, tmp_path):
@@ -66,29 +66,6 @@ def test_fused_arithmetic_gives_the_same_outputs_and_gradients(side):
     assert torch.equal(fast(films), plain(films))
     for one, other in zip(plain.parameters(), fast.parameters()):
         assert torch.allclose(one.grad, other.grad, rtol=1e-5, atol=1e-5)
-
-
-class Visit:
-    def __init__(self, folder, *words, policy=None):
-        settings = parse_settings(Simulation, [*TINY, *words])
-        self.model = starting_model(settings)
-        self.layout = Layout(self.model)
-        self.plan = Plan("20260101-000000-00000000", settings.spec, settings.recipe, 0)
-        self.weights = Weights(self.layout.digest, to_vector(self.model))
-        site = SimulatedSite("site", (folder,))
-        self.answer = Hospital(
-            "site",
-            lambda spec: site.read_films(settings, spec),
-            lambda run: folder.parent / run,
-            policy or Policy(),
-            choose_device("cpu"),
-        ).answer
-
-    def train(self, number=1):
-        return self.answer(Train(self.plan, self.weights, number, 1e-3, (1.0,) * 6))
-
-    def change(self):
-        return self.train().weights.vector - self.weights.vector
 
 
 @pytest.fixture

@@ -12,15 +12,18 @@ from common.labels import DEFAULT_CLASSES as CLASSES
 from common.models.network import Classifier, Head, stage_outputs
 from common.models.vector import Layout, load_vector, to_vector
 from common.protocol import Description, Done, Moments, Train, Update, Weights
-from server.aggregation import Mean, Median, fedadam
+from common.sums import summand
+from server.aggregation import fedadam, mean_from_sum, median
 from server.checks import ReplyChecks
 from server.head_fit import discriminant, write_into_head
 from server.rounds import beats_kept, label_weights, learning_rate
 from server.run_folder import History
+from tests.support import PLAN
 
 SPEC = ModelSpec("test_efficientnet", hierarchy="hierarchical", preprocessing=Preprocessing(32))
 MODEL = Classifier(SPEC)
 LAYOUT, START = Layout(MODEL), to_vector(MODEL)
+TRAIN = Train(PLAN, Weights(LAYOUT.digest, START), 1, 0.1, ())
 
 
 def update(vector, films=(10, 5)):
@@ -37,13 +40,13 @@ def random_state(seed):
 
 @given(st.lists(st.tuples(st.integers(1, 50_000), st.sampled_from([0, 3, 40_000])), min_size=1, max_size=3))
 def test_fedavg_is_the_mean_weighted_by_each_stages_films(counts):
-    states, mean = [random_state(seed) for seed in range(len(counts))], Mean(LAYOUT)
+    states, total = [random_state(seed) for seed in range(len(counts))], 0
     for state, films in zip(states, counts):
         MODEL.load_state_dict(state)
-        mean.add(update(to_vector(MODEL), films))
+        total += summand(TRAIN, update(to_vector(MODEL), films), LAYOUT)
     load_vector(MODEL, START)
     before = {name: tensor.clone() for name, tensor in MODEL.state_dict().items()}
-    load_vector(MODEL, mean.result(START))
+    load_vector(MODEL, mean_from_sum(START, total, LAYOUT)[0])
     for name, tensor in MODEL.state_dict().items():
         films = [each[int(name[len("stage")])] for each in counts]
         expected = (
@@ -53,10 +56,8 @@ def test_fedavg_is_the_mean_weighted_by_each_stages_films(counts):
 
 
 def test_the_median_ignores_a_liar():
-    median = Median(LAYOUT)
-    for shift, films in ((0, (5, 5)), (1, (5, 5)), (1e6, (10**6, 10**6))):
-        median.add(update(START + shift, films))
-    assert np.array_equal(median.result(START), START + 1)
+    updates = [update(START), update(START + 1), update(START + 1e6, (10**6, 10**6))]
+    assert np.array_equal(median(START, updates, LAYOUT)[0], START + 1)
 
 
 def test_fedadam_steps_parameters_and_leaves_statistics_averaged():
@@ -82,7 +83,7 @@ def test_fedadam_steps_parameters_and_leaves_statistics_averaged():
 )
 def test_replies_are_checked(reply, flaw):
     declared = Description(((5, 3, 2, 0, 0, 0), (0,) * 6, (0,) * 6), (10, 0, 0), 0, True)
-    found = ReplyChecks(MODEL, LAYOUT).flaw(Train(None, None, 1, 0.1, ()), reply, declared)
+    found = ReplyChecks(PLAN, MODEL, LAYOUT).flaw(TRAIN, reply, declared)
     assert flaw in found if flaw else found is None
 
 

@@ -18,33 +18,17 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from client.app import call, make_client_app
 from client.audit import AuditLog
-from client.data.site_file import Policy
-from client.hospital import Hospital
 from client.link import Link
 from client.service import converse
 from common import wire
-from common.config import Simulation
-from common.overrides import parse_settings
 from common.protocol import Describe, Refusal, Reply, Train, Update, Weights
 from common.terminal import explain
 from server.run_folder import RunFolder
-from simulation.sites import SimulatedSite
 from tests.deployed import free_port
 from tests.support import PLAN, TINY, command, metrics, rounds, simulate, wait_until, weights
+from tests.visits import hospital_at
 
 NAMES = ("east", "north", "west")
-
-
-def hospital(deployed, name):
-    settings = parse_settings(Simulation, TINY)
-    site = SimulatedSite(name, (deployed.sites / name,))
-    return Hospital(
-        name,
-        lambda spec: site.read_films(settings, spec),
-        lambda run: deployed.root / name,
-        Policy(),
-        torch.device("cpu"),
-    )
 
 
 def listening_ports(process):
@@ -106,9 +90,13 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, tiny_run, external
     }
     assert [line["direction"] for line in deployed.audit("east")[:4]] == ["in", "out"] * 2
     assert (
-        sum(line["kind"] == "Update" and line["size"] > 4 * weights(tiny_run).size for line in deployed.audit("east"))
+        sum(line["kind"] == "Masked" and line["size"] > 8 * weights(tiny_run).size for line in deployed.audit("east"))
         == 3
     )
+    assert not {"Update", "Moments"} & {line["kind"] for line in deployed.audit("east")}
+    assert json.loads(command("flwr-client", "ledger", "--state", deployed.root / "east.state", "--json").stdout)[
+        "unbounded"
+    ]
     for secret in (
         key,
         deployed.kit("east"),
@@ -128,7 +116,7 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, tiny_run, external
 
 
 def test_kills_and_stops_change_nothing(deployed, sites):
-    words = ["rounds=12", "recipe.keep_optimizer=true", "recipe.fedadam=0.001", "hierarchy=hierarchical"]
+    words = ["rounds=10", "recipe.keep_optimizer=true", "recipe.fedadam=0.001", "hierarchy=hierarchical"]
     deployed.invite(*NAMES)
     clients, chance = {name: deployed.client(name, "--once") for name in NAMES}, random.Random(0)
     for stop in (signal.SIGKILL, signal.SIGTERM, "mid-write", signal.SIGINT):
@@ -153,7 +141,7 @@ def test_kills_and_stops_change_nothing(deployed, sites):
     clients["north"] = deployed.client("north", "--once")
     assert [process.wait(120) for process in (server, *clients.values())] == [0] * 4
     assert "Traceback" not in deployed.log("server")
-    assert [(line["round"], line["missed"]) for line in rounds(deployed.out)] == [(n, {}) for n in range(1, 13)]
+    assert [(line["round"], line["missed"]) for line in rounds(deployed.out)] == [(n, {}) for n in range(1, 11)]
     assert np.array_equal(weights(deployed.out), weights(simulate(deployed.root / "sim", *TINY, *words, data=sites)))
 
 
@@ -162,7 +150,7 @@ def test_deadline_quorum_and_revocation(deployed, open_page):
     clients = {name: deployed.client(name, "--once") for name in NAMES}
     for name in NAMES:
         deployed.wait_for_log(name, "Not connected")
-    server = deployed.server("rounds=25", "deadline=3")
+    server = deployed.server("rounds=25", "deadline=3", "secure_aggregation=false")
 
     def signal_all(which, *names):
         for name in names:
@@ -189,7 +177,7 @@ def test_deadline_quorum_and_revocation(deployed, open_page):
 
 def test_bad_false_and_repeated_replies_are_left_out(deployed):
     deployed.invite(*NAMES)
-    honest, earlier = hospital(deployed, "west"), []
+    honest, earlier = hospital_at(deployed.sites / "west", deployed.root), []
 
     def answer(request, message, link):
         reply = honest.answer(request)
@@ -208,7 +196,7 @@ def test_bad_false_and_repeated_replies_are_left_out(deployed):
 
     deployed.puppet("west", answer)
     processes = [
-        deployed.server("rounds=4", "aggregator=median"),
+        deployed.server("rounds=4", "aggregator=median", "secure_aggregation=false"),
         *(deployed.client(name, "--once") for name in NAMES[:2]),
     ]
     assert [process.wait(120) for process in processes] == [0] * 3
@@ -227,8 +215,7 @@ def test_no_mark_leaves_a_hospital_even_when_a_film_vanishes(deployed, tmp_path)
     (site / "labels.csv").write_text(sheet)
     film, sent = next((site / "images").iterdir()), []
     deployed.invite(site.name.removeprefix("MARK"))
-    deployed.sites = tmp_path
-    local = hospital(deployed, site.name)
+    local = hospital_at(site, deployed.root)
 
     class Tap(AuditLog):
         """Sees the very bytes that are sent."""

@@ -1,0 +1,1 @@
+"""What a hospital enforces before anything leaves it."""

@@ -1,0 +1,65 @@
+"""Which ledger a client writes to, and `flwr-client ledger`."""
+
+from pathlib import Path
+from typing import Any
+
+from client.data.site_file import Policy, read_site_file
+from client.privacy.ledger import Account, Ledger, LedgerError, summarise
+from client.state import State
+from common.errors import InputError
+from common.storage import private_folder, write_whole
+from common.terminal import print_table
+
+
+def _named(site: Path, policy: Policy) -> Ledger | None:
+    return (
+        Ledger(site / Path(policy.ledger).expanduser(), policy.epsilon_limit, policy.delta) if policy.ledger else None
+    )
+
+
+def _last_used(state: State) -> Ledger | None:
+    return Ledger(Path(state.ledger_note.read_text("utf-8"))) if state.ledger_note.exists() else None
+
+
+def open_ledger(site: Path, policy: Policy, state: State) -> Ledger:
+    """The one that site.yaml names, or else the state folder's, which is made on first use only."""
+    private_folder(state.folder)
+    if ledger := _named(site, policy):
+        if not ledger.path.exists():
+            raise LedgerError(
+                f"{ledger.path}: the ledger is missing. Restore it from a backup, or, if this site has never had "
+                "one, make it with `flwr-client ledger --site SITE --create`."
+            )
+    else:
+        last = _last_used(state)
+        ledger = Ledger(last.path if last else state.ledger, None, policy.delta)
+        if not last:
+            ledger.create()
+    with ledger.changing():
+        write_whole(state.ledger_note, str(ledger.path), private=True)
+    return ledger
+
+
+def read_account(site: Path | None, state: State, *, create: bool) -> dict[str, Any]:
+    named, last = site and _named(site, read_site_file(site).policy), _last_used(state)
+    if create:
+        if not named:
+            raise InputError("--create: needs --site, with `policy.ledger` set in its site.yaml.")
+        # What was spent before the ledger had a name still counts.
+        if not named.create(last.read().releases if last else ()):
+            raise InputError(f"{named.path}: exists, and was kept.")
+    ledger = named or last
+    account = ledger.read() if ledger else Account()
+    if named:
+        account.limit, account.delta = named.limit, named.delta
+    return summarise(account)
+
+
+def print_account(summary: dict[str, Any]) -> None:
+    def shown(epsilon: float | None) -> str:
+        return "unbounded (sent without differential privacy)" if epsilon is None else f"{epsilon:.2f}"
+
+    limit = "no limit" if summary["limit"] is None else f"limit {summary['limit']:g}"
+    print(f"ε spent: {shown(summary['epsilon'])}, at δ = {summary['delta']:g}; {limit}")
+    if summary["runs"]:
+        print_table(["run", "its own ε"], ([run, shown(epsilon)] for run, epsilon in summary["runs"].items()))

@@ -1,0 +1,2 @@
+mode: dp
+epsilon: 8

@@ -1,0 +1,51 @@
+"""Putting requests to a hospital in this process."""
+
+import torch
+
+from client.data.site_file import Policy
+from client.hospital import Hospital
+from client.privacy.ledger import Ledger
+from common.config import Simulation
+from common.models.vector import Layout, to_vector
+from common.overrides import parse_settings
+from common.protocol import Plan, Train, Weights
+from server.pretrained import starting_model
+from simulation.sites import SimulatedSite
+from tests.support import TINY
+
+
+def hospital_at(folder, state, policy=None):
+    policy, site = policy or Policy(), SimulatedSite(folder.name, (folder,))
+    ledger = Ledger(state / f"{folder.name}.ledger", policy.epsilon_limit)
+    ledger.create()
+    return Hospital(
+        folder.name,
+        lambda spec: site.read_films(Simulation(), spec),
+        lambda run: state / f"{folder.name}-{run}",
+        lambda run: ledger,
+        policy,
+        torch.device("cpu"),
+    )
+
+
+class Visit:
+    def __init__(self, folder, *words, policy=None, run=0, state=None):
+        settings, state = parse_settings(Simulation, [*TINY, *words]), state or folder.parent
+        self.model = starting_model(settings)
+        self.layout = Layout(self.model)
+        secure = settings.secure_aggregation is True
+        self.plan = Plan(
+            f"20260101-000000-{run:08}", settings.spec, settings.recipe, 0, settings.rounds, settings.privacy, secure
+        )
+        self.weights = Weights(self.layout.digest, to_vector(self.model))
+        self.answer = hospital_at(folder, state, policy).answer
+        self.ledger = Ledger(state / f"{folder.name}.ledger")
+
+    def training(self, number=1):
+        return Train(self.plan, self.weights, number, 1e-3, (1.0,) * 6)
+
+    def train(self, number=1):
+        return self.answer(self.training(number))
+
+    def change(self):
+        return self.train().weights.vector - self.weights.vector
