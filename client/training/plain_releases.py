@@ -7,6 +7,7 @@ import numpy as np
 from client.data.film_set import SiteFilms
 from client.inference.scoring import measure, score, tally
 from client.policy import Refuse
+from client.training.front_cache import FrontCache
 from client.training.kept import KeptOptimizer
 from client.training.loop import adopt_statistics, make_optimizer, round_seed, train_stage
 from common.labels import SPLITS, label_names
@@ -25,6 +26,9 @@ from common.protocol import (
     Update,
     Weights,
 )
+
+# One for the process, so that its limit holds however many sites are simulated.
+_FRONT_CACHE = FrontCache()
 
 
 class PlainReleases:
@@ -45,13 +49,13 @@ class PlainReleases:
         return model
 
     def measure(self, request: Measure, model: Classifier) -> Moments:
-        return measure(self.localised(model), self._training.without_small_groups(self._min_patients)[0])
+        with _FRONT_CACHE.scoring(self.localised(model), self._plan.recipe):
+            return measure(model, self._training.without_small_groups(self._min_patients)[0])
 
     def evaluate(self, request: Evaluate, model: Classifier) -> Scores:
         shared, withheld = self._films.splits[request.split].without_small_groups(self._min_patients)
-        return Scores(
-            tally(model.spec, shared, score(self.localised(model), shared, blank=request.blank_lungs)), withheld
-        )
+        with _FRONT_CACHE.scoring(self.localised(model), self._plan.recipe):
+            return Scores(tally(model.spec, shared, score(model, shared, blank=request.blank_lungs)), withheld)
 
     def train(self, request: Train, model: Classifier, layout: Layout) -> Update:
         plan, recipe, films = request.plan, request.plan.recipe, self._training
