@@ -29,6 +29,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def uses_bfloat16(precision: str, device: torch.device) -> bool:
+    """Unasked, only on GPUs that compute in it natively."""
+    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return precision == "bfloat16" or (precision == "auto" and native)
+
+
 def to_input(pixels: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(pixels).to(device)[:, None].float() / 255
 

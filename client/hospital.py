@@ -18,6 +18,7 @@ from client.state import clear_working_files
 from client.training.plain_releases import PlainReleases
 from common.config import ModelSpec
 from common.metrics import Metrics
+from common.models.facts import Decision
 from common.models.folder import save_model
 from common.models.network import Classifier
 from common.models.vector import Layout, load_vector
@@ -37,6 +38,7 @@ from common.protocol import (
     StartSum,
     Step,
     Summed,
+    Survey,
     Train,
     Unmask,
     Weights,
@@ -100,7 +102,7 @@ class Hospital:
             case Describe():
                 return run.releases.describe(request)
             case Evaluate():
-                return run.releases.evaluate(request, self._load(run.plan, request.weights)[0])
+                return run.releases.evaluate(request, self._load(run.plan, request.weights, request.decision)[0])
             case Finish():
                 return self._finish(run, request)
             case StartSum() if request.work.plan == run.plan:
@@ -109,27 +111,34 @@ class Hospital:
                 return run.secure_sum.keys()
             case Share() | Mask() | Unmask():
                 return self._continue_sum(run, request)
-            case Train() | Measure() | Orient() | Step() if not run.plan.secure:
+            case Train() | Survey() | Measure() | Orient() | Step() if not run.plan.secure:
                 return self._work(run, request)[0]
         raise Refuse(Code.BAD_REQUEST, "the request breaks the run's own plan")
 
-    def _load(self, plan: Plan, weights: Weights) -> tuple[Classifier, Layout]:
+    def _load(self, plan: Plan, weights: Weights, decision: Decision) -> tuple[Classifier, Layout]:
         model, layout = _working_model(plan.model, plan.recipe.dropout, self._device)
         if not layout.fits(weights):
             raise Refuse(Code.BAD_REQUEST, "the weights do not fit the model that this machine's timm builds")
+        if not decision.fits(plan.model.classes):
+            raise Refuse(Code.BAD_REQUEST, "the thresholds do not fit the classes")
         load_vector(model, weights.vector)
+        model.decision = decision
         return model, layout
 
     def _work(self, run: _Run, request: Summed) -> tuple[Reply, Layout]:
         if not run.releases.trains:
             raise Refuse(Code.NOT_TRAINING)
-        model, layout = self._load(run.plan, request.weights)
+        model, layout = _working_model(run.plan.model, run.plan.recipe.dropout, self._device)
+        if not isinstance(request, Survey):
+            self._load(run.plan, request.weights, Decision())
         # Tells `flwr-client evaluate` that the model has seen this site's training films.
         (run.folder / "trained").touch()
         releases = run.releases
         match releases, request:
             case PlainReleases(), Train():
                 return releases.train(request, model, layout), layout
+            case PlainReleases(), Survey():
+                return releases.survey(), layout
             case PlainReleases(), Measure():
                 return releases.measure(request, model), layout
             case PrivateReleases(), Orient():
@@ -149,15 +158,15 @@ class Hospital:
         return reply
 
     def _finish(self, run: _Run, request: Finish) -> Done:
-        model, test = self._load(run.plan, request.weights)[0], run.films.splits["test"]
+        model, test = self._load(run.plan, request.weights, request.facts.decision)[0], run.films.splits["test"]
         if isinstance(run.releases, PlainReleases):
             model = run.releases.localised(model)
-        save_model(model, run.folder / "model", run=run.plan.run, privacy=request.privacy)
+        save_model(model, run.folder / "model", request.facts)
         # Under differential privacy, the answer must not show whether some film makes the model overflow.
         scores = score(model, test, must_be_finite=False)
         write_record(
             run.folder / "metrics.json",
-            {"test": Metrics(tally(model.spec, test, scores), model.spec.classes).summary()},
+            {"test": Metrics(tally(model, test, scores), model.spec.classes).summary()},
         )
         clear_working_files(run.folder)
         say(f"The run has ended. Its model, and the results on this site's {len(test)} test films: {run.folder}")

@@ -3,17 +3,22 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
-from common.storage import private_folder
+from common.storage import private_folder, read_record, write_record
 
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.films(-journal)?")
 
 
 def _key(site: Path) -> str:
     return hashlib.sha256(os.fsencode(site.resolve())).hexdigest()[:32]
+
+
+def _disguised(person: bytes) -> str:
+    return hashlib.sha256(person).hexdigest()[:16]
 
 
 class State:
@@ -31,6 +36,23 @@ class State:
 
     def run_folder(self, site: Path, run: str) -> Path:
         return self._inside("runs") / f"{run}-{_key(site)[:8]}"
+
+    def trained_on(self, site: Path, run: str) -> bool:
+        """Whether that run, or the one it was adapted from, saw this site's training films."""
+        return (self.run_folder(site, run.partition("-adapted-")[0]) / "trained").exists()
+
+    def note_adaptation(self, site: Path, run: str, people: set[bytes]) -> None:
+        folder = private_folder(self.run_folder(site, run))
+        write_record(folder / "adapted.json", {"patients": sorted(map(_disguised, people))}, private=True)
+
+    def adapted_on(self, site: Path, run: str) -> Callable[[bytes], bool]:
+        """Tells whether a patient's films were used to adapt that model."""
+        file = self.run_folder(site, run) / "adapted.json"
+        seen = set(read_record(file, dict, "Restore it, or choose a --split.")["patients"] if file.exists() else ())
+        return lambda person: _disguised(person) in seen
+
+    def report_file(self, site: Path, run: str) -> Path:
+        return self._inside("reports") / f"{run}-{_key(site)[:8]}.html"
 
     @property
     def audit_log(self) -> Path:

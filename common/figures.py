@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from common.labels import COVID, find_label
+from common.models.facts import Decision
 from common.terminal import print_table
 
 SYNTHETIC = "Synthetic: this model was trained on generated phantoms, not on real films."
@@ -13,6 +14,13 @@ def focus_class(classes: tuple[str, ...]) -> str:
     """The class that short tables single out."""
     index = find_label(COVID, classes)
     return classes[-1 if index is None else index]
+
+
+def describe_decision(decision: Decision) -> str:
+    called = [
+        f"A film is called {name} from a probability of {value:.3g}." for name, value in decision.thresholds.items()
+    ]
+    return " ".join([*called, f"Probabilities are {'' if decision.calibration else 'not '}calibrated."])
 
 
 def figure(summary: dict[str, Any], name: str, label: str | None = None) -> tuple[str, str]:

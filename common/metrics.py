@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from common import intervals
 from common.intervals import Estimate
 from common.labels import label_members, label_names
-from common.tally import Tally
+from common.tally import BINS, Tally, odds_at
 
 OVERALL = ("accuracy", "balanced_accuracy")
 BY_CLASS = ("sensitivity", "specificity", "ppv", "auroc", "auprc")
@@ -42,15 +43,15 @@ class Metrics:
         self._members = label_members(classes)
         self._right = (tally.confusion * self._members).sum(axis=1)
 
-    def _size(self, labels: Any) -> float:
+    def effective_size(self, labels: Any) -> float:
         """Kish's effective size: as if each patient's films were right or wrong together."""
         return float(self.films[labels].sum() ** 2 / self.tally.pairs[labels].sum())
 
     def _share(self, count: float, labels: Any) -> Estimate | None:
         films = self.films[labels].sum()
-        return intervals.proportion(count / films, self._size(labels)) if films else None
+        return intervals.proportion(count / films, self.effective_size(labels)) if films else None
 
-    def _negatives(self, index: int) -> np.ndarray:
+    def negatives(self, index: int) -> np.ndarray:
         return ~self._members[:, index]
 
     def _unasked(self, index: int) -> bool:
@@ -69,12 +70,12 @@ class Metrics:
         return self._share(self._right[index], index)
 
     def specificity(self, index: int) -> Estimate | None:
-        negatives = self._negatives(index)
+        negatives = self.negatives(index)
         cleared = (self.films - self.tally.confusion[:, index])[negatives].sum()
         return None if self._unasked(index) else self._share(cleared, negatives)
 
     def ppv(self, index: int) -> Estimate | None:
-        answered = self._negatives(index) | (np.arange(len(self.films)) == index)
+        answered = self.negatives(index) | (np.arange(len(self.films)) == index)
         called = self.tally.confusion[:, index] * answered
         if not called.sum() or self._unasked(index):
             return None
@@ -83,12 +84,12 @@ class Metrics:
 
     def sides(self, index: int) -> tuple[int, int]:
         """How many films are of the class, and how many are known not to be."""
-        return int(self.films[index]), int(self.films[self._negatives(index)].sum())
+        return int(self.films[index]), int(self.films[self.negatives(index)].sum())
 
     def scores(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
         """The class's score histograms among its own films and among films known to be otherwise."""
         positives = self.tally.histograms[index, index]
-        negatives = self.tally.histograms[self._negatives(index), index].sum(axis=0)
+        negatives = self.tally.histograms[self.negatives(index), index].sum(axis=0)
         return (positives, negatives) if positives.any() and negatives.any() else None
 
     def curves(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
@@ -102,13 +103,30 @@ class Metrics:
     def auroc(self, index: int) -> Estimate | None:
         if (scores := self.scores(index)) is None:
             return None
-        return intervals.area_under_roc(rank_area(*scores), self._size(index), self._size(self._negatives(index)))
+        return intervals.area_under_roc(
+            rank_area(*scores), self.effective_size(index), self.effective_size(self.negatives(index))
+        )
 
     def auprc(self, index: int) -> Estimate | None:
         if (curves := self.curves(index)) is None:
             return None
         _, sensitivity, ppv = curves
-        return intervals.proportion(min(1.0, (np.diff(sensitivity, prepend=0) * ppv).sum()), self._size(index))
+        return intervals.proportion(min(1.0, (np.diff(sensitivity, prepend=0) * ppv).sum()), self.effective_size(index))
+
+    def reliability(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """For each tenth of the probability scale that has films: their number, mean probability and true share."""
+        if (scores := self.scores(index)) is None:
+            return None
+        chances, films = expit(odds_at(np.arange(BINS) + 0.5)), scores[0] + scores[1]
+        tenths = np.minimum(chances * 10, 9).astype(int)
+        count, said, seen = (np.bincount(tenths, each) for each in (films, films * chances, scores[0]))
+        return count[count > 0], (said / np.maximum(count, 1))[count > 0], (seen / np.maximum(count, 1))[count > 0]
+
+    def calibration_error(self) -> float | None:
+        """The mean gap between probability and true share, over films and then over classes."""
+        tables = [table for index in range(len(self.classes)) if (table := self.reliability(index))]
+        errors = [np.average(np.abs(said - seen), weights=count) for count, said, seen in tables]
+        return float(np.mean(errors)) if errors else None
 
     def summary(self) -> dict[str, Any]:
         """One entry of metrics.json."""
@@ -126,6 +144,7 @@ class Metrics:
         return {
             "n": int(self.films.sum()),
             **each(lambda estimate: estimate and estimate.value),
+            "calibration_error": self.calibration_error(),
             "confusion": self.tally.confusion[shown].tolist(),
             "confusion_rows": [label_names(self.classes)[row] for row in shown],
             "intervals": each(lambda estimate: estimate and [estimate.low, estimate.high]),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -49,6 +50,8 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
         else:
             with found:
                 overrides += _override(key, value, known)
+    # Hydra refuses a group that is chosen twice. As with any other setting, the last word holds.
+    overrides = list({override.partition("=")[0]: override for override in overrides}.values())
     if "++aggregator=median" in overrides:
         overrides = ["++recipe.fitted_head=false", "++recipe.class_weights=false", *overrides]
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
@@ -79,7 +82,10 @@ def _path(key: str, value: str) -> str:
 def _override(key: str, value: str, known: list[str]) -> list[str]:
     if not value:
         raise InputError(f"{key}: has no value. Write settings as SETTING=VALUE.")
-    choices = sorted(file.stem for file in (CONFIGS / key).glob("*.yaml")) if key.isidentifier() else []
+    groups = {name.partition(".")[0] for name in known if "." in name}
+    choices = sorted(file.stem for file in (CONFIGS / key).glob("*.yaml")) if key in groups else []
+    if key == "partition.column":
+        return [f"++{key}={QuotedString(value, Quote.single).with_quotes()}"]
     if value in choices:
         return [f"{key}={value}"]
     if key == "model":

@@ -1,7 +1,7 @@
 """Every message between the coordinator and a hospital.
 
 All that leaves a hospital is one of the types under "Replies". They hold numbers, and codes from a fixed list;
-none has a field for free text.
+none has a field for free text. What travels to a hospital with the final model is in `common.models.facts`.
 """
 
 from dataclasses import dataclass, field
@@ -12,10 +12,12 @@ import numpy as np
 from pydantic import Field
 
 from common.config import Checked, ModelSpec, Privacy, Rate, Recipe, RoundCount, Seed
+from common.models.facts import Decision, Facts
 from common.tally import Tally
 
 VERSION = 1
 MAX_FILMS = 10_000_000
+MAX_DRAWS = 100
 MAX_SITES = 256  # in one secure sum
 
 Count = Annotated[int, Field(ge=0, le=MAX_FILMS)]
@@ -29,12 +31,6 @@ LabelIndex = Annotated[int, Field(ge=0, lt=32)]
 class Weights(Checked):
     layout: Digest
     vector: np.ndarray
-
-
-@dataclass(frozen=True)
-class Guarantee(Checked):
-    delta: float
-    epsilon: dict[str, float | None]  # by site, from its own ledger; None if it did not say
 
 
 # Requests: from the coordinator. Each carries the whole plan, so a restarted hospital can answer any of them.
@@ -63,6 +59,12 @@ class Train(Checked):
     round: RoundCount
     learning_rate: Rate
     label_weights: LabelWeights
+    draws: tuple[Annotated[float, Field(ge=0, le=MAX_DRAWS)], ...] = ()  # [label]: films to train on for each held
+
+
+@dataclass(frozen=True)
+class Survey(Checked):
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Step(Checked):
     label_weights: LabelWeights
 
 
-Summed = Train | Measure | Orient | Step
+Summed = Train | Survey | Measure | Orient | Step
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,7 @@ class Evaluate(Checked):
     weights: Weights
     split: Literal["val", "test"]
     blank_lungs: bool = False
+    decision: Decision = field(default_factory=Decision)
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,7 @@ class Finish(Checked):
 
     plan: Plan
     weights: Weights
-    privacy: Guarantee | None = None
+    facts: Facts
 
 
 # Replies: from a hospital.
@@ -160,6 +163,13 @@ class Update(Checked):
     weights: Weights
     films: tuple[Count, ...]  # [stage]; 0 where the stage was not trained
     loss: Annotated[float, Field(ge=0)]  # the mean over the round
+
+
+@dataclass(frozen=True)
+class PixelSums(Checked):
+    """Over the training films: their number, mean brightness, mean squared brightness, and 8 by 8 outline."""
+
+    vector: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -197,7 +207,7 @@ class Sealed(Checked):
 
 @dataclass(frozen=True)
 class Masked(Checked):
-    """An Update, Moments or a NoisySum, under masks that cancel only in the sum."""
+    """An Update, PixelSums, Moments or a NoisySum, under masks that cancel only in the sum."""
 
     vector: np.ndarray
 
@@ -259,4 +269,6 @@ class Refusal(Checked):
 
 
 Request = Describe | Summed | StartSum | Share | Mask | Unmask | Evaluate | Finish
-Reply = Description | Update | Moments | Scores | NoisySum | Keys | Sealed | Masked | Revealed | Done | Refusal
+Reply = (
+    Description | Update | PixelSums | Moments | Scores | NoisySum | Keys | Sealed | Masked | Revealed | Done | Refusal
+)

@@ -5,13 +5,18 @@ import numpy as np
 from common.labels import label_names
 from common.models.network import Classifier
 from common.models.vector import Layout
-from common.protocol import Measure, Moments, NoisySum, Reply, Summed, Train, Update
+from common.protocol import Measure, Moments, NoisySum, PixelSums, Reply, Summed, Train, Update
 
 MIN_SECURE_SITES = 3
 
 
 class OutOfRange(Exception):
     """A value is too large to be added exactly. It is never clipped."""
+
+
+def drawn(films: np.ndarray, draws: tuple[float, ...]) -> np.ndarray:
+    """By label: how many films a site trains on, of those it holds."""
+    return np.maximum(np.rint(films * np.array(draws)).astype(int), films > 0) if draws else films
 
 
 def summand(request: Summed, reply: Reply, layout: Layout) -> np.ndarray:
@@ -26,7 +31,7 @@ def summand(request: Summed, reply: Reply, layout: Layout) -> np.ndarray:
             return vector
         case _, Moments():
             return np.concatenate([reply.films, reply.sums.ravel(), reply.products.ravel()])
-        case _, NoisySum():
+        case _, NoisySum() | PixelSums():
             return reply.vector.astype(np.float64)
     raise TypeError("this reply does not add up")
 

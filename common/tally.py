@@ -17,6 +17,11 @@ def bin_of(odds: np.ndarray) -> np.ndarray:
     return np.clip((np.arcsinh(odds) / _REACH + 1) / 2 * BINS, 0, BINS - 1).astype(int)
 
 
+def odds_at(position: np.ndarray | float) -> np.ndarray:
+    """The inverse of `bin_of`. A bin's centre is at its number and a half."""
+    return np.sinh((np.asarray(position) / BINS * 2 - 1) * _REACH)
+
+
 def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
     """[film, class], each class against the rest."""
     values = log_probabilities.astype(np.float64)

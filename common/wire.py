@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 from common.protocol import VERSION, Evaluate, Reply, Request, Train
 
 MESSAGE_TYPES: dict[type, str] = dict.fromkeys(get_args(Request), "query") | {Train: "train", Evaluate: "evaluate"}
-_MAX_FIELD_BYTES = 64 * 1024
+_MAX_FIELD_BYTES = 512 * 1024
+_ARRAY = "\0array"  # no site or class can have this name
 
 
 class Unreadable(Exception):
@@ -28,7 +29,7 @@ def encode(payload: Any) -> RecordDict:
         if isinstance(value, np.ndarray):
             key = str(len(arrays))
             arrays[key] = Array(value)
-            return {"array": key}
+            return {_ARRAY: key}
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
     fields = json.dumps(payload, default=plain)
@@ -47,7 +48,7 @@ def decode(content: RecordDict, kinds: Any) -> Any:
     """Read a message as one of the types in the union `kinds`."""
 
     def with_arrays(value: dict[str, Any]) -> Any:
-        return content.array_records["arrays"][value["array"]].numpy() if "array" in value else value
+        return content.array_records["arrays"][value[_ARRAY]].numpy() if _ARRAY in value else value
 
     try:
         header = content.config_records["header"]

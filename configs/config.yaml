@@ -3,3 +3,4 @@ defaults:
   - model: b0
   - recipe: default
   - privacy: "off"
+  - partition: folder

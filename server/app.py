@@ -8,20 +8,23 @@ from flwr.serverapp import Grid, ServerApp
 from common.models.folder import load_model, save_model
 from common.models.network import Classifier
 from common.models.vector import Layout, load_vector, to_vector
-from common.protocol import Finish, Plan, Weights
+from common.protocol import Evaluate, Finish, Plan, Weights
 from common.storage import write_whole
 from common.terminal import say
 from server.checks import ReplyChecks
+from server.deciding import check_threshold, settle_decision
 from server.federation import Patience
 from server.grid import SiteGrid
 from server.pretrained import starting_model
 from server.private_rounds import PrivateRounds
 from server.progress import Progress
+from server.report.model_facts import model_facts
 from server.report.run_report import render_run
 from server.results import describe_protection, final_test
 from server.roster import Roster
 from server.rounds import Rounds
 from server.run_folder import Checkpoint, History, RunFolder
+from server.steering import stops_early
 from server.summing import Summer
 
 _HAND_OVER_SECONDS = 600.0
@@ -40,6 +43,7 @@ class Run:
     patience: Patience | None = None  # None in a simulation
     secure: bool = False
     synthetic: bool = False
+    tested: bool = True  # if not, it stops after the rounds, and can be resumed to be tested
 
     def play(self, grid: SiteGrid) -> None:
         app = ServerApp()
@@ -61,10 +65,11 @@ class Run:
         if not folder.finished:
             parts = plan, self.model, layout, roster, Summer(roster, layout, checks), self.progress
             self._train(PrivateRounds(*parts) if plan.privacy.on else Rounds(settings, *parts), roster, checkpoint)
-            self._conclude(plan, Weights(layout.digest, checkpoint.arrays["kept"]), roster, checkpoint.history)
+            if self.tested:
+                self._conclude(plan, layout, roster, checkpoint)
         if self.patience:
-            model, facts = load_model(folder.model)
-            self._hand_over(Finish(plan, Weights(layout.digest, to_vector(model)), facts.privacy), roster)
+            model, record_of_model = load_model(folder.model)
+            self._hand_over(Finish(plan, Weights(layout.digest, to_vector(model)), record_of_model.facts), roster)
 
     def _train(self, rounds: Rounds | PrivateRounds, roster: Roster, checkpoint: Checkpoint) -> None:
         progress, lines = self.progress, checkpoint.history.rounds
@@ -74,12 +79,13 @@ class Run:
             progress.begin("waiting for the sites")
             roster.gather()
             roster.check_hidden()
+            check_threshold(self.folder.settings, roster)
             held = "patients, give or take noise," if self.folder.settings.privacy.on else "films"
             say(f"Training on {roster.films('train').sum():,} {held} at {', '.join(roster.trainers)}.")
             checkpoint.arrays = rounds.start(to_vector(self.model))
             self.folder.save_checkpoint(checkpoint)
         progress.round = len(lines)
-        while len(lines) < progress.rounds:
+        while len(lines) < progress.rounds and not stops_early(self.folder.settings.recipe, checkpoint.history):
             progress.round = len(lines) + 1
             roster.federation.missed = {}
             roster.gather()
@@ -92,13 +98,18 @@ class Run:
             progress.finished([each["seconds"] for each in lines], line["missed"])
             progress.announce(line)
 
-    def _conclude(self, plan: Plan, kept: Weights, roster: Roster, history: History) -> None:
+    def _conclude(self, plan: Plan, layout: Layout, roster: Roster, checkpoint: Checkpoint) -> None:
+        settings, kept = self.folder.settings, Weights(layout.digest, checkpoint.arrays["kept"])
+        self.progress.begin("setting the threshold")
+        roster.gather()
+        decision = settle_decision(settings, plan, kept, roster)
         self.progress.begin("testing")
         roster.federation.missed = {}
-        roster.gather()
-        results = final_test(self.folder.settings, plan, kept, roster, history, self.synthetic)
+        results = final_test(
+            settings, Evaluate(plan, kept, "test", decision=decision), roster, checkpoint.history, self.synthetic
+        )
         load_vector(self.model, kept.vector)
-        save_model(self.model, self.folder.model, run=plan.run, synthetic=self.synthetic, privacy=results.guarantee)
+        save_model(self.model, self.folder.model, model_facts(results, checkpoint.arrays.get("outline")))
         write_whole(self.folder.report, render_run(results))
         self.folder.finish(results.metrics())
 

@@ -5,6 +5,7 @@ import numpy as np
 from common import masks
 from common.accounting import schedule
 from common.labels import SPLITS, label_names
+from common.models.facts import OUTLINE_SIDE
 from common.models.network import Classifier, stage_targets
 from common.models.probe import parameters_of, trained_layers
 from common.models.vector import Layout
@@ -22,6 +23,7 @@ from common.protocol import (
     Moments,
     NoisySum,
     Orient,
+    PixelSums,
     Plan,
     Reply,
     Request,
@@ -32,16 +34,18 @@ from common.protocol import (
     StartSum,
     Step,
     Summed,
+    Survey,
     Train,
     Unmask,
     Update,
 )
+from common.sums import drawn
 from common.tally import BINS
 
 WRONG_COUNTS = "its counts differ from the films it declared"
 _WRONG_LAYOUT = "its reply has the wrong layout"
 _NOT_FINITE = "its reply holds values that are not finite"
-_IMPOSSIBLE = "its reply holds impossible values"
+IMPOSSIBLE = "its reply holds impossible values"
 # Far above any real weight or sum, and far enough below overflow for the arithmetic that follows.
 _HUGE = 1e18
 
@@ -52,7 +56,12 @@ def _are_counts(array: np.ndarray, *shape: int, limit: int = MAX_FILMS) -> bool:
 
 def _flaw_in_values(*arrays: np.ndarray) -> str | None:
     largest = np.max([np.abs(array).max() for array in arrays])
-    return _NOT_FINITE if not np.isfinite(largest) else _IMPOSSIBLE if largest > _HUGE else None
+    return _NOT_FINITE if not np.isfinite(largest) else IMPOSSIBLE if largest > _HUGE else None
+
+
+def _are_pixel_sums(vector: np.ndarray) -> bool:
+    """Each film adds at most 1 to each number."""
+    return bool(1 <= vector[0] <= MAX_FILMS and np.abs(vector).max() <= vector[0] + 1e-3)
 
 
 def _flaw_in_bytes(array: np.ndarray, *shape: int) -> str | None:
@@ -65,7 +74,7 @@ def _flaw_in_keys(keys: np.ndarray) -> str | None:
         for key in keys:
             masks.agree(bytes(range(masks.KEY_BYTES)), key, "check")
     except ValueError:
-        return _IMPOSSIBLE
+        return IMPOSSIBLE
     return None
 
 
@@ -87,7 +96,12 @@ class ReplyChecks:
             tuned = parameters_of(trained_layers(self._model.stages[0], privacy)) if tuning else []
             return self._classes * self._width + sum(parameter.numel() for parameter in tuned)
         moments = self._labels + self._stages * (self._labels * self._width + self._pairs)
-        return {Train: self._layout.size + self._stages + 2, Measure: moments, Orient: self._width + 1}[kind]
+        return {
+            Train: self._layout.size + self._stages + 2,
+            Measure: moments,
+            Orient: self._width + 1,
+            Survey: 3 + OUTLINE_SIDE**2,
+        }[kind]
 
     def _fits(self, vector: np.ndarray, work: Summed, dtype: type, extra: int = 0) -> bool:
         size = self._summand_size(type(work), work.step if isinstance(work, Step) else 0)
@@ -105,9 +119,13 @@ class ReplyChecks:
                 shape = [len(row) for row in reply.films], len(reply.patients)
                 if shape != ([self._labels] * len(SPLITS), len(SPLITS)):
                     return _WRONG_LAYOUT
-                return _IMPOSSIBLE if reply.trains and not any(reply.films[0]) and not self._plan.privacy.on else None
+                return IMPOSSIBLE if reply.trains and not any(reply.films[0]) and not self._plan.privacy.on else None
             case Train(), Update() if declared:
-                return self._update(reply, np.array(declared.films[0]))
+                return self._update(reply, drawn(np.array(declared.films[0]), request.draws))
+            case Survey(), PixelSums():
+                if not self._fits(reply.vector, request, np.float64):
+                    return _WRONG_LAYOUT
+                return None if _are_pixel_sums(reply.vector) else IMPOSSIBLE
             case Measure(), Moments() if declared:
                 return self._moments(reply, np.array(declared.films[0]))
             case Evaluate(), Scores() if declared:
@@ -128,7 +146,10 @@ class ReplyChecks:
 
     def sum_is_sound(self, work: Summed, total: np.ndarray, members: list[Description]) -> bool:
         """A secure sum hides each site's values, so what can be checked is checked of their total."""
-        declared = np.sum([member.films[0] for member in members], axis=0)
+        draws = work.draws if isinstance(work, Train) else ()
+        declared = np.sum([drawn(np.array(member.films[0]), draws) for member in members], axis=0)
+        if isinstance(work, Survey):
+            return _are_pixel_sums(total)
         if isinstance(work, Measure):
             films, expected = total[: self._labels], declared
         elif isinstance(work, Train):
@@ -151,7 +172,7 @@ class ReplyChecks:
             return WRONG_COUNTS
         vector = update.weights.vector
         negative_variance = (vector[self._layout.is_variance] < 0).any()
-        return _flaw_in_values(vector, np.array(update.loss)) or (_IMPOSSIBLE if negative_variance else None)
+        return _flaw_in_values(vector, np.array(update.loss)) or (IMPOSSIBLE if negative_variance else None)
 
     def _moments(self, moments: Moments, declared: np.ndarray) -> str | None:
         shapes = (self._stages, self._labels, self._width), (self._stages, self._pairs)
@@ -182,5 +203,5 @@ class ReplyChecks:
         if (tally.histograms.sum(axis=2) != films[:, None]).any() or (
             (tally.pairs < films) | (tally.pairs > films**2)
         ).any():
-            return _IMPOSSIBLE
+            return IMPOSSIBLE
         return _flaw_in_values(np.array(tally.loss))

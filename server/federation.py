@@ -10,8 +10,9 @@ from flwr.app import Message
 
 from common import wire
 from common.errors import Failure
-from common.protocol import MEANINGS, Refusal, Reply, Request
+from common.protocol import MEANINGS, Code, Refusal, Reply, Request
 from common.terminal import say
+from server.checks import IMPOSSIBLE
 from server.grid import SiteGrid
 from server.progress import Progress
 
@@ -20,6 +21,14 @@ _REMIND_SECONDS = 60
 _NEVER_EXPIRES = 10 * 365 * 86400.0
 
 Check = Callable[[str, Request, Reply], str | None]
+
+
+class SiteFailed(Failure):
+    """In a simulation."""
+
+    @property
+    def diverged(self) -> bool:
+        return any(cause in str(self) for cause in (MEANINGS[Code.DIVERGED], MEANINGS[Code.OUT_OF_RANGE], IMPOSSIBLE))
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,7 @@ class Federation:
 
     def _tell(self, name: str, why: str) -> None:
         if not self.patience:
-            raise Failure(f"{name} failed: {why}.")
+            raise SiteFailed(f"{name} failed: {why}.")
         say(f"{name} is left out: {why}.")
 
     def leave_out(self, name: str, why: str) -> None:

@@ -76,8 +76,9 @@ def _set_norm(norm: nn.BatchNorm1d, mean: Tensor | float, variance: Tensor | flo
 
 
 @torch.no_grad()
-def write_into_head(head: Head, linear: Linear, outputs: np.ndarray) -> None:
+def write_into_head(head: nn.Module, linear: Linear, outputs: np.ndarray) -> None:
     """Units come in pairs of opposite sign. Since swish(x) - swish(-x) = x, each pair passes a number unchanged."""
+    assert isinstance(head, Head)
     random, classes = torch.Generator().manual_seed(0), len(linear.bias)
 
     def paired(rows: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from common.protocol import Orient, Plan, Step, Weights
 from server.head_fit import Linear, write_into_head
 from server.progress import Progress
 from server.roster import Roster
-from server.rounds import label_weights, round_line
+from server.rounds import round_line
 from server.run_folder import Checkpoint
+from server.steering import label_weights
 from server.summing import Summer
 
 _MOMENTUM = 0.8

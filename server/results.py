@@ -1,6 +1,6 @@
 """The final test of the kept model, and metrics.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from common.config import Settings
 from common.figures import SYNTHETIC, print_results
 from common.labels import SPLITS, label_names
 from common.metrics import Metrics
-from common.protocol import Evaluate, Guarantee, Plan, Scores, Weights
+from common.models.facts import Decision, Guarantee
+from common.protocol import Evaluate, Plan, Scores
 from common.storage import to_plain
 from common.tally import Tally
 from common.terminal import NOT_A_DEVICE, printable
@@ -29,6 +30,7 @@ class Results:
     synthetic: bool
     plan: Plan
     guarantee: Guarantee | None
+    decision: Decision
 
     @property
     def together(self) -> Scores:
@@ -37,7 +39,9 @@ class Results:
 
     def summary(self, scores: Scores) -> dict[str, Any]:
         withheld = [label_names(self.settings.classes)[label] for label in scores.withheld]
-        return Metrics(scores.tally, self.settings.classes).summary() | {"withheld": withheld}
+        # Private scores come in bins too wide to judge probabilities by.
+        unknown = {"calibration_error": None} if self.guarantee else {}
+        return Metrics(scores.tally, self.settings.classes).summary() | {"withheld": withheld} | unknown
 
     def metrics(self) -> dict[str, Any]:
         names = label_names(self.settings.classes)
@@ -45,6 +49,8 @@ class Results:
             "rounds": len(self.history.rounds),
             "kept_round": self.history.kept_round,
             "classes": self.settings.classes,
+            "thresholds": self.decision.thresholds,
+            "calibrated": bool(self.decision.calibration),
             "synthetic": self.synthetic,
             "secure_aggregation": self.plan.secure,
             "privacy": self.guarantee and to_plain(self.guarantee),
@@ -69,16 +75,14 @@ class Results:
         }
 
 
-def final_test(
-    settings: Settings, plan: Plan, weights: Weights, roster: Roster, history: History, synthetic: bool
-) -> Results:
-    federation, external = roster.federation, roster.external
-    scores = dict(federation.ask(Evaluate(plan, weights, "test"), roster.described))
+def final_test(settings: Settings, request: Evaluate, roster: Roster, history: History, synthetic: bool) -> Results:
+    federation, external, plan = roster.federation, roster.external, request.plan
+    scores = dict(federation.ask(request, roster.described))
     sites = {name: each for name, each in scores.items() if name not in external}
     untested = dict(federation.missed)
     blanked = Tally.empty(settings.classes)
     spent = {name: scores[name].epsilon if name in scores else None for name in sorted(history.descriptions)}
-    for name, each in federation.ask(Evaluate(plan, weights, "test", blank_lungs=True), sites):
+    for name, each in federation.ask(replace(request, blank_lungs=True), sites):
         blanked += each.tally
         spent[name] = each.epsilon
     training = {name: np.array(history.descriptions[name].films[0]) for name in sites}
@@ -90,7 +94,7 @@ def final_test(
     )
     outside = {name: each for name, each in scores.items() if name in external}
     guarantee = Guarantee(plan.privacy.delta, spent) if plan.privacy.on else None
-    return Results(settings, history, sites, outside, untested, shortcut, synthetic, plan, guarantee)
+    return Results(settings, history, sites, outside, untested, shortcut, synthetic, plan, guarantee, request.decision)
 
 
 def describe_protection(plan: Plan) -> str:
@@ -102,6 +106,9 @@ def print_outcome(folder: RunFolder) -> None:
     metrics = folder.read_metrics()
     test, lines = metrics["test"], [SYNTHETIC] * metrics["synthetic"]
     lines += metrics["shortcut"]["findings"] if metrics["shortcut"] else []
+    lines += [
+        f"A film is called {name} from a probability of {value:.3g}." for name, value in metrics["thresholds"].items()
+    ]
     print(printable("\n".join([*lines, f"Test results of round {metrics['kept_round']}, with 95% intervals:"])))
     external = [(f"{name} (external)", row) for name, row in test["external"].items()]
     print_results([("all sites", test["all"]), *test["sites"].items(), *external], tuple(metrics["classes"]))

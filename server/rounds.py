@@ -5,55 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from common.config import Recipe, Settings
+from common.config import Settings
+from common.figures import focus_class
 from common.labels import label_members
-from common.metrics import balanced_accuracy
+from common.metrics import Metrics, balanced_accuracy
 from common.models.network import Classifier
 from common.models.vector import Layout, load_vector, to_vector
-from common.protocol import Evaluate, Measure, Plan, Train, Weights
-from common.sums import moments_from_sum
+from common.protocol import Evaluate, Measure, Plan, Survey, Train, Weights
+from common.sums import drawn, moments_from_sum
 from common.tally import Tally
 from common.terminal import say
 from server.aggregation import fedadam, mean_from_sum, median
-from server.head_fit import class_shares, classes_present, fit_heads
+from server.head_fit import classes_present, fit_heads
 from server.progress import Progress
 from server.roster import Roster
-from server.run_folder import Checkpoint, History
+from server.run_folder import Checkpoint
+from server.steering import beats_kept, beats_kept_area, label_draws, label_weights, learning_rate
 from server.summing import Summer
-
-
-def label_weights(films: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
-    """Weights under which each class counts equally over the whole federation."""
-    shares, present = class_shares(films, classes), classes_present(films, classes)
-    return shares @ (present * films.sum() / present.sum() / np.maximum(films @ shares, 1))
-
-
-def learning_rate(recipe: Recipe, validation_losses: list[float | None]) -> float:
-    """The paper's rule: a tenth, whenever the validation loss has not fallen for `plateau_patience` rounds."""
-    rate, best, stalled = recipe.learning_rate, np.inf, 0
-    for loss in validation_losses:
-        if loss is not None and recipe.plateau_patience is not None:
-            best, stalled = (loss, 0) if loss < best else (best, stalled + 1)
-            if stalled >= max(1, recipe.plateau_patience):
-                rate, stalled = max(rate / 10, 1e-12), 0
-    return rate
-
-
-def beats_kept(confusions: dict[str, np.ndarray], history: History, classes: tuple[str, ...]) -> bool:
-    """By balanced accuracy at the sites that validated both rounds. Ties go to the later round."""
-    shared = confusions.keys() & history.kept_confusions.keys()
-    if not shared:
-        return bool(confusions) or not history.kept_confusions
-    new, kept = (
-        balanced_accuracy(np.sum([by_site[name] for name in shared], axis=0), classes) or 0.0
-        for by_site in (confusions, {name: np.array(rows) for name, rows in history.kept_confusions.items()})
-    )
-    return new >= kept
 
 
 def round_line(number: int, started: float, rate: float, sites: list[str], **measured: float | None) -> dict[str, Any]:
     """A line of rounds.jsonl."""
-    unmeasured = dict.fromkeys(("train_loss", "val_films", "val_loss", "val_accuracy", "val_balanced_accuracy"))
+    unmeasured = dict.fromkeys(
+        ("train_loss", "val_films", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_auprc")
+    )
     seconds = round(time.monotonic() - started, 2)
     return {"round": number, "seconds": seconds, "learning_rate": rate, **unmeasured, **measured, "sites": sites}
 
@@ -78,14 +53,25 @@ class Rounds:
         return Weights(self._layout.digest, vector)
 
     def start(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        self._progress.begin("surveying the films")
+        survey = self._summer.total(Survey(self._plan), self._roster.trainers, self._roster.quorum)
+        outline = {}
+        if survey:
+            mean, square, outline["outline"] = np.split(survey.vector[1:] / survey.vector[0], [1, 2])
+            for stage in self._model.stages if self._recipe.normalise_by == "films" else []:
+                stage.mean.fill_(mean.item())
+                stage.deviation.fill_(max((square - mean**2).item(), 1e-4) ** 0.5)
+                vector = to_vector(self._model)
         fitted = self._refit(vector, self._roster.trainers)
-        return {"current": fitted, "kept": fitted}
+        return {"current": fitted, "kept": fitted, **outline}
 
     def play(self, checkpoint: Checkpoint) -> None:
         """Add one round to the checkpoint."""
         history, arrays, started = checkpoint.history, checkpoint.arrays, time.monotonic()
         number = len(history.rounds) + 1
-        rate = learning_rate(self._recipe, [line["val_loss"] for line in history.rounds])
+        rate = learning_rate(
+            self._recipe, [line["val_loss" if line["val_films"] else "train_loss"] for line in history.rounds]
+        )
         vector, sites, loss = self._train(arrays["current"], number, rate)
         if not sites:
             history.rounds.append(round_line(number, started, rate, sites))
@@ -95,7 +81,13 @@ class Rounds:
         # Training goes on from the averaged head, which measured better than from the refitted one.
         arrays["current"], vector = vector, self._refit(vector, sites)
         total, confusions = self._validate(vector, sites)
-        if beats_kept(confusions, history, self._classes):
+        focus = self._classes.index(focus_class(self._classes))
+        area = Metrics(total, self._classes).auprc(focus)
+        if self._recipe.keep_by == "auprc" and area:
+            better = beats_kept_area(area.value, confusions, history)
+        else:
+            better = beats_kept(confusions, history, self._classes)
+        if better:
             arrays["kept"], history.kept_round = vector, number
             history.kept_confusions = {name: confusion.tolist() for name, confusion in confusions.items()}
         films = int(total.films.sum())
@@ -106,14 +98,18 @@ class Rounds:
             "val_loss": total.loss / films if films else None,
             "val_accuracy": right / films if films else None,
             "val_balanced_accuracy": balanced_accuracy(total.confusion, self._classes),
+            "val_auprc": area.value if area else None,
         }
         history.rounds.append(round_line(number, started, rate, sites, **measured))
 
     def _train(self, vector: np.ndarray, number: int, rate: float) -> tuple[np.ndarray, list[str], float]:
         self._progress.begin("training")
         films = self._roster.films("train")
-        weights = label_weights(films, self._classes) if self._recipe.class_weights else np.ones(len(films))
-        request = Train(self._plan, self._weights(vector), number, rate, tuple(weights.tolist()))
+        draws = label_draws(films, self._classes, self._recipe)
+        weights = (
+            label_weights(drawn(films, draws), self._classes) if self._recipe.class_weights else np.ones(len(films))
+        )
+        request = Train(self._plan, self._weights(vector), number, rate, tuple(weights.tolist()), draws)
         sites, quorum = self._roster.trainers, self._roster.quorum
         if self._settings.aggregator == "median":
             updates = dict(self._federation.ask(request, sites, quorum=quorum))

@@ -148,6 +148,9 @@ class RunFolder:
 
     def finish(self, metrics: dict[str, Any]) -> None:
         write_record(self.metrics, metrics)
+        self.drop_checkpoint()
+
+    def drop_checkpoint(self) -> None:
         self._checkpoint.unlink(missing_ok=True)
 
     def read_metrics(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def run(words: Words = None) -> None:
     model=b0  model.side=224  hierarchy=flat|hierarchical  rounds=8  seed=0
     recipe=default|fedavg|paper  device=auto  backend=local|ray
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=true
+    threshold=f1|none|0.95  partition=pooled|even|dirichlet|column  partition.sites=4
     """
     from common.config import Simulation
     from common.overrides import parse_settings
@@ -44,3 +45,31 @@ def compare(words: Words = None) -> None:
 
     problems = Problems()
     run_comparison(parse_settings(Comparison, words or [], problems), problems)
+
+
+@app.command()
+def reproduce(words: Words = None) -> None:
+    """Run a paper's experiment, and set its figures beside ours. The same command resumes.
+
+    \b
+    paper=efficientnet-x table=4|5|6|7|8|ablation  or  paper=imbalance
+    data=DIR external=DIR out=DIR seeds=[0,1,2]  rows=[b0,b3]
+    partition=folder   train the sites as a federation, not pooled
+    Any setting of `run` overrides the paper's, and is listed as a departure.
+    """
+    from simulation.papers.reproduce import reproduce as run_paper
+
+    run_paper(words or [])
+
+
+@app.command()
+def tune(words: Words = None) -> None:
+    """Search for settings by cross-validated AU-PRC, train with them, and test once. The same command resumes.
+
+    \b
+    Takes the settings of `run`, with recipe=imbalance unless set, and
+    trials=50  folds=5  trial_rounds=N  candidates=5  threshold=f1|0.98
+    """
+    from simulation.tuning.command import tune as run_tuning
+
+    run_tuning(words or [])

@@ -1,32 +1,33 @@
 """`flwr-sim compare`: the same films trained on alone, together, pooled, and with each site left out."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from client.data.film_set import FilmSet, pool
 from client.device import choose_device
+from client.inference.paired import paired_difference
 from client.inference.scoring import score, tally
 from common.config import Comparison
 from common.errors import InputError, Problems
 from common.figures import SYNTHETIC, focus_class
-from common.labels import label_members
-from common.metrics import Metrics, balanced_accuracy
+from common.metrics import Metrics
 from common.models.folder import load_model
-from common.models.network import decide
 from common.pages.render import render
 from common.storage import write_record, write_whole
 from common.terminal import NOT_A_DEVICE, print_table, printable, say
 from server.run_folder import RunFolder, default_out
 from simulation.run import checked_sites
-from simulation.sites import SimulatedSite
+from simulation.sites import SimulatedSite, pooled
 from simulation.summaries import mean_summary
+from simulation.sweep import Job, open_sweep
 
-_RESAMPLES = 2000
 _ALL = "all sites"
 
 
@@ -39,33 +40,15 @@ class Arm:
 
 def _arms(sites: list[SimulatedSite], leave_one_out: bool) -> Iterator[Arm]:
     yield Arm("federation", "federation", tuple(sites))
-    yield Arm("pooled", "pooled", (SimulatedSite("pooled", tuple(site.folders[0] for site in sites)),))
+    yield Arm("pooled", "pooled", (pooled(sites),))
     for site in sites:
-        yield Arm(f"{site.name} alone", f"alone-{site.name}", (site,))
+        yield Arm(f"{site.name} alone", f"alone-{quote(site.name, safe=' ')}", (site,))
     for site in sites if leave_one_out else []:
-        yield Arm(f"without {site.name}", f"without-{site.name}", tuple(other for other in sites if other is not site))
-
-
-def paired_difference(
-    films: FilmSet, first: np.ndarray, second: np.ndarray, classes: tuple[str, ...]
-) -> dict[str, float]:
-    """Of mean balanced accuracy, given predictions as [seed, film]. Patients are resampled, the same for both sides."""
-    patients = np.unique(films.patients, return_inverse=True)[1]
-    count, random = patients.max() + 1, np.random.default_rng(0)
-
-    def difference(weights: np.ndarray) -> float:
-        sides = []
-        for predictions in (first, second):
-            confusion = np.zeros(label_members(classes).shape)
-            np.add.at(confusion, (films.labels, predictions), weights[patients])
-            sides.append(balanced_accuracy(confusion, classes) or 0.0)
-        return sides[0] - sides[1]
-
-    resampled = [
-        difference(np.bincount(random.integers(count, size=count), minlength=count)) for _ in range(_RESAMPLES)
-    ]
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return {"difference": difference(np.ones(count)), "low": float(low), "high": float(high)}
+        yield Arm(
+            f"without {site.name}",
+            f"without-{quote(site.name, safe=' ')}",
+            tuple(other for other in sites if other is not site),
+        )
 
 
 def _verdict(films: FilmSet, paired: dict[str, float]) -> str:
@@ -75,7 +58,7 @@ def _verdict(films: FilmSet, paired: dict[str, float]) -> str:
 
 
 def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, Any]:
-    spec, classes, seeds = settings.spec, settings.classes, tuple(dict.fromkeys(settings.seeds or [settings.seed]))
+    spec, classes, seeds = settings.spec, settings.classes, settings.every_seed
     with checked_sites(settings, problems) as bench:
         held = {site: site.read_films(bench.settings, spec).splits for site in bench.sites}
         trainers = [site for site in bench.sites if len(held[site]["train"])]
@@ -85,38 +68,39 @@ def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, A
             raise InputError(
                 f"{settings.data}: a comparison needs two training sites, test films, and no site named {_ALL!r}."
             )
-        arms = list(_arms(trainers, settings.leave_one_out))
-        scores: dict[str, dict[str, list[np.ndarray]]] = {arm.name: {name: [] for name in tests} for arm in arms}
-        with RunFolder(out, settings).claimed():
-            for number, (seed, arm) in enumerate(((seed, arm) for seed in seeds for arm in arms), 1):
-                folder = RunFolder(out / f"seed-{seed}" / arm.folder, dataclasses.replace(settings, seed=seed))
-                say(f"[{number}/{len(seeds) * len(arms)}] seed {seed}, {arm.name}{': done' * folder.finished}")
-                if not folder.finished:
-                    bench.train(folder, arm.sites)
-                model = load_model(folder.model)[0].to(choose_device(settings.device))
-                for name, films in tests.items():
-                    scores[arm.name][name].append(score(model, films))
-
-    tests = {_ALL: pool([tests[name] for name in inside])} | tests
-    for by_site in scores.values():
-        by_site[_ALL] = [np.concatenate(parts) for parts in zip(*(by_site[name] for name in inside))]
+        jobs = {
+            (arm.name, seed): Job(
+                f"seed {seed}, {arm.name}",
+                RunFolder(out / f"seed-{seed}" / arm.folder, dataclasses.replace(settings, seed=seed)),
+                arm.sites,
+            )
+            for seed in seeds
+            for arm in _arms(trainers, settings.leave_one_out)
+        }
+        with RunFolder(out, settings).claimed(), open_sweep(bench) as sweep:
+            sweep.run(list(jobs.values()))
+        say("Scoring every model at every site.")
+        summaries: dict[str, dict[str, list]] = defaultdict(lambda: defaultdict(list))
+        predictions: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
+        films = {_ALL: pool([tests[name] for name in inside])} | tests
+        for (arm_name, _), job in jobs.items():
+            model = load_model(job.folder.model)[0].to(choose_device(settings.device))
+            scores = {name: score(model, each) for name, each in tests.items()}
+            for name, each in ({_ALL: np.concatenate([scores[name] for name in inside])} | scores).items():
+                summaries[arm_name][name].append(Metrics(tally(model, films[name], each), classes).summary())
+                predictions[arm_name, name].append(model.decide(each))
 
     def against(other: str, site: str) -> dict[str, float]:
-        first, second = (np.stack([decide(each, spec) for each in scores[arm][site]]) for arm in ("federation", other))
-        return paired_difference(tests[site], first, second, classes)
+        first, second = (np.stack(predictions[arm, site]) for arm in ("federation", other))
+        found = paired_difference(films[site], first, second, classes)
+        return {"difference": found.value, "low": found.low, "high": found.high}
 
     joining = {name: against(f"{name} alone", name) for name in inside}
     return {
         "seeds": seeds,
         "synthetic": bench.synthetic,
         "external": [site.name for site in bench.sites if site.evaluate_only],
-        "matrix": {
-            arm: {
-                name: mean_summary([Metrics(tally(spec, films, each), classes).summary() for each in by_site[name]])
-                for name, films in tests.items()
-            }
-            for arm, by_site in scores.items()
-        },
+        "matrix": {arm: {name: mean_summary(each) for name, each in row.items()} for arm, row in summaries.items()},
         "joining": {name: paired | {"helped": _verdict(tests[name], paired)} for name, paired in joining.items()},
         "against_pooled": against("pooled", _ALL),
         "findings": (RunFolder(out / f"seed-{seeds[0]}" / "federation", settings).read_metrics()["shortcut"] or {}).get(

@@ -12,7 +12,7 @@ from client.app import call
 from common.config import Simulation
 from common.errors import Failure
 from server.grid import Member, SiteGrid
-from simulation.ray_session import started_ray
+from simulation.ray_session import share_of_cluster, started_ray
 from simulation.sites import SimulatedSite
 
 _FIRST_NODE = 100
@@ -77,10 +77,7 @@ def open_grid(sites: Sequence[SimulatedSite], settings: Simulation) -> Iterator[
     if settings.backend == "local":
         yield LocalGrid(sites, Worker(sites, settings, threads))
         return
-    with started_ray() as ray:
-        resources = ray.cluster_resources()
-        count = max(1, min(len(sites), int(resources["CPU"]) // threads))
-        gpus = 0 if settings.device == "cpu" else int(resources.get("GPU", 0))
-        share = 1 / -(-count // gpus) if gpus else 0
-        worker = ray.remote(Worker).options(num_cpus=min(threads, resources["CPU"]), num_gpus=int(share * 1e4) / 1e4)
+    with started_ray(settings.ray_address) as ray:
+        count, resources = share_of_cluster(ray, threads, settings.device, len(sites))
+        worker = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
         yield RayGrid(sites, ray, [worker.remote(sites, settings, threads) for _ in range(count)])

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from client.device import choose_device
-from client.state import clear_working_files
 from common.config import Simulation
 from common.errors import InputError, Problems
 from common.models.network import check_backbone
@@ -30,15 +29,15 @@ class Bench:
     settings: Simulation
     synthetic: bool
 
-    def train(self, folder: RunFolder, sites: Sequence[SimulatedSite]) -> None:
+    def train(self, folder: RunFolder, sites: Sequence[SimulatedSite], *, tested: bool = True) -> None:
         secure = folder.settings.secure_aggregation is True
         if secure and sum(not site.evaluate_only for site in sites) < MIN_SECURE_SITES:
             raise InputError(f"secure_aggregation=true needs {MIN_SECURE_SITES} training sites. Leave it unset.")
         model = load_start(folder)
         with folder.claimed(), open_grid(sites, self.settings) as grid:
-            Run(folder, model, Progress(folder.settings.rounds), secure=secure, synthetic=self.synthetic).play(grid)
+            Run(folder, model, Progress(folder.settings.rounds), None, secure, self.synthetic, tested).play(grid)
         for site in sites:
-            clear_working_files(site.run_folder(self.settings, folder.record().id))
+            site.close_run(self.settings, folder.record().id)
 
 
 @contextmanager
@@ -61,7 +60,6 @@ def checked_sites(settings: Simulation, problems: Problems) -> Iterator[Bench]:
                 state=settings.state if settings.external else str(scratch / "state"),
             )
         sites = find_sites(settings, problems)
-        problems.raise_any()
         yield Bench(sites, settings, synthetic)
 
 

@@ -1,23 +1,51 @@
 """Simulated hospitals: finding their folders, checking them, and building each one's ClientApp."""
 
 import dataclasses
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from flwr.clientapp import ClientApp
 
 from client.app import make_client_app
 from client.data.film_set import SiteFilms, pool
+from client.data.findings import Film
+from client.data.sheets import COVIDX_LIST
 from client.data.site import Site
 from client.data.site_file import Policy, read_site_file
 from client.device import choose_device
 from client.hospital import Hospital
 from client.privacy.ledger import Ledger
-from client.state import State
+from client.state import State, clear_working_files
 from common.config import ModelSpec, Simulation
 from common.errors import InputError, Problems
 from common.labels import SPLITS, find_label
+from common.storage import private_folder
+from simulation.covidx import require_sources
+from simulation.partition import deal
+
+
+def _open(folder: Path, settings: Simulation, spec: ModelSpec, group_column: str | None = None) -> Site:
+    site = Site(folder, State(settings.state), spec.classes, spec.preprocessing, group_column)
+    site.require_usable(leave_out_bad_rows=settings.leave_out_bad_rows)
+    return site
+
+
+class _Shelf(dict[ModelSpec, SiteFilms]):
+    """Lets the sites that were dealt from one data set read it once between them. It reaches other processes empty."""
+
+    def __reduce__(self) -> tuple:
+        return _Shelf, ()
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    positions: dict[str, np.ndarray]  # by split, in the pooled films
+    shelf: _Shelf
 
 
 @dataclass(frozen=True)
@@ -25,19 +53,31 @@ class SimulatedSite:
     name: str
     folders: tuple[Path, ...]  # more than one: their films pooled
     evaluate_only: bool = False
+    share: Share | None = None
 
-    def read_films(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
-        parts = []
-        for folder in self.folders:
-            site = Site(folder, State(settings.state), spec.classes, spec.preprocessing)
-            site.require_usable(leave_out_bad_rows=settings.leave_out_bad_rows)
-            parts.append(site.by_split(test_only=self.evaluate_only))
+    def _pooled(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
+        parts = [_open(folder, settings, spec).by_split(test_only=self.evaluate_only) for folder in self.folders]
         splits = {split: pool([part.splits[split] for part in parts]) for split in SPLITS}
         left_out, knows_patients = sum(part.left_out for part in parts), all(part.knows_patients for part in parts)
         return SiteFilms(splits, left_out, self.evaluate_only, knows_patients, "".join(part.division for part in parts))
 
+    def read_films(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
+        if not self.share:
+            return self._pooled(settings, spec)
+        if spec not in self.share.shelf:
+            self.share.shelf[spec] = self._pooled(settings, spec)
+        whole = self.share.shelf[spec]
+        splits = {split: films[self.share.positions[split]] for split, films in whole.splits.items()}
+        return dataclasses.replace(whole, splits=splits, left_out=0)
+
     def run_folder(self, settings: Simulation, run: str) -> Path:
-        return State(settings.state).run_folder(self.folders[0], run)
+        folder = State(settings.state).run_folder(self.folders[0], run)
+        return folder / hashlib.sha256(self.name.encode()).hexdigest()[:16] if self.share else folder
+
+    def close_run(self, settings: Simulation, run: str) -> None:
+        clear_working_files(self.run_folder(settings, run))
+        for folder in () if self.evaluate_only else self.folders:
+            (private_folder(State(settings.state).run_folder(folder, run)) / "trained").touch()
 
     def client_app(self, settings: Simulation) -> ClientApp:
         policy = read_site_file(self.folders[0]).policy if len(self.folders) == 1 else Policy()
@@ -66,7 +106,8 @@ def _site_folders(setting: str, parent: Path, classes: tuple[str, ...]) -> list[
         raise InputError(f"{parent}: {setting}= names no folder. Give a folder that holds one folder a site.")
     children = sorted(child for child in parent.iterdir() if not child.name.startswith((".", "__MACOSX")))
     folders = [child for child in children if child.is_dir()]
-    has_labels = any(child.is_file() and child.stem.lower() in ("labels", "site") for child in children)
+    files = [child for child in children if child.is_file()]
+    has_labels = any(file.stem.lower() in ("labels", "site") or COVIDX_LIST.fullmatch(file.name) for file in files)
     if has_labels or (
         folders and all(f.name.lower() in (*SPLITS, "non") or find_label(f.name, classes) is not None for f in folders)
     ):
@@ -74,6 +115,32 @@ def _site_folders(setting: str, parent: Path, classes: tuple[str, ...]) -> list[
     if not folders:
         raise InputError(f"{parent}: holds no site. Put each site's films and labels in a folder of its own.")
     return folders
+
+
+def pooled(sites: Sequence[SimulatedSite]) -> SimulatedSite:
+    return SimulatedSite("pooled", tuple(dict.fromkeys(folder for site in sites for folder in site.folders)))
+
+
+def _partitioned(sites: list[SimulatedSite], settings: Simulation) -> list[SimulatedSite]:
+    if settings.partition.by == "folder":
+        return sites
+    whole = pooled(sites)
+    if settings.partition.by == "pooled":
+        return [whole]
+    patients: dict[tuple[Path, bytes], list[Film]] = defaultdict(list)
+    owners: dict[str, list[tuple[Path, bytes]]] = {split: [] for split in SPLITS}
+    for folder in whole.folders:
+        for film in _open(folder, settings, settings.spec, settings.partition.column).films():
+            patients[folder, film.person].append(film)
+            owners[film.split].append((folder, film.person))
+    place, shelf = dict(zip(patients, deal(list(patients.values()), settings.partition))), _Shelf()
+    names = {split: np.array([place[owner] for owner in each], str) for split, each in owners.items()}
+    return [
+        SimulatedSite(
+            name, whole.folders, share=Share({split: np.flatnonzero(names[split] == name) for split in SPLITS}, shelf)
+        )
+        for name in sorted(set(place.values()))
+    ]
 
 
 def find_sites(settings: Simulation, problems: Problems) -> list[SimulatedSite]:
@@ -85,10 +152,17 @@ def find_sites(settings: Simulation, problems: Problems) -> list[SimulatedSite]:
                 with problems:
                     if folder.name in sites:
                         raise InputError(f"{folder}: has the name of a training site. Rename one of the two.")
+                    if not settings.leave_out_bad_rows:
+                        require_sources(folder)
                     site = sites[folder.name] = SimulatedSite(folder.name, (folder,), setting == "external")
                     if not site.read_films(settings, settings.spec).knows_patients and settings.privacy.on:
                         raise InputError(
                             f"{folder}: privacy=dp protects patients, and some films have no patient id. Add a "
                             "patient_id column, or `one_film_per_patient: true` to site.yaml."
                         )
-    return list(sites.values())
+    problems.raise_any()
+    external = [site for site in sites.values() if site.evaluate_only]
+    training = _partitioned([site for site in sites.values() if not site.evaluate_only], settings)
+    if clash := {site.name for site in training} & {site.name for site in external}:
+        raise InputError(f"{settings.external}: {clash.pop()} has the name of a training site. Rename its folder.")
+    return training + external

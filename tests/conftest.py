@@ -7,6 +7,7 @@ import shutil
 
 import hypothesis
 import pytest
+import torch
 
 import common  # noqa: F401 - switches telemetry off before Flower loads
 from simulation.phantoms import PhantomSite, Scanner, write_federation
@@ -15,6 +16,11 @@ from tests.support import TINY, simulate
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,3 +86,11 @@ def deployed(tmp_path, sites):
     federation = Deployed(tmp_path, sites)
     yield federation
     federation.close()
+
+
+@pytest.fixture(scope="session", params=["flat", "hierarchical"])
+def learnt_run(request, tmp_path_factory, private_state):
+    """A pretrained B0-X that has really learnt the phantoms."""
+    root = tmp_path_factory.mktemp(request.param)
+    data = write_federation(root / "data", {"one": PhantomSite((50, 50, 50))})
+    return simulate(root / "run", "model.side=128", "rounds=1", f"hierarchy={request.param}", data=data)

@@ -22,6 +22,7 @@ from simulation.phantoms import Scanner, draw
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample data in ../shared")
+needs_gpu = pytest.mark.gpu
 # A real EfficientNet, small enough for a round in a fraction of a second.
 TINY = ("model=test_efficientnet", "model.side=32", "model.weights=random")
 PLAN = Plan("20260101-000000-0123abcd", ModelSpec("efficientnet_b0"), Recipe(), 0)

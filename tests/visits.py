@@ -14,7 +14,7 @@ from simulation.sites import SimulatedSite
 from tests.support import TINY
 
 
-def hospital_at(folder, state, policy=None):
+def hospital_at(folder, state, policy=None, device="cpu"):
     policy, site = policy or Policy(), SimulatedSite(folder.name, (folder,))
     ledger = Ledger(state / f"{folder.name}.ledger", policy.epsilon_limit)
     ledger.create()
@@ -24,13 +24,13 @@ def hospital_at(folder, state, policy=None):
         lambda run: state / f"{folder.name}-{run}",
         lambda run: ledger,
         policy,
-        torch.device("cpu"),
+        torch.device(device),
     )
 
 
 class Visit:
     def __init__(self, folder, *words, policy=None, run=0, state=None):
-        settings, state = parse_settings(Simulation, [*TINY, *words]), state or folder.parent
+        settings, state = parse_settings(Simulation, [*TINY, "device=cpu", *words]), state or folder.parent
         self.model = starting_model(settings)
         self.layout = Layout(self.model)
         secure = settings.secure_aggregation is True
@@ -38,7 +38,7 @@ class Visit:
             f"20260101-000000-{run:08}", settings.spec, settings.recipe, 0, settings.rounds, settings.privacy, secure
         )
         self.weights = Weights(self.layout.digest, to_vector(self.model))
-        self.answer = hospital_at(folder, state, policy).answer
+        self.answer = hospital_at(folder, state, policy, settings.device).answer
         self.ledger = Ledger(state / f"{folder.name}.ledger")
 
     def training(self, number=1):

@@ -13,6 +13,7 @@ from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pixel_array
 
 from client.data import jpeg_plugin
+from client.data.demographics import age_between
 from client.data.film import (
     MAX_FILE_BYTES,
     Header,
@@ -75,10 +76,13 @@ def read_header(dataset: pydicom.Dataset) -> Header:
     return Header(
         _text(dataset, "PatientID"),
         _text(dataset, "ViewPosition") or (_text(coded[0], "CodeMeaning") if coded else ""),
-        *(
-            _text(dataset, key)
-            for key in ("AccessionNumber", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
-        ),
+        _text(dataset, "AccessionNumber"),
+        _text(dataset, "SOPInstanceUID"),
+        _text(dataset, "SeriesInstanceUID"),
+        _text(dataset, "StudyInstanceUID"),
+        sex=_text(dataset, "PatientSex"),
+        age=_text(dataset, "PatientAge")
+        or age_between(_text(dataset, "PatientBirthDate"), _text(dataset, "StudyDate")),
     )
 
 

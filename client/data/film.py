@@ -26,6 +26,8 @@ class Header:
     instance_uid: str = ""
     series_uid: str = ""
     study_uid: str = ""
+    sex: str = ""
+    age: str = ""
 
 
 def check_size(width: int, height: int) -> None:

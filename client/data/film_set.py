@@ -14,12 +14,14 @@ class FilmSet:
     ids: np.ndarray
     labels: np.ndarray
     patients: np.ndarray
+    moves: np.ndarray | None = None  # how each film is turned, zoomed and flipped for training
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, which: np.ndarray | slice) -> "FilmSet":
-        return FilmSet(self.caches[which], self.ids[which], self.labels[which], self.patients[which])
+        moves = None if self.moves is None else self.moves[which]
+        return FilmSet(self.caches[which], self.ids[which], self.labels[which], self.patients[which], moves)
 
     @property
     def patient_count(self) -> int:

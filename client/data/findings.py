@@ -16,6 +16,9 @@ class Film:
     view: str
     split: str  # empty until it is assigned
     may_validate: bool
+    sex: str = ""
+    age: float | None = None
+    group: str = ""
 
     @property
     def name(self) -> str:

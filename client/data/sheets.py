@@ -30,8 +30,11 @@ _COLUMN_NAMES: dict[Column, tuple[str, ...]] = {
     "patient_id": ("patientid", "patient", "mrn"),
     "split": ("split", "set", "subset"),
     "view": ("view", "viewposition"),
+    "sex": ("sex", "gender", "patientsex", "patientgender"),
+    "age": ("age", "patientage"),
+    "group": (),  # only by name: the column by which a simulation makes sites
 }
-_COVIDX_LIST = re.compile(r"(train|val|test)(_covidx|_split)?\w*\.txt", re.IGNORECASE)
+COVIDX_LIST = re.compile(r"(train|val|test)(_covidx|_split)?\w*\.txt", re.IGNORECASE)
 _COVIDX_ROW = re.compile(r"(.+?)\s+(\S+\.(?:png|jpe?g|dcm))\s+(\S+)(?:\s+\S+)?", re.IGNORECASE)
 
 
@@ -45,6 +48,9 @@ class Row:
     patient_id: str = ""
     split: str = ""
     view: str = ""
+    sex: str = ""
+    age: str = ""
+    group: str = ""
     flaw: str = ""
     # Published lists and trees have no validation split, so some of their training patients form one.
     may_validate: bool = False
@@ -60,7 +66,7 @@ def find_sheets(site: Path, site_file: SiteFile) -> list[Path]:
         return [site / name for name in ([site_file.sheet] if isinstance(site_file.sheet, str) else site_file.sheet)]
     files = sorted(file for file in site.iterdir() if file.is_file() and not file.name.startswith((".", "~$")))
     named = [file for file in files if re.fullmatch(r"labels\.(csv|tsv|txt|xlsx?)", file.name.lower())]
-    lists = [file for file in files if _COVIDX_LIST.fullmatch(file.name)]
+    lists = [file for file in files if COVIDX_LIST.fullmatch(file.name)]
     tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls")]
     has_class_folders = site_file.films == "." and sum(folder.is_dir() for folder in site.iterdir()) > 1
     found = named or lists or ([] if has_class_folders and not site_file.columns else tables)
@@ -82,7 +88,7 @@ def read_sheet(path: Path, site_file: SiteFile) -> list[Row]:
             tables = _read_workbook(path)
         else:
             text = _read_text(path, site_file)
-            if _COVIDX_LIST.fullmatch(path.name):
+            if COVIDX_LIST.fullmatch(path.name):
                 return list(_covidx_rows(path, text))
             tables = [(path.name, _cells(text, delimiter)) for delimiter in _DELIMITERS]
         found = [(name, cells, header) for name, cells in tables if (header := _find_header(path, cells, site_file))]
@@ -149,18 +155,21 @@ def _read_workbook(path: Path) -> list[tuple[str, Cells]]:
 def _find_header(path: Path, cells: Cells, site_file: SiteFile) -> tuple[int, dict[Column, int]] | None:
     """Read up to and including the header. Returns its width and where each known column is."""
     chosen = {column: squash(name) for column, name in site_file.columns.items()}
+    taken = {name for column, name in chosen.items() if column != "group"}
     for _, row in islice(cells, _HEADER_WITHIN):
         names = [squash(name.strip("\ufeff#:*. ")) for name in row]
         columns: dict[Column, int] = {}
         for column, usual in _COLUMN_NAMES.items():
-            wanted = [chosen[column].strip("#:*. ")] if column in chosen else set(usual) - set(chosen.values())
+            wanted = [chosen[column].strip("#:*. ")] if column in chosen else set(usual) - taken
             if present := [name for name in wanted if name in names]:
                 best = present[0] if column in chosen else min(present, key=usual.index)
                 columns[column] = names.index(best)
         if "label" not in columns or not columns.keys() & {"file", "uid", "accession"}:
             continue
         if missing := [site_file.columns[column] for column in chosen if column not in columns]:
-            raise InputError(f"{path}: has no column {missing[0]!r}. Correct `columns:` in site.yaml, or `encoding:`.")
+            raise InputError(
+                f"{path}: has no column {missing[0]!r}. Correct the name, or set `encoding:` in site.yaml."
+            )
         if twice := [row[index] for index in columns.values() if names.count(names[index]) > 1]:
             raise InputError(f"{path}: has two columns named {twice[0]!r}. Rename or remove one.")
         return len(row), columns

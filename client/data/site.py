@@ -3,12 +3,14 @@
 import hashlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from client.data.cache import Entry, FilmCache
 from client.data.decode import STRAY, walk
+from client.data.demographics import read_age, read_sex
 from client.data.film import is_side_view
 from client.data.film_set import FilmSet, SiteFilms
 from client.data.findings import Film, Finding, Findings, Problem
@@ -26,10 +28,17 @@ _NO_PATIENT = {"", "na", "n/a", "nan", "none", "null", "unknown", "anonymous", "
 
 class Site:
     def __init__(
-        self, folder: Path, state: State, classes: tuple[str, ...], preprocessing: Preprocessing | None
+        self,
+        folder: Path,
+        state: State,
+        classes: tuple[str, ...],
+        preprocessing: Preprocessing | None,
+        group_column: str | None = None,
     ) -> None:
         self.folder, self.classes = folder, classes
         self.site_file = read_site_file(folder)
+        if group_column:
+            self.site_file = replace(self.site_file, columns=self.site_file.columns | {"group": group_column})
         self.root = folder / Path(self.site_file.films).expanduser()
         if not self.root.is_dir():
             raise InputError(f"{self.root}: is not a folder. Correct `films:` in site.yaml.")
@@ -128,7 +137,10 @@ class Site:
                 ids = (text.casefold() for text in (row.patient_id, entry.header.patient))
                 patient = next((text for text in ids if text not in _NO_PATIENT), "")
                 view = squash(row.view or entry.header.view).upper()
-                findings.films.append(Film(entry, row.where, label, patient, view, split or "", row.may_validate))
+                about = read_sex(row.sex or entry.header.sex), read_age(row.age or entry.header.age), row.group
+                findings.films.append(
+                    Film(entry, row.where, label, patient, view, split or "", row.may_validate, *about)
+                )
         for entry in self.entries:
             if entry.skipped:
                 findings.skipped.append(Finding(entry.name, entry.skipped))

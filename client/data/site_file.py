@@ -13,7 +13,7 @@ from common.errors import InputError
 from common.storage import complaints
 
 Positive = Annotated[int, Field(ge=1)]
-Column = Literal["file", "accession", "uid", "label", "patient_id", "split", "view"]
+Column = Literal["file", "accession", "uid", "label", "patient_id", "split", "view", "sex", "age", "group"]
 _MAX_BYTES = 1 << 20
 
 

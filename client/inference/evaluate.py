@@ -1,37 +1,131 @@
-"""`flwr-client evaluate`."""
+"""`flwr-client evaluate`: how a model does on one hospital's films."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from client.data.film_set import FilmSet
 from client.data.findings import Film
 from client.data.site import Site
-from client.inference.scoring import score, tally
+from client.inference.scoring import BATCH, judge, tally
 from client.state import State
 from common.errors import InputError
+from common.figures import focus_class
+from common.intervals import Estimate
 from common.labels import SPLITS
 from common.metrics import Metrics
 from common.models.folder import ModelRecord
 from common.models.network import Classifier
+from common.storage import to_plain
 from common.terminal import say
 
+_AGE_BANDS = ((18, "under 18"), (40, "18 to 39"), (65, "40 to 64"), (np.inf, "65 and over"))
+_PREVALENCES = (0.01, 0.05, 0.2)
 
-def chosen_films(record: ModelRecord, folder: Path, state: State, split: str) -> tuple[Site, str, list[Film]]:
+
+def _age_band(film: Film) -> str:
+    return "" if film.age is None else next(name for limit, name in _AGE_BANDS if film.age < limit)
+
+
+_GROUPS: dict[str, Callable[[Film], str]] = {
+    "view": lambda film: film.view,
+    "sex": lambda film: film.sex,
+    "age": _age_band,
+}
+
+
+def chosen_films(record: ModelRecord, site: Site, state: State, split: str) -> tuple[str, list[Film]]:
+    films = site.films()
+    if split == "auto" and record.adaptation:
+        seen = state.adapted_on(site.folder, record.run)
+        if not (films := [film for film in films if not seen(film.person)]):
+            raise InputError(f"{site.folder}: the model was adapted on all its patients. Add others, or --split all.")
+    if split == "auto":
+        split = "test" if site.names_test_split or state.trained_on(site.folder, record.run) else "all"
+    if not (films := [film for film in films if split in ("all", film.split)]):
+        raise InputError(f"{site.folder}: has no films in its {split} split. Choose another --split.")
+    say(f"Using {len(films)} films ({split})." + (f" {site.left_out} files were left out." if site.left_out else ""))
+    return split, films
+
+
+def ppv_at(prevalence: float, sensitivity: Estimate, specificity: Estimate) -> Estimate | None:
+    """By Bayes' rule. The interval joins the two intervals' ends, so it errs on the wide side."""
+
+    def ppv(found: float, cleared: float) -> float:
+        return found * prevalence / max(found * prevalence + (1 - cleared) * (1 - prevalence), 1e-300)
+
+    if sensitivity.value == 0 and specificity.value == 1:
+        return None
+    return Estimate(*(ppv(getattr(sensitivity, end), getattr(specificity, end)) for end in ("value", "low", "high")))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: Classifier
+    record: ModelRecord
+    site: Site
+    split: str
+    films: list[Film]
+    film_set: FilmSet
+    scores: np.ndarray
+    warnings: list[str]
+
+    def metrics(self, which: np.ndarray | slice = slice(None)) -> Metrics:
+        return Metrics(tally(self.model, self.film_set[which], self.scores[which]), self.record.classes)
+
+    def _by(self, group_of: Callable[[Film], str]) -> dict[str, Any]:
+        groups = np.array([group_of(film) for film in self.films])
+        names = sorted(set(groups.tolist()), key=lambda name: (not name, name != _AGE_BANDS[0][1], name))
+        return {name or "unknown": self.metrics(groups == name).summary() for name in names} if any(names) else {}
+
+    def _ppv_by_prevalence(self, stated: float | None) -> list[dict[str, Any]]:
+        metrics, index = self.metrics(), self.record.classes.index(focus_class(self.record.classes))
+        sensitivity, specificity = metrics.sensitivity(index), metrics.specificity(index)
+        if not sensitivity or not specificity:
+            return []
+        positives, negatives = metrics.sides(index)
+        rows = [("stated", stated)] if stated else []
+        rows += [("these films", positives / (positives + negatives)), *(("", share) for share in _PREVALENCES)]
+        estimates = [
+            metrics.ppv(index) if name == "these films" else ppv_at(share, sensitivity, specificity)
+            for name, share in rows
+        ]
+        return [
+            {"of": name, "prevalence": share, "ppv": ppv and to_plain(ppv)}
+            for (name, share), ppv in zip(rows, estimates)
+        ]
+
+    def summary(self, prevalence: float | None) -> dict[str, Any]:
+        return self.metrics().summary() | {
+            "split": self.split,
+            "patients": self.film_set.patient_count,
+            "left_out": self.site.left_out,
+            "unfamiliar": sum(map(bool, self.warnings)),
+            "synthetic": self.record.synthetic,
+            "thresholds": self.record.thresholds,
+            "by": {name: rows for name, group_of in _GROUPS.items() if (rows := self._by(group_of))},
+            "ppv_by_prevalence": self._ppv_by_prevalence(prevalence),
+        }
+
+
+def evaluate_site(model: Classifier, record: ModelRecord, folder: Path, state: State, split: str) -> Evaluation:
     if split not in ("auto", "all", *SPLITS):
         raise InputError(f"--split {split}: unknown. Choose auto, all, train, val or test.")
     site = Site(folder, state, record.classes, record.preprocessing)
     site.require_usable()
-    if split == "auto":
-        trained_here = (state.run_folder(folder, record.run) / "trained").exists()
-        split = "test" if site.names_test_split or trained_here else "all"
-    films = site.films(None if split == "all" else split)
-    if not films:
-        raise InputError(f"{folder}: has no films in its {split} split. Choose another --split.")
-    say(f"Using {len(films)} films ({split})." + (f" {site.left_out} files were left out." if site.left_out else ""))
-    return site, split, films
-
-
-def evaluate_site(model: Classifier, record: ModelRecord, folder: Path, state: State, split: str) -> dict[str, Any]:
-    site, split, films = chosen_films(record, folder, state, split)
+    split, films = chosen_films(record, site, state, split)
     film_set = site.film_set(films)
-    summary = Metrics(tally(model.spec, film_set, score(model, film_set)), record.classes).summary()
-    return summary | {"split": split, "left_out": site.left_out, "synthetic": record.synthetic}
+    scores, warnings = zip(*(judge(model, record, batch.pixels()) for batch in film_set.batches(BATCH)))
+    return Evaluation(
+        model,
+        record,
+        site,
+        split,
+        films,
+        film_set,
+        np.concatenate(scores),
+        [each for batch in warnings for each in batch],
+    )

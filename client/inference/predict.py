@@ -13,9 +13,11 @@ from PIL import Image
 
 from client.data.decode import STRAY, prepare, read_film, walk
 from client.data.film import Skipped
-from client.inference.scoring import BATCH, score_pixels
+from client.inference.heatmaps import HeatmapFolder
+from client.inference.scoring import BATCH, judge
 from common.errors import InputError
-from common.models.network import Classifier, decide
+from common.models.facts import Facts
+from common.models.network import Classifier
 from common.spreadsheet import as_text
 from common.terminal import printable
 
@@ -38,12 +40,14 @@ def _files(paths: Iterable[str]) -> Iterator[tuple[str, bool]]:
             yield path, True
 
 
-def predict(model: Classifier, paths: Iterable[str]) -> Iterator[Prediction]:
-    def read(item: tuple[str, bool]) -> np.ndarray | Prediction | None:
+def predict(
+    model: Classifier, facts: Facts, paths: Iterable[str], heatmaps: HeatmapFolder | None = None
+) -> Iterator[Prediction]:
+    def read(item: tuple[str, bool]) -> tuple[np.ndarray, Image.Image | None] | Prediction | None:
         file, named = item
         _, grey = read_film(Path(file))
         if isinstance(grey, Image.Image):
-            return prepare(grey, model.spec.preprocessing)
+            return prepare(grey, model.spec.preprocessing), grey if heatmaps else None
         if isinstance(grey, Skipped) and not named:
             return None if str(grey) == STRAY else Prediction(file, warning=f"skipped: {grey}")
         return Prediction(file, error=f"is no frontal chest film: {grey}" if isinstance(grey, Skipped) else str(grey))
@@ -52,13 +56,15 @@ def predict(model: Classifier, paths: Iterable[str]) -> Iterator[Prediction]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         while batch := list(islice(files, BATCH)):
             outcomes = list(pool.map(read, batch))
-            films = [outcome for outcome in outcomes if isinstance(outcome, np.ndarray)]
-            scores = iter(score_pixels(model, np.stack(films)) if films else ())
+            films = [outcome[0] for outcome in outcomes if isinstance(outcome, tuple)]
+            judged = zip(*judge(model, facts, np.stack(films))) if films else iter(())
             for (file, _), outcome in zip(batch, outcomes):
-                if isinstance(outcome, np.ndarray):
-                    row = next(scores)
-                    chosen = classes[decide(row[None], model.spec)[0]]
-                    yield Prediction(file, chosen, dict(zip(classes, np.exp(row).tolist())))
+                if isinstance(outcome, tuple):
+                    (pixels, grey), (scores, warning) = outcome, next(judged)
+                    chosen = model.decide(scores[None])[0]
+                    if heatmaps and grey:
+                        heatmaps.write(file, grey, pixels, chosen)
+                    yield Prediction(file, classes[chosen], dict(zip(classes, np.exp(scores).tolist())), warning)
                 elif outcome:
                     yield outcome
 
@@ -85,5 +91,5 @@ def written(rows: Iterable[Prediction], classes: tuple[str, ...], path: Path) ->
         writer.writerow(["file", "prediction", *classes, "warning", "error"])
         for row in rows:
             shares = [row.probabilities[name] if row.probabilities else "" for name in classes]
-            writer.writerow([as_text(row.file), row.prediction, *shares, row.warning, row.error])
+            writer.writerow([as_text(row.file), row.prediction, *shares, row.warning, as_text(row.error)])
             yield row

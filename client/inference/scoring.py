@@ -6,9 +6,12 @@ from torch import Tensor
 
 from client.data.film_set import FilmSet
 from client.device import to_input
+from client.inference.familiarity import warnings_for
 from common.config import ModelSpec
+from common.errors import InputError
 from common.labels import label_names
-from common.models.network import Classifier, decide
+from common.models.facts import Facts
+from common.models.network import Classifier
 from common.protocol import Moments
 from common.tally import Tally
 
@@ -40,13 +43,24 @@ def score_pixels(
     return scores.nan_to_num(0, 0, -1e30).cpu().double().numpy()
 
 
+@torch.no_grad()
+def judge(model: Classifier, facts: Facts, pixels: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Log-probabilities, and a warning for each film that is unlike the training films."""
+    films = to_input(pixels, model.device)
+    features = [stage.features(films) for stage in model.stages]
+    scores = model.from_logits([stage.head(each) for stage, each in zip(model.stages, features)])
+    if not scores.isfinite().all():
+        raise InputError("MODEL: gives values that are not finite, so its weights are unsound. Train it again.")
+    return scores.cpu().double().numpy(), warnings_for(model, facts, pixels, features[0])
+
+
 def score(model: Classifier, films: FilmSet, **options: bool) -> np.ndarray:
     batches = [score_pixels(model, batch.pixels(), **options) for batch in films.batches(BATCH)]
     return np.concatenate([np.empty((0, len(model.spec.classes))), *batches])
 
 
-def tally(spec: ModelSpec, films: FilmSet, scores: np.ndarray) -> Tally:
-    return Tally.of(spec.classes, films.labels, films.patients, scores, decide(scores, spec))
+def tally(model: Classifier, films: FilmSet, scores: np.ndarray) -> Tally:
+    return Tally.of(model.spec.classes, films.labels, films.patients, scores, model.decide(scores))
 
 
 @torch.no_grad()

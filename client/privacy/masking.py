@@ -14,7 +14,20 @@ from flwr.common.secure_aggregation.crypto.shamir import create_shares
 
 from client.policy import Refuse
 from common import masks
-from common.protocol import MAX_SITES, Code, Keys, Mask, Masked, Revealed, Sealed, Share, StartSum, Train, Unmask
+from common.protocol import (
+    MAX_SITES,
+    Code,
+    Keys,
+    Mask,
+    Masked,
+    Revealed,
+    Sealed,
+    Share,
+    StartSum,
+    Survey,
+    Train,
+    Unmask,
+)
 from common.storage import private_folder, read_record, write_record
 from common.sums import to_integers
 
@@ -45,6 +58,8 @@ class SecureSum:
     def _slot(self) -> str:
         """Names the work by what decides its result."""
         work = self._work
+        if isinstance(work, Survey):
+            return "Survey"
         number = work.round if isinstance(work, Train) else getattr(work, "step", None)
         name = hashlib.sha256(work.weights.vector.data).hexdigest() if number is None else number
         return f"{type(work).__name__}-{name}"

@@ -6,8 +6,6 @@ import torch
 from client.data.film_set import FilmSet
 from client.privacy.clipping import clipped_sum
 from client.privacy.noise import add_noise
-from common.config import ModelSpec
-from common.models.network import decide
 from common.tally import Tally, bin_of, log_odds
 
 _EDGES = np.array([-3, -2, -1.25, -0.75, -0.25, 0.5, 1.5])
@@ -21,13 +19,15 @@ def _nearest_counts(noisy: np.ndarray, total: int) -> np.ndarray:
     return np.diff(running, prepend=0).astype(int)
 
 
-def noisy_tally(spec: ModelSpec, films: FilmSet, scores: np.ndarray, noise_multiplier: float) -> Tally:
-    tally = Tally.empty(spec.classes)
+def noisy_tally(
+    names: tuple[str, ...], films: FilmSet, scores: np.ndarray, predictions: np.ndarray, noise_multiplier: float
+) -> Tally:
+    tally = Tally.empty(names)
     labels, classes = tally.confusion.shape
     # For each label: the confusion row, then a histogram for each class. A film puts a 1 in each.
     starts = np.append(0, classes + len(_BINS) * np.arange(classes))
     width, length = classes + classes * len(_BINS), np.sqrt(1 + classes)
-    cells = np.column_stack([decide(scores, spec), np.digitize(log_odds(scores), _EDGES)]) + starts
+    cells = np.column_stack([predictions, np.digitize(log_odds(scores), _EDGES)]) + starts
     cells = torch.tensor(cells + films.labels[:, None] * width)
     exact = clipped_sum(
         films.patients,

@@ -140,7 +140,8 @@ class PrivateReleases:
             films = self._films.splits["test"]
             # Whether some film makes the model overflow is private too.
             scores = score(model, films, blank=request.blank_lungs, must_be_finite=False)
-            return Scores(noisy_tally(self._plan.model, films, scores, mechanism.noise_multiplier), ())
+            noisy = noisy_tally(model.spec.classes, films, scores, model.decide(scores), mechanism.noise_multiplier)
+            return Scores(noisy, ())
 
         reply = self._paid(request, "test", mechanism, compute)
         assert isinstance(reply, Scores)

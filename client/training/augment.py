@@ -6,20 +6,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_TURN, _ZOOM = math.radians(15), 1.2
+
 
 def _uniform(films: Tensor, low: float, high: float) -> Tensor:
     return torch.empty(len(films), device=films.device).uniform_(low, high)
 
 
-def _move(films: Tensor) -> Tensor:
-    """Luz et al.'s: rotation within 15°, zoom of up to 20%, and a flip half the time."""
-    angle = _uniform(films, -math.radians(15), math.radians(15))
-    scale = 1 / _uniform(films, 1, 1.2)
-    flip = torch.where(_uniform(films, 0, 1) < 0.5, -1, 1)
-    cos, sin, zero = scale * angle.cos(), scale * angle.sin(), torch.zeros_like(angle)
-    matrices = torch.stack([cos * flip, -sin, zero, sin * flip, cos, zero], dim=1).view(-1, 2, 3)
+def _warp(films: Tensor, angle: Tensor, scale: Tensor, flip: Tensor, right: Tensor, down: Tensor) -> Tensor:
+    cos, sin = scale * angle.cos(), scale * angle.sin()
+    matrices = torch.stack([cos * flip, -sin, right, sin * flip, cos, down], dim=1).view(-1, 2, 3)
     grid = functional.affine_grid(matrices, list(films.shape), align_corners=False)
     return functional.grid_sample(films, grid, align_corners=False)
+
+
+def _move(films: Tensor) -> Tensor:
+    """Luz et al.'s: rotation within 15°, zoom of up to 20%, and a flip half the time."""
+    angle, zoom, side = _uniform(films, -_TURN, _TURN), _uniform(films, 1, _ZOOM), _uniform(films, 0, 1)
+    return _warp(films, angle, 1 / zoom, torch.where(side < 0.5, -1, 1), angle * 0, angle * 0)
+
+
+def move_by(films: Tensor, moves: Tensor) -> Tensor:
+    """The same, from three given numbers in [0, 1] a film. (0.5, 0, 1) leaves a film as it is."""
+    turn, zoom, side = moves.to(films).unbind(dim=1)
+    angle, flip = (2 * turn - 1) * _TURN, torch.where(side < 0.5, -1, 1)
+    return _warp(films, angle, 1 / (1 + zoom * (_ZOOM - 1)), flip, angle * 0, angle * 0)
+
+
+def _shift(films: Tensor) -> Tensor:
+    """Rotation within 10° and a flip, with a shift that makes the network's central window a random crop."""
+    angle = _uniform(films, -math.radians(10), math.radians(10))
+    flip = torch.where(_uniform(films, 0, 1) < 0.5, -1, 1)
+    return _warp(films, angle, torch.ones_like(angle), flip, *(_uniform(films, -1 / 8, 1 / 8) for _ in "xy"))
 
 
 def _rescan(films: Tensor) -> Tensor:
@@ -33,7 +51,7 @@ def _rescan(films: Tensor) -> Tensor:
     return (films - 0.5) * each(0.75, 1.25) + 0.5 + each(0, 0.02) * torch.randn_like(films)
 
 
-_STEPS = {"none": (), "paper": (_move,), "scanner": (_move, _rescan)}
+_STEPS = {"none": (), "paper": (_move,), "scanner": (_move, _rescan), "crop": (_shift,)}
 
 
 def augment(films: Tensor, kind: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Remembering what an EfficientNet's frozen first stages make of each batch, since every round scores the same films."""
+"""Remembering what an EfficientNet's frozen first stages make of each batch: every round scores the same films."""
 
 import hashlib
 from collections.abc import Iterator

@@ -48,7 +48,7 @@ def _convolve_normalised(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
     scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
     weight, bias = conv.weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
     wide = conv.groups == conv.in_channels == conv.out_channels and (conv.kernel_size, conv.padding) == ((5, 5), (2, 2))
-    if wide and inputs.is_cpu and weight.requires_grad:
+    if wide and inputs.is_cpu and weight.requires_grad and not torch.is_autocast_enabled("cpu"):
         return _WideDepthwise.apply(inputs, weight, bias, conv.stride[0])
     return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from client.data.film_set import FilmSet
-from client.device import to_input
-from client.training.augment import augment
+from client.device import is_out_of_memory, to_input, uses_bfloat16
+from client.training.augment import augment, move_by
 from client.training.fused import fused
 from common.config import Recipe
 from common.models.network import Stage
+from common.protocol import Train
+from common.terminal import say
 
 
 def round_seed(seed: int, site: str, round_number: int, stage: int) -> int:
@@ -30,7 +32,15 @@ def make_optimizer(stage: Stage, recipe: Recipe, learning_rate: float) -> torch.
         for index in sorted(groups)[: recipe.frozen_stages]:
             for parameter in groups[index]:
                 parameter.requires_grad_(False)
-    return torch.optim.Adam([each for each in stage.parameters() if each.requires_grad], learning_rate, fused=True)
+    trained, decay = [each for each in stage.parameters() if each.requires_grad], recipe.weight_decay
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(trained, learning_rate, recipe.momentum, weight_decay=decay, fused=True)
+    return torch.optim.Adam(trained, learning_rate, (recipe.momentum, 0.999), weight_decay=decay, fused=True)
+
+
+def cyclic_share(rounds_done: float, cycle_rounds: int | None) -> float:
+    """Of the learning rate: a triangle from a tenth up to the whole and back."""
+    return 1 - 0.9 * abs(2 * (rounds_done / cycle_rounds % 1) - 1) if cycle_rounds else 1.0
 
 
 def label_loss(logits: Tensor, allowed: Tensor) -> Tensor:
@@ -46,10 +56,49 @@ def _training(stage: Stage, recipe: Recipe) -> Iterator[list[nn.Module]]:
     for norm in norms:
         norm.eval()
     try:
-        with fused(stage.backbone) if recipe.freeze_statistics else nullcontext():
+        with fused(stage.backbone) if recipe.freeze_statistics and stage.mean.is_cpu else nullcontext():
             yield [] if recipe.freeze_statistics else norms
     finally:
         stage.eval().zero_grad()
+
+
+class _Gradients:
+    """Of a batch's mean loss. When memory runs out the batch is taken in smaller parts from then on."""
+
+    def __init__(
+        self, stage: Stage, norms: list[nn.Module], targets: np.ndarray, weights: np.ndarray, recipe: Recipe
+    ) -> None:
+        self._stage, self._norms, self._parts = stage, norms, 1
+        self._device = stage.mean.device
+        self._allowed, self._weights = (
+            torch.tensor(targets).to(self._device),
+            torch.tensor(weights).float().to(self._device),
+        )
+        self._halved = uses_bfloat16(recipe.precision, self._device)
+
+    def _add(self, inputs: Tensor, labels: Tensor, whole: int) -> Tensor:
+        for norm in self._norms:
+            norm.training = len(inputs) > 1
+        with torch.autocast(self._device.type, torch.bfloat16) if self._halved else nullcontext():
+            features = self._stage.features(inputs)
+        losses = label_loss(self._stage.head(features.float()), self._allowed[labels])
+        ((losses * self._weights[labels]).mean() * (len(inputs) / whole)).backward()
+        return losses.detach().sum()
+
+    def of(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Returns the summed loss."""
+        while True:
+            count = min(self._parts, len(inputs))
+            parts = zip(inputs.tensor_split(count), labels.tensor_split(count))
+            try:
+                return torch.stack([self._add(*part, len(inputs)) for part in parts]).sum()
+            except (RuntimeError, MemoryError) as error:
+                # BatchNorm needs two films to learn statistics from.
+                if not is_out_of_memory(error) or len(inputs) < 2 * count * (2 if self._norms else 1):
+                    raise
+            self._parts *= 2
+            self._stage.zero_grad()
+            say(f"Memory ran out, so each batch is now taken in {self._parts} parts.")
 
 
 def train_stage(
@@ -57,35 +106,33 @@ def train_stage(
     optimizer: torch.optim.Optimizer,
     films: FilmSet,
     targets: np.ndarray,
-    label_weights: np.ndarray,
-    recipe: Recipe,
+    request: Train,
     seed: int,
 ) -> float:
     """One round's epochs. Returns the mean loss."""
-    device = stage.mean.device
-    allowed, weights = torch.tensor(targets).to(device), torch.tensor(label_weights).float().to(device)
-    parameters = optimizer.param_groups[0]["params"]
-    anchors = [parameter.detach().clone() for parameter in parameters] if recipe.fedprox else []
-    total = torch.zeros((), device=device)
+    device, recipe, group = stage.mean.device, request.plan.recipe, optimizer.param_groups[0]
+    anchors = [parameter.detach().clone() for parameter in group["params"]] if recipe.fedprox else []
+    total, batches = torch.zeros((), device=device), -(-len(films) // recipe.batch_size)
     torch.manual_seed(seed)
     with _training(stage, recipe) as norms:
-        for _ in range(recipe.epochs):
+        gradients = _Gradients(stage, norms, targets, np.array(request.label_weights), recipe)
+        for epoch in range(recipe.epochs):
             # Even batches: a last one of two or three films would give wild statistics.
-            for indices in np.array_split(torch.randperm(len(films)).numpy(), -(-len(films) // recipe.batch_size)):
+            for step, indices in enumerate(np.array_split(torch.randperm(len(films)).numpy(), batches)):
                 batch = films[indices]
-                for norm in norms:
-                    norm.training = len(batch) > 1
-                labels = torch.from_numpy(batch.labels).to(device)
-                logits = stage(augment(to_input(batch.pixels(), device), recipe.augmentation))
-                losses = label_loss(logits, allowed[labels])
+                inputs = to_input(batch.pixels(), device)
+                if batch.moves is not None:
+                    inputs = move_by(inputs, torch.from_numpy(batch.moves))
                 optimizer.zero_grad()
-                (losses * weights[labels]).mean().backward()
-                for parameter, anchor in zip(parameters, anchors):
+                total += gradients.of(augment(inputs, recipe.augmentation), torch.from_numpy(batch.labels).to(device))
+                for parameter, anchor in zip(group["params"], anchors):
                     if parameter.grad is not None:
                         parameter.grad.add_(parameter.detach() - anchor, alpha=recipe.fedprox)
+                rounds_done = request.round - 1 + (epoch + (step + 0.5) / batches) / recipe.epochs
+                group["lr"] = request.learning_rate * cyclic_share(rounds_done, recipe.cycle_rounds)
                 optimizer.step()
-                total += losses.detach().sum()
-    return max(0.0, total.item()) / len(films) / recipe.epochs
+    # Not the built-in max, which would turn a NaN into 0.
+    return total.clamp(min=0).item() / len(films) / recipe.epochs
 
 
 def adopt_statistics(stage: Stage, films: FilmSet, batch_size: int) -> None:

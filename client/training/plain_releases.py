@@ -5,12 +5,15 @@ from pathlib import Path
 import numpy as np
 
 from client.data.film_set import SiteFilms
+from client.inference.familiarity import outlines
 from client.inference.scoring import measure, score, tally
 from client.policy import Refuse
 from client.training.front_cache import FrontCache
 from client.training.kept import KeptOptimizer
 from client.training.loop import adopt_statistics, make_optimizer, round_seed, train_stage
+from client.training.selection import divided, training_set
 from common.labels import SPLITS, label_names
+from common.models.facts import OUTLINE_SIDE
 from common.models.network import Classifier, stage_targets
 from common.models.vector import Layout, to_vector
 from common.protocol import (
@@ -20,6 +23,7 @@ from common.protocol import (
     Evaluate,
     Measure,
     Moments,
+    PixelSums,
     Plan,
     Scores,
     Train,
@@ -33,8 +37,9 @@ _FRONT_CACHE = FrontCache()
 
 class PlainReleases:
     def __init__(self, site: str, plan: Plan, films: SiteFilms, min_patients: int, folder: Path) -> None:
-        self._site, self._plan, self._films, self._min_patients, self._folder = site, plan, films, min_patients, folder
-        self._training = films.splits["train"]
+        self._site, self._plan, self._min_patients, self._folder = site, plan, min_patients, folder
+        self._films = divided(films, plan.recipe)
+        self._training = self._films.splits["train"]
         self.trains = self._training.patient_count >= min_patients
 
     def describe(self, request: Describe) -> Description:
@@ -48,6 +53,14 @@ class PlainReleases:
             adopt_statistics(stage, self._training, self._plan.recipe.batch_size)
         return model
 
+    def survey(self) -> PixelSums:
+        total = np.zeros(3 + OUTLINE_SIDE**2)
+        for batch in self._training.batches(256):
+            pixels = batch.pixels()
+            brightness = [np.square(pixels / 255).mean(axis=(1, 2)).sum(), *outlines(pixels).sum(axis=0)]
+            total += [len(batch), pixels.mean(axis=(1, 2)).sum() / 255, *brightness]
+        return PixelSums(total)
+
     def measure(self, request: Measure, model: Classifier) -> Moments:
         with _FRONT_CACHE.scoring(self.localised(model), self._plan.recipe):
             return measure(model, self._training.without_small_groups(self._min_patients)[0])
@@ -55,12 +68,13 @@ class PlainReleases:
     def evaluate(self, request: Evaluate, model: Classifier) -> Scores:
         shared, withheld = self._films.splits[request.split].without_small_groups(self._min_patients)
         with _FRONT_CACHE.scoring(self.localised(model), self._plan.recipe):
-            return Scores(tally(model.spec, shared, score(model, shared, blank=request.blank_lungs)), withheld)
+            return Scores(tally(model, shared, score(model, shared, blank=request.blank_lungs)), withheld)
 
     def train(self, request: Train, model: Classifier, layout: Layout) -> Update:
-        plan, recipe, films = request.plan, request.plan.recipe, self._training
-        if len(request.label_weights) != len(label_names(plan.model.classes)):
+        plan, recipe, labels = request.plan, request.plan.recipe, len(label_names(request.plan.model.classes))
+        if len(request.label_weights) != labels or len(request.draws) not in (0, labels):
             raise Refuse(Code.BAD_REQUEST)
+        films = training_set(self._training, request.draws, round_seed(plan.seed, self._site, 0, 0))
         counts, loss = [], 0.0
         for index, (stage, targets) in enumerate(zip(model.stages, stage_targets(plan.model))):
             taught = films[targets.sum(axis=1)[films.labels] > 0]
@@ -72,7 +86,7 @@ class PlainReleases:
             if kept:
                 kept.restore(optimizer)
             seed = round_seed(plan.seed, self._site, request.round, index)
-            stage_loss = train_stage(stage, optimizer, taught, targets, np.array(request.label_weights), recipe, seed)
+            stage_loss = train_stage(stage, optimizer, taught, targets, request, seed)
             loss += stage_loss * len(taught) / len(films)
             if kept:
                 kept.save(optimizer)

@@ -1,38 +1,46 @@
-"""The model folder: `model.safetensors` and `model.json`."""
+"""The model folder: `model.safetensors`, `model.json` and the model card."""
 
+import dataclasses
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
 
 import safetensors.torch
-from pydantic import Field
 
 from common.config import ModelSpec
 from common.errors import InputError
+from common.models.card import render_card
+from common.models.facts import Facts
 from common.models.network import Classifier
-from common.protocol import Guarantee
 from common.storage import read_record, write_record, write_whole
 
 
 @dataclass(frozen=True)
-class ModelRecord(ModelSpec):
-    # Empty: the decision is `network.decide`'s.
-    thresholds: dict[str, float] = field(default_factory=dict)
-    run: Annotated[str, Field(pattern=r"^[\w-]*$")] = ""
-    synthetic: bool = False
-    privacy: Guarantee | None = None
+class ModelRecord(Facts, ModelSpec):
     sha256: str = ""
 
+    def __post_init__(self) -> None:
+        if not self.fits(self.classes):
+            raise ValueError("thresholds and calibration do not go with the classes")
 
-def save_model(model: Classifier, folder: Path, **facts: Any) -> None:
-    """`facts` are fields of `ModelRecord`."""
+    @property
+    def facts(self) -> Facts:
+        return Facts(**_fields(self, Facts))
+
+
+def _fields(value: object, kind: type) -> dict:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+
+
+def save_model(model: Classifier, folder: Path, facts: Facts) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     weights = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()})
     write_whole(folder / "model.safetensors", weights)
-    spec, digest = model.spec, hashlib.sha256(weights).hexdigest()
-    record = ModelRecord(spec.backbone, spec.classes, spec.hierarchy, spec.preprocessing, sha256=digest, **facts)
-    write_record(folder / "model.json", record)
+    write_whole(folder / "MODEL_CARD.md", render_card(model.spec, facts))
+    digest = hashlib.sha256(weights).hexdigest()
+    write_record(
+        folder / "model.json", ModelRecord(**_fields(model.spec, ModelSpec), **_fields(facts, Facts), sha256=digest)
+    )
 
 
 def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:
@@ -42,9 +50,10 @@ def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:
     weights = file.read_bytes() if file.is_file() else b""
     if hashlib.sha256(weights).hexdigest() != record.sha256:
         raise InputError(f"{file}: is missing, damaged or from another model. {remedy}")
-    model = Classifier(record)
     try:
+        model = Classifier(record)
         model.load_state_dict(safetensors.torch.load(weights))
-    except RuntimeError as error:
+    except (RuntimeError, InputError, safetensors.SafetensorError) as error:
         raise InputError(f"{file}: does not fit the model that model.json describes. {remedy}") from error
+    model.decision = record.decision
     return model, record

@@ -1,5 +1,6 @@
 """EfficientNet-X and its relatives: a timm backbone under the X head, flat or hierarchical."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from common.config import ModelSpec
 from common.errors import InputError
 from common.labels import label_members
+from common.models.facts import Decision
+
+_FAR = 1e30
 
 
 def stage_outputs(spec: ModelSpec) -> list[np.ndarray]:
@@ -36,7 +40,7 @@ def check_backbone(name: str) -> None:
 def _create_backbone(spec: ModelSpec) -> Any:
     check_backbone(spec.backbone)
     config = timm.get_pretrained_cfg(spec.backbone)
-    sized: dict[str, Any] = {"img_size": spec.preprocessing.side} if config and config.fixed_input_size else {}
+    sized: dict[str, Any] = {"img_size": spec.preprocessing.window} if config and config.fixed_input_size else {}
     return timm.create_model(spec.backbone, pretrained=False, num_classes=0, **sized)
 
 
@@ -50,10 +54,27 @@ class Head(nn.Module):
         self.fc2, self.norm2 = nn.Linear(512, 128), nn.BatchNorm1d(128)
         self.fc3 = nn.Linear(128, outputs)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def hidden(self, features: Tensor) -> Tensor:
         hidden = self.drop0(self.norm0(features))
         hidden = self.drop1(nn.functional.silu(self.norm1(self.fc1(hidden))))
-        return self.fc3(nn.functional.silu(self.norm2(self.fc2(hidden))))
+        return nn.functional.silu(self.norm2(self.fc2(hidden)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.fc3(self.hidden(features))
+
+
+class LinearHead(nn.Module):
+    """The X head's last layer alone."""
+
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__()
+        self.fc3 = nn.Linear(features, outputs)
+
+    def hidden(self, features: Tensor) -> Tensor:
+        return features
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.fc3(features)
 
 
 class Stage(nn.Module):
@@ -64,7 +85,8 @@ class Stage(nn.Module):
 
     def __init__(self, spec: ModelSpec, outputs: int, dropout: tuple[float, float]) -> None:
         super().__init__()
-        side = spec.preprocessing.side
+        side, margin = spec.preprocessing.side, spec.preprocessing.margin
+        self._window = slice(margin, side - margin)
         try:
             self.backbone = _create_backbone(spec).eval()
             config = self.backbone.pretrained_cfg
@@ -75,10 +97,14 @@ class Stage(nn.Module):
                 self.width: int = self.features(torch.zeros(1, 1, side, side)).shape[1]
         except (RuntimeError, AssertionError, TypeError) as error:
             raise InputError(f"model={spec.backbone}: cannot take films of side {side}. Change model.side.") from error
-        self.head = Head(self.width, outputs, dropout)
+        self.head = Head(self.width, outputs, dropout) if spec.head == "x" else LinearHead(self.width, outputs)
+
+    def normalised(self, films: Tensor) -> Tensor:
+        seen = films[..., self._window, self._window]
+        return ((seen - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
 
     def features(self, films: Tensor) -> Tensor:
-        return self.backbone(((films - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last))
+        return self.backbone(self.normalised(films))
 
     def forward(self, films: Tensor) -> Tensor:
         return self.head(self.features(films))
@@ -89,7 +115,7 @@ class Classifier(nn.Module):
 
     def __init__(self, spec: ModelSpec, dropout: tuple[float, float] = (0.0, 0.0)) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.decision = spec, Decision()
         self.stages = [Stage(spec, len(outputs), dropout) for outputs in stage_outputs(spec)]
         for index, stage in enumerate(self.stages):
             self.add_module(f"stage{index}", stage)
@@ -99,13 +125,35 @@ class Classifier(nn.Module):
     def device(self) -> torch.device:
         return self.stages[0].mean.device
 
+    def from_logits(self, logits: list[Tensor]) -> Tensor:
+        """From each stage's outputs to calibrated log-probabilities."""
+        root, *second = (each.log_softmax(dim=1) for each in logits)
+        scores = torch.cat([root[:, :1], root[:, 1:] + second[0]], dim=1) if second else root
+        if not self.decision.calibration:
+            return scores
+        slopes, offsets = scores.new_tensor(self.decision.calibration).unbind(dim=1)
+        return (-nn.functional.softplus(-(slopes * against_the_rest(scores) + offsets))).log_softmax(dim=1)
+
     def forward(self, films: Tensor) -> Tensor:
-        root, *second = (stage(films).log_softmax(dim=1) for stage in self.stages)
-        return torch.cat([root[:, :1], root[:, 1:] + second[0]], dim=1) if second else root
+        return self.from_logits([stage(films) for stage in self.stages])
+
+    def choose(self, scores: Tensor) -> Tensor:
+        """The predicted class. A class with a threshold is chosen by that alone, and else the likeliest other one."""
+        place = torch.arange(len(self.spec.classes), device=scores.device)
+        ranks = scores.clamp(min=-_FAR / 2)
+        if self.spec.hierarchy == "hierarchical":
+            # The root alone decides whether a film is of the first class.
+            ranks = torch.where(place == 0, torch.where(scores >= math.log(0.5), 1.0, -_FAR), ranks)
+        for name, threshold in self.decision.thresholds.items():
+            passes = scores.exp() >= threshold
+            ranks = torch.where(place == self.spec.classes.index(name), torch.where(passes, 2.0, -2 * _FAR), ranks)
+        return ranks.argmax(dim=1)
+
+    def decide(self, scores: np.ndarray) -> np.ndarray:
+        return self.choose(torch.from_numpy(scores)).numpy()
 
 
-def decide(log_probabilities: np.ndarray, spec: ModelSpec) -> np.ndarray:
-    """The predicted class. In a hierarchy the root alone decides whether a film is of the first class."""
-    if spec.hierarchy == "flat":
-        return log_probabilities.argmax(axis=1)
-    return np.where(log_probabilities[:, 0] >= np.log(0.5), 0, 1 + log_probabilities[:, 1:].argmax(axis=1))
+def against_the_rest(scores: Tensor) -> Tensor:
+    """Each class's log-odds."""
+    others = scores[:, None] - _FAR * torch.eye(scores.shape[1], device=scores.device)
+    return scores - others.logsumexp(dim=2)

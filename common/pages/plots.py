@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from PIL import Image, ImageOps
 
 from common.metrics import Metrics
 
@@ -42,6 +43,31 @@ def two_panels() -> Iterator[Plot]:
         picture = io.BytesIO()
         canvas.savefig(picture, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     plot.address = f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
+
+
+def picture(grey: Image.Image) -> str:
+    small, file = ImageOps.contain(grey, (320, 320)), io.BytesIO()
+    small.save(file, "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def reliability(panels: dict[str, Metrics]) -> str | None:
+    """Stated probability against true share, for one or two sets of films."""
+    if all(metrics.calibration_error() is None for metrics in panels.values()):
+        return None
+    with two_panels() as plot:
+        for panel, (title, metrics) in zip(plot.panels, panels.items()):
+            panel.plot([0, 1], [0, 1], ":", color="grey")
+            dots = {}
+            for index, name in enumerate(metrics.classes):
+                if table := metrics.reliability(index):
+                    films, said, seen = table
+                    dots[name] = panel.scatter(said, seen, 8 + 250 * films / films.sum(), f"C{index}", alpha=0.75)
+            panel.set(title=title, xlabel="probability given", ylabel="share of that class")
+            panel.set(xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
+            panel.legend(dots.values(), dots.keys(), loc="upper left", markerscale=0.7)
+        plot.panels[1].set_visible(len(panels) > 1)
+    return plot.address
 
 
 def curves(metrics: Metrics) -> str | None:

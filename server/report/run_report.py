@@ -6,6 +6,7 @@ from common.labels import SPLITS, label_names
 from common.metrics import Metrics
 from common.pages import plots
 from common.pages.render import render
+from common.tally import Tally
 from server.results import Results
 from server.run_folder import History
 
@@ -15,7 +16,7 @@ def _learning_curves(history: History) -> str | None:
         return None
     panels = {
         "Loss": {"train_loss": "training", "val_loss": "validation"},
-        "Validation": {"val_balanced_accuracy": "balanced accuracy", "val_accuracy": "accuracy"},
+        "Validation": {"val_balanced_accuracy": "balanced accuracy", "val_accuracy": "accuracy", "val_auprc": "AU-PRC"},
     }
     with plots.two_panels() as plot:
         for panel, (title, series) in zip(plot.panels, panels.items()):
@@ -35,6 +36,9 @@ def render_run(results: Results) -> str:
     groups = [("All sites together", results.together), *results.sites.items()]
     groups += [(f"{name} (external)", scores) for name, scores in results.external.items()]
     used = {name for site in metrics["data"].values() for counts in site["films"].values() for name in counts}
+    judged = {"Training sites' test films": results.together.tally}
+    if results.external:
+        judged["External films"] = sum((each.tally for each in results.external.values()), Tally.empty(classes))
     return render(
         "server.report",
         "run.html",
@@ -47,5 +51,7 @@ def render_run(results: Results) -> str:
         splits=SPLITS,
         rows=[(name, results.summary(scores)) for name, scores in groups],
         curves=[plots.curves(Metrics(scores.tally, classes)) for _, scores in groups],
+        reliability=not results.guarantee
+        and plots.reliability({name: Metrics(each, classes) for name, each in judged.items()}),
         learning_curves=_learning_curves(results.history),
     )

@@ -121,7 +121,7 @@ def test_noisy_scores_count_patients_and_stay_near_the_truth():
     labels = np.arange(3000) % 3
     scores = np.log(np.eye(3)[np.where(np.arange(3000) < 600, 0, labels)] * 0.7 + 0.1)
     films, spec = FilmSet(None, labels, labels, np.arange(3000) // 6 * 3 + labels), ModelSpec("any")
-    one, other = (noisy_tally(spec, films, scores, 1.0) for _ in range(2))
+    one, other = (noisy_tally(spec.classes, films, scores, scores.argmax(axis=1), 1.0) for _ in range(2))
     assert one.films[:3] == pytest.approx([500] * 3, abs=15)
     assert Metrics(one, spec.classes).sensitivity(2).value == pytest.approx(0.8, abs=0.04)
     assert not np.array_equal(one.histograms, other.histograms)
@@ -183,7 +183,7 @@ def test_a_repeated_request_gets_the_same_reply_and_a_changed_one_pays_again(sit
     reply = first.answer(step(first, 0))
     assert np.array_equal(restarted.answer(step(first, 0)).vector, reply.vector)
     assert len(first.ledger.read().releases) == 1
-    shutil.rmtree(next(site.parent.glob("site-*")))
+    shutil.rmtree(next(site.parent.glob("site-*/replies")))
     assert not np.array_equal(restarted.answer(step(first, 0)).vector, reply.vector)
     assert len(first.ledger.read().releases) == 2
 

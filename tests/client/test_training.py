@@ -13,13 +13,14 @@ from client.training.fused import fused
 from client.training.loop import label_loss, round_seed
 from common.config import Simulation
 from common.models.folder import load_model
+from common.models.network import Stage
 from common.models.vector import to_vector
 from common.overrides import parse_settings
 from common.protocol import Code, Describe, Evaluate, Measure, Weights
 from server.pretrained import starting_model
 from simulation.phantoms import PhantomSite, write_site
 from simulation.sites import SimulatedSite
-from tests.support import TINY, metrics, simulate
+from tests.support import TINY, metrics, needs_gpu, simulate
 from tests.visits import Visit
 
 
@@ -133,8 +134,45 @@ def test_site_statistics_replace_the_shared_ones(site):
     assert one.loss == other.loss
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_auto_trains_on_the_gpu(sites, tmp_path):
     torch.cuda.reset_peak_memory_stats()
     assert metrics(simulate(tmp_path / "run", *TINY, "rounds=2", data=sites))["test"]["all"]["accuracy"] > 0.5
     assert torch.cuda.max_memory_allocated() > 0
+
+
+def test_a_batch_that_does_not_fit_is_taken_in_parts(site, monkeypatch):
+    words = ["recipe.dropout=[0,0]", "recipe.optimizer=sgd"]
+    whole, features, sizes = Visit(site, *words).change(), Stage.features, []
+
+    def cramped(stage, films):
+        sizes.append(len(films))
+        if len(films) > 3:
+            raise torch.OutOfMemoryError
+        return features(stage, films)
+
+    monkeypatch.setattr(Stage, "features", cramped)
+    assert np.allclose(Visit(site, *words).change(), whole, atol=1e-6)
+    assert sum(size > 3 for size in sizes) == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("recipe", ["default", "fedavg"])
+def test_mixed_precision_takes_much_the_same_step(site, recipe, device):
+    words = [f"recipe={recipe}", "recipe.optimizer=sgd", "recipe.batch_size=64", "recipe.dropout=[0,0]"]
+    full, half = (
+        Visit(site, *words, f"recipe.precision={precision}", f"device={device}")
+        for precision in ("float32", "bfloat16")
+    )
+    one, other = (visit.change()[visit.layout.is_parameter] for visit in (full, half))
+    assert not np.array_equal(one, other)
+    assert np.corrcoef(one, other)[0, 1] > 0.7
+
+
+def test_remembered_frozen_stages_change_no_score(site):
+    visit = Visit(site)
+    shifted = Weights(visit.weights.layout, visit.weights.vector * np.float32(1.01))
+    first, _, again, other = (visit.answer(Measure(visit.plan, each)).sums for each in (*[visit.weights] * 3, shifted))
+    unfrozen = Visit(site, "recipe.frozen_stages=0")
+    assert np.array_equal(first, again)
+    assert np.array_equal(other, unfrozen.answer(Measure(unfrozen.plan, shifted)).sums)

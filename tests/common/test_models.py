@@ -10,7 +10,7 @@ import torch
 from common.config import ModelSpec, Preprocessing, Simulation
 from common.errors import InputError
 from common.models.folder import load_model
-from common.models.network import Classifier, check_backbone, decide, stage_targets
+from common.models.network import Classifier, check_backbone, stage_targets
 from common.models.vector import load_vector, to_vector
 from common.overrides import CONFIGS, named_backbone, parse_settings
 from server.pretrained import starting_model
@@ -38,7 +38,7 @@ def test_other_backbones_give_probabilities(name):
 
 
 def test_a_film_that_the_root_calls_abnormal_is_never_normal():
-    assert decide(np.log([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3]]), HIERARCHY).tolist() == [2, 0]
+    assert Classifier(HIERARCHY).decide(np.log([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3]])).tolist() == [2, 0]
 
 
 def test_what_each_label_teaches_each_stage():
@@ -77,6 +77,7 @@ def test_a_run_stops_when_the_weights_cannot_be_had(sites, tmp_path):
     ("file", "change", "cause"),
     [
         ("model.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
+        ("model.json", lambda content: content.replace(b'"covid-19": 0', b'"flu": 0', 1), "do not go with"),
         ("model.json", lambda content: content[:40], "damaged"),
         ("model.json", lambda content: json.dumps(json.loads(content) | {"format": 2}).encode(), "Upgrade"),
         ("model.json", lambda content: content.replace(b"test_efficientnet", b"hf-hub:some/model"), "backbone"),

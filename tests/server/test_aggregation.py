@@ -16,8 +16,8 @@ from common.sums import summand
 from server.aggregation import fedadam, mean_from_sum, median
 from server.checks import ReplyChecks
 from server.head_fit import discriminant, write_into_head
-from server.rounds import beats_kept, label_weights, learning_rate
 from server.run_folder import History
+from server.steering import beats_kept, label_weights, learning_rate
 from tests.support import PLAN
 
 SPEC = ModelSpec("test_efficientnet", hierarchy="hierarchical", preprocessing=Preprocessing(32))

@@ -1,12 +1,13 @@
 import json
 import shutil
+from dataclasses import astuple
 
 import numpy as np
 import pytest
 
 from client.data.film_set import FilmSet
+from client.inference.paired import paired_difference
 from common.labels import DEFAULT_CLASSES
-from simulation.compare import paired_difference
 from tests.support import TINY, command, metrics
 
 
@@ -33,5 +34,5 @@ def test_the_paired_interval_counts_patients_not_films():
         worse = np.where(patients < 10, 2, labels)
         return paired_difference(FilmSet(None, None, labels, patients), labels[None], worse[None], DEFAULT_CLASSES)
 
-    assert interval(1) == pytest.approx(interval(9))
-    assert 0 < interval(1)["low"] < interval(1)["difference"] == 0.25 < interval(1)["high"]
+    assert astuple(interval(1)) == pytest.approx(astuple(interval(9)))
+    assert 0 < interval(1).low < interval(1).value == 0.25 < interval(1).high

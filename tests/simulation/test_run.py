@@ -168,8 +168,16 @@ def test_the_wheel_holds_every_config_and_template(tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     expected = {
-        file.relative_to(source).as_posix() for kind in ("py", "yaml", "html") for file in source.rglob(f"*.{kind}")
+        file.relative_to(source).as_posix()
+        for kind in ("py", "yaml", "html", "md")
+        for file in source.rglob(f"*.{kind}")
     }
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    assert {name.split("/")[0] for name in expected - packed} <= {"tests", "benchmarks"}
+    assert {name.split("/")[0] for name in expected - packed} <= {
+        "tests",
+        "benchmarks",
+        "docs",
+        "README.md",
+        "CHANGELOG.md",
+    }

@@ -1,0 +1,72 @@
+"""`flwr-client export`: a model as one ONNX file that needs nothing of this package."""
+
+import importlib.util
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from common.errors import Failure, InputError
+from common.figures import SYNTHETIC
+from common.models.folder import ModelRecord
+from common.models.network import Classifier
+from common.storage import write_whole
+from common.terminal import NOT_A_DEVICE
+
+
+class _Whole(nn.Module):
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, films: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self.model(films)
+        return scores.exp(), self.model.choose(scores)
+
+
+def _metadata(record: ModelRecord) -> dict[str, str]:
+    side, crop = record.preprocessing.side, record.preprocessing.crop
+    return {
+        "format": "1",
+        "classes": json.dumps(record.classes),
+        "thresholds": json.dumps(record.thresholds),
+        "side": str(side),
+        "crop": str(crop),
+        "input": f"8-bit grey, bone white; trim {crop:g} of each edge; resize to {side} by area; divide by 255",
+        "run": record.run,
+        "notice": f"{NOT_A_DEVICE} {SYNTHETIC * record.synthetic}".strip(),
+    }
+
+
+def export_onnx(model: Classifier, record: ModelRecord, path: Path) -> None:
+    if not importlib.util.find_spec("onnxscript"):
+        raise InputError("--onnx: the exporter is not installed. Install cxrfed with its [onnx] extra.")
+    if path.is_dir() or (path.exists() and path.suffix.lower() != ".onnx"):
+        raise InputError(f"{path}: exists and is no .onnx file, so it was kept. Choose another name.")
+    side = record.preprocessing.side
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            program = torch.onnx.export(
+                _Whole(model).eval().to(memory_format=torch.contiguous_format),
+                (torch.zeros(2, 1, side, side),),
+                input_names=["films"],
+                output_names=["probabilities", "prediction"],
+                dynamic_shapes={"films": {0: "batch"}},
+                opset_version=18,
+                verbose=False,
+            )
+    except torch.onnx.errors.OnnxExporterError as error:
+        raise Failure(f"{record.backbone}: PyTorch cannot write this backbone as ONNX. Train another one.") from error
+    assert program
+    proto = program.model_proto
+    # The exporter notes a stack trace, with this machine's paths, on every node.
+    for part in (proto.graph, *proto.graph.node, *proto.graph.value_info):
+        del part.metadata_props[:]
+    for key, value in _metadata(record).items():
+        proto.metadata_props.add(key=key, value=value)
+    write_whole(path, proto.SerializeToString())

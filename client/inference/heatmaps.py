@@ -1,0 +1,72 @@
+"""Grad-CAM: where in a film the model found its reasons for the class it predicted."""
+
+import os
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from client.device import to_input
+from common.config import Preprocessing
+from common.errors import InputError
+from common.models.network import Classifier, Stage, against_the_rest
+from common.storage import private_folder
+
+
+def _last_maps(stage: Stage, film: Tensor) -> Tensor:
+    with torch.no_grad():
+        return stage.backbone.forward_features(stage.normalised(film))
+
+
+def grad_cam(model: Classifier, pixels: np.ndarray, index: int) -> np.ndarray:
+    """Evidence for a class over the network's window, in [0, 1]. In a hierarchy both stages' evidence is added."""
+    film = to_input(pixels[None].copy(), model.device)
+    maps = [_last_maps(stage, film).requires_grad_() for stage in model.stages]
+    with torch.enable_grad():
+        logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.stages, maps)]
+        gradients = torch.autograd.grad(against_the_rest(model.from_logits(logits))[0, index], maps)
+    channels = -1 if getattr(model.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 0
+    evidence = torch.zeros(())
+    for each, gradient in zip(maps, gradients):
+        values, slopes = each[0].detach().movedim(channels, 0), gradient[0].movedim(channels, 0)
+        evidence = evidence + (values * slopes.mean(dim=(1, 2), keepdim=True)).sum(dim=0).cpu()
+    return (evidence.clamp(min=0) / evidence.max().clamp(min=1e-30)).numpy()
+
+
+def on_film(evidence: np.ndarray, size: tuple[int, int], preprocessing: Preprocessing) -> np.ndarray:
+    """At the film's own size. The borders that the network never saw are 0."""
+    edge = preprocessing.crop + (1 - 2 * preprocessing.crop) * preprocessing.margin / preprocessing.side
+    left, top = (round(length * edge) for length in size)
+    canvas = Image.new("F", size)
+    inner = (size[0] - 2 * left, size[1] - 2 * top)
+    canvas.paste(Image.fromarray(evidence).resize(inner, Image.Resampling.BICUBIC), (left, top))
+    return np.asarray(canvas).clip(0, 1)
+
+
+def overlay(grey: Image.Image, heat: np.ndarray) -> Image.Image:
+    colours = Image.fromarray((heat * 255).astype(np.uint8))
+    colours.putpalette(matplotlib.colormaps["autumn"](np.arange(256), bytes=True)[:, :3].tobytes())
+    opacity = Image.fromarray((heat**2 * 150).astype(np.uint8))
+    return Image.composite(colours.convert("RGB"), grey.convert("RGB"), opacity)
+
+
+class HeatmapFolder:
+    def __init__(self, model: Classifier, folder: Path, paths: list[str]) -> None:
+        side = model.spec.preprocessing.side
+        if _last_maps(model.stages[0], torch.zeros(1, 1, side, side, device=model.device)).ndim != 4:
+            raise InputError(f"--heatmaps: {model.spec.backbone} has no feature map for Grad-CAM. Leave it out.")
+        places = [Path(os.path.abspath(path)) for path in paths]
+        if any(folder.resolve().is_relative_to(place.resolve()) for place in places):
+            raise InputError(f"{folder}: is among the films, where heatmaps would be read as films. Choose another.")
+        self._model, self._folder = model, private_folder(folder)
+        self._root = Path(os.path.commonpath([place if place.is_dir() else place.parent for place in places]))
+
+    def write(self, file: str, grey: Image.Image, pixels: np.ndarray, index: int) -> None:
+        """As DIR/<the file's path below what all the given paths share>.png."""
+        target = self._folder / f"{Path(os.path.abspath(file)).relative_to(self._root)}.png"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        heat = on_film(grad_cam(self._model, pixels, index), grey.size, self._model.spec.preprocessing)
+        overlay(grey, heat).save(target, compress_level=1)

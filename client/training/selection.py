@@ -1,0 +1,39 @@
+"""Which of a site's films a recipe trains and validates on."""
+
+import dataclasses
+
+import numpy as np
+
+from client.data.film_set import FilmSet, SiteFilms, pool
+from common.config import Recipe
+from common.sums import drawn
+
+
+def folds_by_patient(films: FilmSet, count: int, seed: int = 0) -> np.ndarray:
+    """Each film's fold. Patients are dealt out label by label, so every fold has its share of a rare one."""
+    _, first, owners = np.unique(films.patients, return_index=True, return_inverse=True)
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), films.labels[first]))
+    return (np.argsort(order) % count)[owners]
+
+
+def divided(films: SiteFilms, recipe: Recipe) -> SiteFilms:
+    """Training and validation films change places as the recipe asks. Test films never do."""
+    if recipe.validate and not recipe.folds:
+        return films
+    both = pool([films.splits["train"], films.splits["val"]])
+    held = folds_by_patient(both, recipe.folds) == recipe.fold if recipe.folds else np.zeros(len(both), bool)
+    return dataclasses.replace(films, splits=films.splits | {"train": both[~held], "val": both[held]})
+
+
+def training_set(films: FilmSet, draws: tuple[float, ...], seed: int) -> FilmSet:
+    """Luz et al.'s sets: a label is sampled down, or filled up with moved copies that stay the same in every epoch."""
+    if not draws:
+        return films
+    random, positions, is_copy = np.random.default_rng(seed), [], []
+    for label, wanted in enumerate(drawn(np.bincount(films.labels, minlength=len(draws)), draws)):
+        held = random.permutation(np.flatnonzero(films.labels == label))
+        positions.append(np.resize(held, wanted))
+        is_copy.append(np.arange(wanted) >= len(held))
+    copies = np.concatenate(is_copy)
+    moves = np.where(copies[:, None], random.random((len(copies), 3)), [0.5, 0, 1])
+    return dataclasses.replace(films[np.concatenate(positions)], moves=moves)

@@ -1,0 +1,30 @@
+"""MODEL_CARD.md."""
+
+import re
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from common.config import ModelSpec
+from common.figures import SYNTHETIC
+from common.intervals import Estimate
+from common.models.facts import Facts
+from common.terminal import NOT_A_DEVICE, printable
+
+
+def _as_text(value: object) -> str:
+    """Whatever goes into the card stays text: no markup, link or new table cell."""
+    match value:
+        case None:
+            return "–"
+        case Estimate():
+            return f"{value.value:.2f} ({value.low:.2f} to {value.high:.2f})"
+        case float():
+            return f"{value:.2f}"
+    return re.sub(r"[\\`*<>\[\]|&#~$@]|:(?=/)|(?<=www)\.|\b_|_\b", r"\\\g<0>", printable(str(value)).replace("\n", " "))
+
+
+def render_card(spec: ModelSpec, facts: Facts) -> str:
+    pages = Environment(
+        loader=PackageLoader("common.models"), finalize=_as_text, undefined=StrictUndefined, trim_blocks=True
+    )
+    return pages.get_template("card.md").render(spec=spec, facts=facts, NOT_A_DEVICE=NOT_A_DEVICE, SYNTHETIC=SYNTHETIC)

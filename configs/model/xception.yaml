@@ -1,0 +1,2 @@
+backbone: legacy_xception.tf_in1k
+side: 224

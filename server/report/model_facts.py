@@ -1,0 +1,62 @@
+"""What a run's results say about its model, for model.json and the card."""
+
+import numpy as np
+
+from common.figures import focus_class
+from common.metrics import Metrics
+from common.models.facts import Facts, Provenance, Tested
+from common.protocol import Scores
+from server.results import Results
+
+# A mean squared standard score, which is just under 1 among the training films.
+_DISTANCE_LIMIT = 2.5
+
+
+def _tested(name: str, scores: Scores, classes: tuple[str, ...]) -> Tested:
+    metrics, focus = Metrics(scores.tally, classes), focus_class(classes)
+    index = classes.index(focus)
+    figures = {
+        "accuracy": metrics.accuracy(),
+        "balanced accuracy": metrics.balanced_accuracy(),
+        f"{focus} sensitivity": metrics.sensitivity(index),
+        f"{focus} PPV": metrics.ppv(index),
+        f"{focus} AUROC": metrics.auroc(index),
+    }
+    return Tested(name, int(metrics.films.sum()), figures)
+
+
+def model_facts(results: Results, outline: np.ndarray | None) -> Facts:
+    settings, audit, metrics = results.settings, results.audit, results.metrics()
+    inside = [("all sites", results.together), *results.sites.items()]
+    provenance = Provenance(
+        recipe=settings.recipe.name,
+        rounds=len(results.history.rounds),
+        kept_round=results.history.kept_round,
+        seed=settings.seed,
+        pretrained=settings.model.weights != "random",
+        secure=results.plan.secure,
+        threshold_rule=settings.threshold,
+        training_films={name: films for name, site in metrics["data"].items() if (films := site["films"]["train"])},
+        results=tuple(_tested(name, scores, settings.classes) for name, scores in inside),
+        external=tuple(_tested(name, scores, settings.classes) for name, scores in results.external.items()),
+        calibration_error=metrics["test"]["all"]["calibration_error"],
+        audit={
+            "the model": audit.balanced_accuracy,
+            "knowing only the site": audit.site_only,
+            "with the lungs blanked": audit.blanked,
+            "chance": audit.chance,
+        }
+        if audit
+        else {},
+        findings=tuple(audit.findings if audit else ()),
+    )
+    return Facts(
+        results.decision.thresholds,
+        results.decision.calibration,
+        run=results.plan.run,
+        synthetic=results.synthetic,
+        outline=None if outline is None else tuple((outline / (np.linalg.norm(outline) or 1)).tolist()),
+        distance_limit=_DISTANCE_LIMIT if settings.recipe.fitted_head and not results.guarantee else None,
+        privacy=results.guarantee,
+        provenance=provenance,
+    )

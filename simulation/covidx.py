@@ -1,0 +1,40 @@
+"""COVIDx as it is published: lists that name films in other people's collections."""
+
+import re
+from collections import defaultdict
+from pathlib import Path, PurePath
+
+from client.data.decode import walk
+from client.data.sheets import COVIDX_LIST, find_sheets, read_sheet
+from client.data.site_file import read_site_file
+from common.errors import InputError
+
+_SOURCES = {
+    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.png": "kaggle.com/c/rsna-pneumonia-detection-challenge",
+    r"COVID-\d{5}\w?\..*": "github.com/agchung/Figure1-COVID-chestxray-dataset",
+    r"(CR|DX)\.1\.2\..*": "github.com/agchung/Actualmed-COVID-chestxray-dataset",
+    r"COVID(-19)? ?\(\d+\)\..*": "kaggle.com/tawsifurrahman/covid19-radiography-database",
+    r"MIDRC-RICORD.*": "The Cancer Imaging Archive's RICORD-1c, named by COVID-Net's create_ricord_dataset",
+    r".*": "github.com/ieee8023/covid-chestxray-dataset",
+}
+
+
+def require_sources(folder: Path) -> None:
+    """Before any film is decoded, say which collections a COVIDx list still needs."""
+    site_file = read_site_file(folder)
+    lists = [sheet for sheet in find_sheets(folder, site_file) if COVIDX_LIST.fullmatch(sheet.name)]
+    root = folder / Path(site_file.films).expanduser()
+    if not lists or not root.is_dir():
+        return
+    present, missing = {file.stem.casefold() for file in walk(root)}, defaultdict(list)
+    for row in (row for sheet in lists for row in read_sheet(sheet, site_file)):
+        if row.file and PurePath(row.file).stem.casefold() not in present:
+            missing[next(where for form, where in _SOURCES.items() if re.fullmatch(form, row.file))].append(row.file)
+    if missing:
+        raise InputError(
+            *(
+                f"{root}: lacks {len(files):,} films, such as {files[0]}, published at {where}"
+                for where, files in missing.items()
+            ),
+            f"Put those downloads anywhere under {root}, as they come, or add leave_out_bad_rows=true to do without.",
+        )

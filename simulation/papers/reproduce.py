@@ -1,0 +1,160 @@
+"""`flwr-sim reproduce`."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from client.training.selection import divided
+from common.config import Recipe, Reproduction
+from common.errors import InputError, Problems
+from common.intervals import Estimate
+from common.labels import label_names
+from common.models.network import check_backbone
+from common.overrides import parse_settings
+from common.terminal import say
+from server.pretrained import starting_model
+from server.run_folder import RunFolder, default_out
+from simulation.papers import sizes
+from simulation.papers.experiments import Paper, Table, chosen_table, data_departure, read_paper, row_settings
+from simulation.papers.side_by_side import Line, SideBySide, publish
+from simulation.run import Bench, checked_sites
+from simulation.sweep import Job, open_sweep
+from simulation.testing import Tested, held_out, score_run
+from simulation.tuning.command import run_pipelines
+
+FIGURES: dict[str | None, dict[str, Callable[[Tested], Estimate | None]]] = {
+    "efficientnet-x": {
+        "Acc": lambda test: test.metrics.accuracy(),
+        "SeC": lambda test: test.metrics.sensitivity(test.focus),
+        "+PC": lambda test: test.metrics.ppv(test.focus),
+    },
+    "imbalance": {
+        "AU-PRC": lambda test: test.metrics.auprc(test.focus),
+        "AU-ROC": lambda test: test.metrics.auroc(test.focus),
+        "specificity at 98% recall": Tested.specificity_at_recall,
+    },
+}
+
+
+def _table_of_sizes(paper: Paper, table: Table, words: Sequence[str]) -> list[Line]:
+    lines = []
+    for row in table.rows.values():
+        settings, departures = row_settings(paper, row, words)
+        size = sizes.measure_size(settings.spec)
+        figures = [
+            ("stock backbone: parameters", row.published[0], size.stock_numbers),
+            ("stock backbone: MB", row.published[1], size.stock_megabytes),
+            ("X model: trainable parameters", None, size.trainable),
+            ("X model: MB", None, size.megabytes),
+            ("X model: million MACs", None, size.macs / 1e6),
+        ]
+        lines += [Line(row.name, "", name, theirs, ours, departures=departures) for name, theirs, ours in figures]
+    return lines
+
+
+def _by_label(labels: np.ndarray, classes: tuple[str, ...]) -> dict[str, int]:
+    return {label_names(classes)[label]: count for label, count in sorted(Counter(labels.tolist()).items())}
+
+
+def _data_departures(paper: Paper, table: Table, bench: Bench, out: RunFolder) -> tuple[list[str], str]:
+    """Also what may be claimed of the figures."""
+    settings, classes = bench.settings, bench.settings.classes
+    held = [divided(site.read_films(settings, settings.spec), Recipe(validate=False)) for site in bench.sites]
+    training = _by_label(np.concatenate([films.splits["train"].labels for films in held]), classes)
+    found = data_departure("The training set has", training, paper.training_films)
+    claim = "The training set has the paper's size and classes."
+    if found:
+        smaller = sum(training.values()) < sum(paper.training_films.values())
+        claim = (
+            f"This is not the paper reproduced: it was trained on {'a smaller' if smaller else 'another'} training set."
+        )
+    for name, films in held_out(bench, out).items():
+        found += data_departure(
+            f"The test set ({name}) has", _by_label(films.labels, classes), table.test_films or paper.test_films
+        )
+    return found, claim
+
+
+def _mean_in_percent(estimates: list[Estimate | None]) -> list[float | None]:
+    """Over seeds. Intervals are averaged too: more seeds do not make more patients."""
+    known = [dataclasses.astuple(each) for each in estimates if each]
+    return (100 * np.mean(known, axis=0)).tolist() if known else [None] * 3
+
+
+def _train_rows(
+    rows: dict[str, Reproduction], out: Path, bench: Bench, words: Sequence[str]
+) -> dict[tuple[str, int], tuple[RunFolder, dict[str, Tested]]]:
+    plans = {
+        (key, seed): (f"{key}, seed {seed}", dataclasses.replace(settings, seed=seed), out / key / f"seed-{seed}")
+        for key, settings in rows.items()
+        for seed in settings.every_seed
+    }
+    with open_sweep(bench) as sweep:
+        if any(settings.paper == "imbalance" for settings in rows.values()):
+            found = run_pipelines(list(plans.values()), words, sweep)
+            return {key: (tuned.run, tests) for key, (tuned, tests) in zip(plans, found)}
+        jobs = {key: Job(name, RunFolder(path, settings), bench.sites) for key, (name, settings, path) in plans.items()}
+        sweep.run(list(jobs.values()))
+    return {key: (job.folder, score_run(bench, job.folder)) for key, job in jobs.items()}
+
+
+def _run_table(
+    paper: Paper, table: Table, words: Sequence[str], out: RunFolder, settings: Reproduction, problems: Problems
+) -> SideBySide:
+    planned = {key: row_settings(paper, row, words) for key, row in table.rows.items() if not row.quoted}
+    if not planned:
+        raise InputError("rows: names only other people's models, which are quoted and not run. Add one of ours.")
+    for each, _ in planned.values():
+        with problems:
+            check_backbone(each.model.backbone)
+    with checked_sites(dataclasses.replace(settings, model=next(iter(planned.values()))[0].model), problems) as bench:
+        if settings.table == "8" and not any(site.evaluate_only for site in bench.sites):
+            raise InputError("table=8: tests at another hospital. Give its films as external=DIR.")
+        departures, claim = _data_departures(paper, table, bench, out)
+        say("\n".join([claim, *departures]))
+        # A sweep of days should not end at a model whose weights cannot be had.
+        for each in {each.model: each for key, (each, _) in planned.items() if not (out.path / key).exists()}.values():
+            starting_model(each)
+        with out.claimed():
+            found = _train_rows({key: each for key, (each, _) in planned.items()}, out.path, bench, words)
+
+    page = SideBySide(
+        f"{paper.title}: {table.title}", claim, [*departures, *paper.departures], synthetic=bench.synthetic
+    )
+    figures = FIGURES[settings.paper]
+    for key, row in table.rows.items():
+        if row.quoted:
+            page.lines += [
+                Line(f"{row.name} (quoted)", "", name, theirs, None) for name, theirs in zip(figures, row.published)
+            ]
+            continue
+        runs = [found[key, seed] for seed in settings.every_seed]
+        for place in runs[0][1]:
+            for (name, figure), theirs in zip(figures.items(), row.published):
+                ours, low, high = _mean_in_percent([figure(tests[place]) for _, tests in runs])
+                page.lines.append(Line(row.name, place, name, theirs, ours, low, high, planned[key][1]))
+        page.runs[row.name] = runs[0]
+    return page
+
+
+def reproduce(words: Sequence[str]) -> None:
+    name = next((word.removeprefix("paper=") for word in reversed(words) if word.startswith("paper=")), None)
+    if name not in FIGURES:
+        raise InputError("paper: choose paper=efficientnet-x or paper=imbalance.")
+    paper, problems = read_paper(str(name)), Problems()
+    settings = parse_settings(Reproduction, [*paper.settings, *words])
+    table, out = chosen_table(paper, settings), RunFolder(Path(settings.out or default_out()), settings)
+    with problems:
+        out.check_available()
+    if settings.table == "4":
+        problems.raise_any()
+        page = SideBySide(
+            f"{paper.title}: {table.title}", "", list(sizes.EXPLANATION), _table_of_sizes(paper, table, words)
+        )
+    else:
+        page = _run_table(paper, table, words, out, settings, problems)
+    with out.claimed():
+        publish(page, settings.every_seed, out.path)

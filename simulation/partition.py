@@ -1,0 +1,59 @@
+"""Dealing one data set's patients out to sites."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from client.data.findings import Film
+from common.config import Partition
+from common.errors import InputError
+from common.terminal import say
+
+T = TypeVar("T", int, str)
+_MAX_GROUPS = 1000
+_BLANK = "(blank)"
+
+
+def _commonest(values: list[T]) -> T:
+    return min(Counter(values).items(), key=lambda item: (-item[1], item[0]))[0]
+
+
+def _by_column(patients: Sequence[list[Film]], column: str) -> list[str]:
+    if mixed := sum(len({film.group for film in films}) > 1 for films in patients):
+        say(f"{mixed} patients have several values of {column}. Each goes whole to the site of their commonest.")
+    names = [_commonest([film.group for film in films]) or _BLANK for films in patients]
+    if set(names) == {_BLANK} or len(set(names)) > _MAX_GROUPS:
+        raise InputError(
+            f"partition.column={column}: needs a sheet with 1 to {_MAX_GROUPS} values in it. Choose another."
+        )
+    return names
+
+
+def _by_chance(patients: Sequence[list[Film]], partition: Partition) -> list[str]:
+    """Each label is spread evenly, or by shares drawn for it. Every split gets the same shares."""
+    count, strata = partition.sites, defaultdict(list)
+    for index, films in enumerate(patients):
+        strata[_commonest([film.label for film in films]), films[0].split].append(index)
+    places, dealt = np.zeros(len(patients), int), 0
+    for (label, _), members in sorted(strata.items()):
+        members.sort(key=lambda index: hashlib.sha256(b"%d " % partition.seed + patients[index][0].person).digest())
+        if partition.by == "even":
+            places[members] = (dealt + np.arange(len(members))) % count
+            dealt += len(members)
+        else:
+            shares = np.random.default_rng([partition.seed, label]).dirichlet([partition.alpha] * count)
+            places[members] = np.searchsorted(np.cumsum(shares)[:-1], (np.arange(len(members)) + 0.5) / len(members))
+    return [f"site-{place + 1:0{len(str(count))}}" for place in places]
+
+
+def deal(patients: Sequence[list[Film]], partition: Partition) -> list[str]:
+    """The name of each patient's site."""
+    if partition.column:
+        return _by_column(patients, partition.column)
+    names = _by_chance(patients, partition)
+    if empty := partition.sites - len(set(names)):
+        say(f"{empty} of the {partition.sites} sites got no patient, and are left out.")
+    return names

@@ -1,0 +1,58 @@
+"""Scoring a finished run's model again, for figures that need more than metrics.json holds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from client.data.film_set import FilmSet, pool
+from client.device import choose_device
+from client.inference.scoring import score, tally
+from common import intervals
+from common.errors import InputError
+from common.figures import focus_class
+from common.intervals import Estimate
+from common.metrics import Metrics
+from common.models.folder import load_model
+from server.run_folder import RunFolder
+from simulation.run import Bench
+
+RECALL = 0.98
+
+
+@dataclass(frozen=True)
+class Tested:
+    films: FilmSet
+    predictions: np.ndarray
+    metrics: Metrics
+
+    @property
+    def focus(self) -> int:
+        return self.metrics.classes.index(focus_class(self.metrics.classes))
+
+    def specificity_at_recall(self) -> Estimate | None:
+        """Read off these films' own ROC curve, so no threshold chosen beforehand is sure to reach it."""
+        if (curves := self.metrics.curves(self.focus)) is None:
+            return None
+        false, found, _ = curves
+        negatives = self.metrics.effective_size(self.metrics.negatives(self.focus))
+        return intervals.proportion(1 - false[np.argmax(found >= RECALL)], negatives)
+
+
+def held_out(bench: Bench, run: RunFolder) -> dict[str, FilmSet]:
+    """The external sets, or without any, the training sites' test films."""
+    external = [site for site in bench.sites if site.evaluate_only]
+    films = {
+        site.name: site.read_films(bench.settings, run.settings.spec).splits["test"] for site in external or bench.sites
+    }
+    found = films if external else {"test split": pool(list(films.values()))}
+    if not all(map(len, found.values())):
+        raise InputError(f"{bench.settings.data}: has no test films. Add some, or give external=DIR.")
+    return found
+
+
+def score_run(bench: Bench, run: RunFolder) -> dict[str, Tested]:
+    model, found = load_model(run.model)[0].to(choose_device(bench.settings.device)), {}
+    for name, films in held_out(bench, run).items():
+        scores = score(model, films)
+        found[name] = Tested(films, model.decide(scores), Metrics(tally(model, films, scores), model.spec.classes))
+    return found

@@ -1,0 +1,47 @@
+"""`flwr-sim tune`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.config import Tuning
+from common.errors import Problems
+from common.overrides import parse_settings
+from common.terminal import printable
+from server.results import print_outcome
+from server.run_folder import RunFolder, default_out
+from simulation.run import checked_sites
+from simulation.sweep import Sweeper, open_sweep
+from simulation.testing import Tested, held_out, score_run
+from simulation.tuning.pipeline import Pipeline, Tuned
+from simulation.tuning.report import write_tuning
+
+
+def run_pipelines(
+    plans: Sequence[tuple[str, Tuning, Path]], words: Sequence[str], sweep: Sweeper
+) -> list[tuple[Tuned, dict[str, Tested]]]:
+    """Each plan has a name, settings and a folder. Recipe settings among the user's `words` are not searched."""
+    fixed = {word.lstrip("+").partition("=")[0].removeprefix("recipe.") for word in words}
+    pipelines = [Pipeline(settings, fixed, out, sweep, f"{name}, ") for name, settings, out in plans]
+    held_out(sweep.bench, RunFolder(plans[0][2], plans[0][1]))
+    found = []
+    for number, (pipeline, (_, settings, out)) in enumerate(zip(pipelines, plans)):
+        tuned = pipeline.run(sum(later.work() for later in pipelines[number + 1 :]))
+        found.append((tuned, score_run(sweep.bench, tuned.run)))
+        write_tuning(out, settings, *found[-1], sweep.bench.synthetic)
+    return found
+
+
+def tune(words: Sequence[str]) -> None:
+    problems = Problems()
+    settings = parse_settings(Tuning, ["recipe=imbalance", "rounds=30", *words], problems)
+    out, seeds = RunFolder(Path(settings.out or default_out()), settings), settings.every_seed
+    with problems:
+        out.check_available()
+    plans = [(f"seed {seed}", dataclasses.replace(settings, seed=seed), out.path / f"seed-{seed}") for seed in seeds]
+    with checked_sites(settings, problems) as bench, out.claimed(), open_sweep(bench) as sweep:
+        found = run_pipelines(plans, words, sweep)
+    for (name, _, folder), (tuned, _) in zip(plans, found):
+        print(f"Chosen with {name}:", *(f"recipe.{key}={value:g}" for key, value in tuned.reading.chosen.items()))
+        print_outcome(tuned.run)
+        print(printable(f"The search: {folder / 'report.html'}"))

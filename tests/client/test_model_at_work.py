@@ -1,0 +1,211 @@
+"""What a hospital does with a finished model."""
+
+import csv
+import json
+import tracemalloc
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+import cxrfed
+from client.data.decode import prepare
+from client.data.demographics import age_between, read_age
+from client.inference.adapt import adapt
+from client.inference.evaluate import evaluate_site, ppv_at
+from client.inference.familiarity import warnings_for
+from client.inference.heatmaps import grad_cam, on_film
+from client.inference.predict import predict
+from client.state import State
+from common.config import Preprocessing
+from common.intervals import Estimate
+from common.models.facts import Facts
+from common.models.folder import load_model, save_model
+from simulation.phantoms import PhantomSite, Scanner, draw, write_site
+from tests.support import TINY, command, film, metrics, save_film, simulate
+
+
+def test_unfamiliar_pictures_keep_their_prediction_and_get_a_warning(learnt_run, tmp_path):
+    pictures = {
+        "inverted": 255 - film(1),
+        "turned": np.rot90(film(2)),
+        "noise": np.random.default_rng(0).integers(0, 255, (99, 99), "u1"),
+    }
+    pictures |= {f"photograph{number}": photo for number, photo in enumerate(load_sample_images().images)}
+    for name, pixels in pictures.items():
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png")
+    real = [save_film(tmp_path / f"real/{seed}.png", seed, seed % 3) for seed in range(12)]
+    model = cxrfed.load_model(learnt_run / "model")
+    strange = model.predict(tmp_path / f"{name}.png" for name in pictures)
+    assert all(row.prediction and "unlike the training films" in row.warning for row in strange)
+    assert "inverted" in strange[0].warning
+    assert [(row.prediction, row.warning) for row in model.predict(real)] == [(name, "") for name in model.classes] * 4
+
+
+def test_a_model_without_a_known_outline_still_notices_inversion(tiny_run):
+    model = load_model(tiny_run / "model")[0]
+    features = model.stages[0].head.norm0.running_mean.repeat(2, 1)
+    assert list(map(bool, warnings_for(model, Facts(), np.stack([film(0), 255 - film(0)]), features))) == [False, True]
+
+
+def test_heatmaps_find_the_lesion(learnt_run):
+    model, sides = load_model(learnt_run / "model")[0], []
+    for seed in range(12):
+        pixels, lesion = draw(1, Scanner(), np.random.default_rng(seed))
+        # Not square, so that a swapped or stretched axis would show.
+        grey, lesion = Image.fromarray(pixels).resize((300, 200)), np.array(Image.fromarray(lesion).resize((300, 200)))
+        heat = on_film(grad_cam(model, prepare(grey, model.spec.preprocessing), 1), grey.size, model.spec.preprocessing)
+        sides.append(heat[lesion].mean() > max(heat[lesion[:, ::-1]].mean(), 2 * heat.mean()))
+    assert sum(sides) >= 11
+
+
+def test_heatmaps_line_up_with_the_uncropped_film():
+    evidence = np.zeros((10, 10), "f4")
+    evidence[1, 7] = 1
+    heat = on_film(evidence, (1000, 500), Preprocessing(100, crop=0.1, margin=10))
+    assert np.unravel_index(heat.argmax(), heat.shape) == pytest.approx(
+        (500 * (0.18 + 0.64 * 0.15), 1000 * (0.18 + 0.64 * 0.75)), abs=2
+    )
+    assert not heat[:89].any()
+
+
+def test_heatmap_files_mirror_the_films(tiny_run, tmp_path):
+    for name in ("a/x.png", "b/x.png"):
+        save_film(tmp_path / "films" / name, len(name))
+    command(
+        "flwr-client", "predict", tiny_run / "model", "films/a", "films/b/x.png", "--heatmaps", "maps", cwd=tmp_path
+    )
+    assert [Image.open(tmp_path / "maps" / name).size for name in ("a/x.png.png", "b/x.png.png")] == [(128, 128)] * 2
+
+
+def test_onnx_matches_predict_at_any_batch_size(learnt_run, tmp_path):
+    command("flwr-client", "export", learnt_run / "model", "--onnx", tmp_path / "model.onnx")
+    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
+    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+    session, model = onnxruntime.InferenceSession(tmp_path / "model.onnx"), cxrfed.load_model(learnt_run / "model")
+    about = session.get_modelmeta().custom_metadata_map
+    assert (json.loads(about["classes"]), json.loads(about["thresholds"])) == (list(model.classes), model.thresholds)
+
+    # Blends of two classes, so that not every probability is 0 or 1. Prepared as docs/model.md tells.
+    side, crop, films = int(about["side"]), float(about["crop"]), []
+    for number, share in enumerate(np.linspace(0, 1, 19)):
+        grey = Image.blend(Image.fromarray(film(0, number % 2)), Image.fromarray(film(0, 2)), share).resize((300, 280))
+        grey.save(tmp_path / f"{number:02}.png")
+        box = (grey.width * crop, grey.height * crop, grey.width * (1 - crop), grey.height * (1 - crop))
+        films.append(np.asarray(grey.resize((side, side), Image.Resampling.BOX, box), "f4")[None] / 255)
+    rows = model.predict(tmp_path)
+    for size in (1, 2, 19):
+        chances, chosen = session.run(None, {"films": np.stack(films[:size])})
+        assert np.abs(chances - [list(row.probabilities.values()) for row in rows[:size]]).max() < 1e-4
+        assert [model.classes[index] for index in chosen] == [row.prediction for row in rows[:size]]
+
+
+def test_a_stated_sensitivity_is_stored_and_used_everywhere(sites, tmp_path):
+    run = simulate(tmp_path / "run", *TINY, "rounds=1", "threshold=1", data=sites)
+    model, record = load_model(run / "model")
+    threshold = record.thresholds["covid-19"]
+    assert metrics(run)["thresholds"] == {"covid-19": threshold}
+    for name in ("north", "west"):
+        assert evaluate_site(model, record, sites / name, State(None), "val").metrics().sensitivity(2).value == 1
+    rows = cxrfed.load_model(run / "model").predict(sites / "north")
+    assert all((row.prediction == "covid-19") == (row.probabilities["covid-19"] >= threshold) for row in rows)
+
+
+def test_a_hospitals_own_report(tiny_run, tmp_path, open_page):
+    site = write_site(tmp_path / "<script>", PhantomSite((15, 15, 15), lesions=False))
+    rows = list(csv.DictReader((site / "labels.csv").open()))
+    lines = [
+        f"{row['file']},{row['label']},{'AP' if n % 2 else 'pa'},{'FM'[n % 2]},{('009Y', '70', '')[n % 3]}"
+        for n, row in enumerate(rows)
+    ]
+    (site / "labels.csv").write_text("\n".join(["file,label,View,Sex,Age", *lines]))
+    found = json.loads(
+        command("flwr-client", "evaluate", tiny_run / "model", site, "--json", "--prevalence", 0.02).stdout
+    )
+    sizes = {kind: {name: row["n"] for name, row in groups.items()} for kind, groups in found["by"].items()}
+    assert sizes == {
+        "view": {"AP": 22, "PA": 23},
+        "sex": {"female": 23, "male": 22},
+        "age": {"under 18": 15, "65 and over": 15, "unknown": 15},
+    }
+    stated, own = found["ppv_by_prevalence"][:2]
+    assert (stated["prevalence"], own["prevalence"], own["ppv"]["value"]) == (0.02, 1 / 3, found["ppv"]["covid-19"])
+    report = tmp_path / found["report"]
+    text = open_page(report)
+    assert ("The model at <script>" in text, text.count("Labelled"), report.stat().st_mode & 0o077) == (True, 12, 0)
+
+
+def test_ppv_follows_bayes():
+    assert ppv_at(0.01, Estimate(0.9, 0.8, 1), Estimate(0.9, 0.8, 1)).value == pytest.approx(0.009 / (0.009 + 0.099))
+
+
+def test_ages():
+    ages = ["045Y", "018M", "45", "45,5", "3 weeks", "", "old", "414", age_between("19801231", "20201230")]
+    assert [read_age(age) for age in ages] == pytest.approx([45, 1.5, 45, 45.5, 3 / 52.18, None, None, None, 39])
+
+
+def test_adapting_is_kept_only_when_it_helps(learnt_run, tmp_path):
+    site, state = write_site(tmp_path / "site", PhantomSite((15, 15, 15))), State(tmp_path / "state")
+    _, kept = adapt(*load_model(learnt_run / "model"), site, state, tmp_path / "same", "f1")
+    assert not kept
+    assert not (tmp_path / "same").exists()
+
+    # At this hospital, what the federation calls pneumonia counts as normal, and the other way round.
+    (site / "site.yaml").write_text("labels: {normal: pneumonia, pneumonia: normal}")
+    found, kept = adapt(*load_model(learnt_run / "model"), site, state, tmp_path / "new", "f1")
+    assert (kept, found.films) == (True, 36)
+    before, after = (
+        evaluate_site(*load_model(folder), site, state, "auto") for folder in (learnt_run / "model", tmp_path / "new")
+    )
+    assert before.metrics().balanced_accuracy().value < 0.4 < 0.8 < after.metrics().balanced_accuracy().value
+    changed = [
+        name for name, tensor in after.model.state_dict().items() if not tensor.equal(before.model.state_dict()[name])
+    ]
+    assert all(".fc3." in name for name in changed)
+    assert "Adapted to one hospital" in (tmp_path / "new/MODEL_CARD.md").read_text()
+
+
+def test_adapting_refuses_films_that_lack_a_class(tiny_run, sites, tmp_path):
+    done = command("flwr-client", "adapt", tiny_run / "model", sites / "east", "--out", tmp_path / "new", status=2)
+    assert "fewer than 5 patients of covid-19" in done.stderr
+
+
+def test_adapting_to_noise_shows_no_gain(tiny_run, tmp_path):
+    site = write_site(tmp_path / "site", PhantomSite((15, 15, 15), lesions=False))
+    assert not adapt(*load_model(tiny_run / "model"), site, State(None), tmp_path / "new", "f1")[1]
+
+
+def test_the_model_card(tiny_run):
+    card = (tiny_run / "model/MODEL_CARD.md").read_text()
+    for part in ("Intended use", "Method", "Training data", "External results", "Shortcut audit", "Privacy", "Limits"):
+        assert f"\n## {part}\n" in card
+    assert "| west | covid-19 18 |" in card
+    assert f"| abroad | 18 | {metrics(tiny_run)['test']['external']['abroad']['accuracy']:.2f} (" in card
+
+
+def test_a_model_is_stored_whole(tiny_run, tmp_path):
+    model, record = load_model(tiny_run / "model")
+    save_model(model, tmp_path, record.facts)
+    for name in ("model.json", "model.safetensors", "MODEL_CARD.md"):
+        assert (tmp_path / name).read_bytes() == (tiny_run / "model" / name).read_bytes()
+
+
+def test_predict_holds_no_more_for_more_films(tiny_run, tmp_path):
+    model, record = load_model(tiny_run / "model")
+    file, peaks = str(save_film(tmp_path / "film.png", 0)), []
+    for count in (100, 1000):
+        tracemalloc.start()
+        assert sum(1 for _ in predict(model, record, (file for _ in range(count)))) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 200_000
+
+
+def test_a_simulation_from_python(sites, tmp_path):
+    run = cxrfed.simulate(*TINY, data=sites, out=tmp_path / "run", rounds=1, recipe={"epochs": 2}, calibrate=False)
+    assert (run.metrics["rounds"], run.metrics["calibrated"], run.report.exists()) == (1, False, True)
+    assert "cannot be read" in run.load_model().predict(tmp_path / "absent.png")[0].error
+    with pytest.raises(cxrfed.InputError, match="Did you mean rounds"):
+        cxrfed.simulate(roundz=1)
