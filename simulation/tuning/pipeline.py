@@ -90,7 +90,7 @@ class Pipeline:
                 count = min(-(-self._sweep.at_once // settings.folds), settings.trials - len(trials))
                 trials += propose(self._space, trials, count, settings.seed, settings.trials)
                 write_record(file, _Study(trials))
-            jobs = {n: self._folds(n, self._typed(trial.values)) for n, trial in enumerate(trials) if not trial.by_fold}
+            jobs = {n: self._folds(n, trial.values) for n, trial in enumerate(trials) if not trial.by_fold}
             self._sweep.run([job for folds in jobs.values() for job in folds], later + self.work(len(trials)))
             for number, folds in jobs.items():
                 trials[number].by_fold = [job.score for job in folds]
@@ -99,10 +99,6 @@ class Pipeline:
                 say(f"{self._name}trial {number + 1} of {settings.trials}: AU-PRC {trials[number].score:.3f}")
             write_record(file, _Study(trials))
         return trials
-
-    def _typed(self, values: dict[str, float]) -> dict[str, float]:
-        """JSON gives whole numbers back as floats."""
-        return {name: type(self._space[name].low)(value) for name, value in values.items()}
 
     def run(self, later: float = 0.0) -> Tuned:
         trials = self._search(later)

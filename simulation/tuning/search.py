@@ -13,7 +13,7 @@ Space = dict[str, FloatDistribution | IntDistribution]
 
 @dataclass
 class Trial:
-    values: dict[str, float]
+    values: dict[str, int | float]
     by_fold: list[float | None] = field(default_factory=list)
 
     @property
@@ -55,6 +55,11 @@ class Reading:
     chosen: dict[str, float]
 
 
+def _explained_by_a_cut(values: np.ndarray, scores: np.ndarray) -> float:
+    """The largest share of the scores' variance that one cut in a setting accounts for."""
+    return max(np.corrcoef(values > cut, scores)[0, 1] ** 2 for cut in np.unique(values)[:-1])
+
+
 def read_trials(space: Space, trials: list[Trial]) -> Reading:
     """The best trial is partly luck, so the choice is the median of the best quarter of the sound ones."""
     scores = np.array([trial.score for trial in trials])
@@ -68,8 +73,8 @@ def read_trials(space: Space, trials: list[Trial]) -> Reading:
         scaled = np.log(values) if span.log else values
         varied = np.ptp(scaled[sound]) > 0 and np.ptp(scores[sound]) > 0 and sound.sum() > 2
         correlations[name] = float(np.corrcoef(scaled[sound], scores[sound])[0, 1]) if varied else None
-        if not sound.all() and scaled.std():
-            gaps[name] = abs(scaled[~sound].mean() - scaled[sound].mean()) / scaled.std()
+        if not sound.all() and np.ptp(scaled):
+            gaps[name] = _explained_by_a_cut(scaled, np.minimum(scores, limit))
         middle = float(np.exp(np.median(scaled[best])) if span.log else np.median(scaled[best]))
         chosen[name] = round(middle) if isinstance(span, IntDistribution) else float(f"{middle:.3g}")
     cause = max(gaps, key=gaps.__getitem__) if gaps else None

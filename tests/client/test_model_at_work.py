@@ -131,7 +131,11 @@ def test_a_hospitals_own_report(tiny_run, tmp_path, open_page):
         "age": {"under 18": 15, "65 and over": 15, "unknown": 15},
     }
     stated, own = found["ppv_by_prevalence"][:2]
-    assert (stated["prevalence"], own["prevalence"], own["ppv"]["value"]) == (0.02, 1 / 3, found["ppv"]["covid-19"])
+    assert (stated["prevalence"], own["prevalence"], (own["ppv"] or {}).get("value")) == (
+        0.02,
+        1 / 3,
+        found["ppv"]["covid-19"],
+    )
     report = tmp_path / found["report"]
     text = open_page(report)
     assert ("The model at <script>" in text, text.count("Labelled"), report.stat().st_mode & 0o077) == (True, 12, 0)

@@ -153,7 +153,7 @@ def test_a_batch_that_does_not_fit_is_taken_in_parts(site, monkeypatch):
 
     monkeypatch.setattr(Stage, "features", cramped)
     assert np.allclose(Visit(site, *words).change(), whole, atol=1e-6)
-    assert sum(size > 3 for size in sizes) == 2
+    assert [size for size in sizes if size > 3] == sizes[:3]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
