@@ -1,0 +1,60 @@
+"""Running the product's commands, and timing them."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float  # peak resident memory
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB"
+
+
+def line(name: str, *words: object) -> list[str]:
+    return [str(Path(sys.executable).parent / name), *map(str, words)]
+
+
+def output(name: str, *words: object) -> str:
+    return subprocess.run(line(name, *words), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def cost(command: list[str]) -> Cost:
+    started, process = time.monotonic(), subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return Cost(time.monotonic() - started, usage.ru_maxrss / 1024)
+
+
+def deploy(root: Path, sites: Sequence[Path], *settings: str) -> list[dict[str, Any]]:
+    """A run of real processes over TLS on loopback. Returns its rounds."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    output("flwr-server", "init", root / "fed", "--host", "localhost", "--port", port)
+    commands = [line("flwr-server", "run", root / "fed", f"out={root / 'run'}", *settings)]
+    for site in sites:
+        kit = root / f"{site.name}.kit"
+        output("flwr-server", "invite", root / "fed", site.name, "--out", kit)
+        commands.append(line("flwr-client", "run", site, "--kit", kit, "--once", "--state", root / site.name))
+    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(sites)))}
+    with (root / "log").open("w") as log:
+        processes = [subprocess.Popen(each, stdout=log, stderr=log, env=os.environ | threads) for each in commands]
+    try:
+        if any(process.wait() for process in processes):
+            raise RuntimeError((root / "log").read_text())
+    finally:
+        for process in processes:
+            process.kill()
+    return [json.loads(each) for each in (root / "run/rounds.jsonl").read_text().splitlines()]

@@ -1,0 +1,50 @@
+"""Reading a site: very large films, and very many. The first start decodes and checks; the second finds the cache."""
+
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.processes import cost
+from common.labels import DEFAULT_CLASSES
+
+CASES = [(500, (4248, 3480)), (15_000, (64, 64)), (150_000, (64, 64))]
+# What a client does before its first round.
+START = """
+import sys
+from pathlib import Path
+from client.data.site import Site
+from client.state import State
+from common.config import Preprocessing
+from common.labels import DEFAULT_CLASSES
+site = Site(Path(sys.argv[1]), State(sys.argv[2]), DEFAULT_CLASSES, Preprocessing(int(sys.argv[3])))
+site.require_usable()
+assert sum(map(len, site.by_split().splits.values())) == int(sys.argv[4])
+"""
+
+
+def write_films(folder: Path, count: int, size: tuple[int, int]) -> None:
+    def write(number: int) -> str:
+        file = folder / f"{number // 1000}/{number}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        blotches = np.random.default_rng(number).integers(0, 256, (24, 24), np.uint8)
+        Image.fromarray(blotches).resize(size, Image.Resampling.BILINEAR).convert("RGB").save(file, quality=90)
+        return f"{file.relative_to(folder)},{DEFAULT_CLASSES[number % 3]},{number // 2}\n"
+
+    with ThreadPoolExecutor(2) as pool:
+        rows = list(pool.map(write, range(count)))
+    (folder / "labels.csv").write_text("".join(["file,label,patient_id\n", *rows]))
+
+
+if __name__ == "__main__":
+    for count, size in CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_films(Path(scratch, "site"), count, size)
+            side = min(224, *size)
+            command = [sys.executable, "-c", START, f"{scratch}/site", f"{scratch}/state", str(side), str(count)]
+            print(
+                f"{count:,} films of {size[0]} × {size[1]}: first {cost(command)}; second {cost(command)}", flush=True
+            )

@@ -1,0 +1,29 @@
+"""What a deployed round of B0-X costs when there is next to nothing to train on, with and without secure sums."""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.processes import deploy
+from simulation.phantoms import PhantomSite, write_site
+
+SETTINGS = ("model=b0", "model.side=32", "model.weights=random", "rounds=6")
+CASES = [
+    (1, "recipe=fedavg", "secure_aggregation=false"),
+    (4, "recipe=fedavg", "secure_aggregation=false"),
+    (4, "recipe=fedavg", "secure_aggregation=true"),
+    (4, "recipe=default", "secure_aggregation=false"),
+    (4, "recipe=default", "secure_aggregation=true"),
+]
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        # Five training patients: the fewest for which a site sends an update.
+        sites = [
+            write_site(Path(scratch, f"site{n}"), PhantomSite((8 * (n % 2), 0, 8 * (1 - n % 2)))) for n in range(4)
+        ]
+        for number, (count, *words) in enumerate(CASES):
+            rounds = deploy(Path(scratch, str(number)), sites[:count], *SETTINGS, *words)
+            print(
+                f"{count} sites", *words, f"{statistics.median(each['seconds'] for each in rounds[1:]):.2f} s a round"
+            )
