@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu
 
 install: .venv/installed
 
@@ -14,10 +14,14 @@ demo: install
 	$(BIN)/flwr-sim run model.side=96 rounds=4
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu: install
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.throughput cuda

@@ -41,7 +41,6 @@ if __name__ == "__main__":
 
     for site in map(Path, sys.argv[2:]):
         films = evaluate_site(model, record, site, State(None), "auto").film_set.pixels()
-        print(
-            f"{site.name}: {flagged(films)}; inverted {flagged(255 - films)}; turned {flagged(np.rot90(films, 1, (1, 2)))}"
-        )
+        turned = np.rot90(films, 1, (1, 2))
+        print(f"{site.name}: {flagged(films)}; inverted {flagged(255 - films)}; turned {flagged(turned)}")
     print("photographs:", flagged(np.stack([prepare(each, record.preprocessing) for each in photographs(100)])))

@@ -121,7 +121,7 @@ class Hospital:
             raise Refuse(Code.BAD_REQUEST, "the weights do not fit the model that this machine's timm builds")
         if not decision.fits(plan.model.classes):
             raise Refuse(Code.BAD_REQUEST, "the thresholds do not fit the classes")
-        load_vector(model, weights.vector)
+        load_vector(model, layout.unpack(weights))
         model.decision = decision
         return model, layout
 

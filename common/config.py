@@ -151,6 +151,7 @@ class Settings(Checked):
     hierarchy: Hierarchy = "flat"
     aggregator: Literal["mean", "median"] = "mean"
     secure_aggregation: bool | Literal["auto"] = "auto"  # auto: in a deployment of three training sites or more
+    wire_bits: Literal[16, 32] = 32
     calibrate: bool = True
     threshold: Threshold = "f1"
     rounds: RoundCount = 8
@@ -168,6 +169,8 @@ class Settings(Checked):
             raise ValueError(f"rounds times privacy.steps is over {MAX_PRIVATE_STEPS}; lower one of them")
         if self.privacy.on and (unusable := [name for name in _NOT_UNDER_DP if getattr(self.recipe, name)]):
             raise ValueError(f"privacy=dp has its own training; leave recipe.{unusable[0]} unset")
+        if self.privacy.on and self.wire_bits == 16:
+            raise ValueError("privacy=dp sends gradients, not weight changes; leave wire_bits unset")
         if isinstance(self.threshold, float) and (self.privacy.on or not self.recipe.validate):
             raise ValueError("threshold needs validation results, which privacy=dp and recipe.validate=false rule out")
         if self.model.head == "linear" and (self.recipe.fitted_head or self.privacy.on):

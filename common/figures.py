@@ -5,7 +5,7 @@ from typing import Any
 
 from common.labels import COVID, find_label
 from common.models.facts import Decision
-from common.terminal import print_table
+from common.terminal import print_table, table_width
 
 SYNTHETIC = "Synthetic: this model was trained on generated phantoms, not on real films."
 
@@ -40,7 +40,12 @@ def print_results(rows: Iterable[tuple[str, dict[str, Any]]], classes: tuple[str
         f"{focus} PPV": ("ppv", focus),
         f"{focus} AUROC": ("auroc", focus),
     }
+    # On a narrow terminal each interval goes under its value.
+    between = " " if table_width() >= 125 else "\n"
     print_table(
         ["", "films", *columns],
-        ([name, row["n"], *(" ".join(figure(row, *column)) for column in columns.values())] for name, row in rows),
+        (
+            [name, row["n"], *(between.join(figure(row, *column)).strip() for column in columns.values())]
+            for name, row in rows
+        ),
     )

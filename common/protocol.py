@@ -31,6 +31,8 @@ LabelIndex = Annotated[int, Field(ge=0, lt=32)]
 class Weights(Checked):
     layout: Digest
     vector: np.ndarray
+    # With wire_bits=16: the parameters, or in an Update their changes. `vector` then holds only the statistics.
+    halves: np.ndarray | None = None
 
 
 # Requests: from the coordinator. Each carries the whole plan, so a restarted hospital can answer any of them.

@@ -24,7 +24,8 @@ def summand(request: Summed, reply: Reply, layout: Layout) -> np.ndarray:
         case Train(), Update():
             # Changes, weighted by films; then the films of each stage; then the loss and its weight.
             vector = np.empty(layout.size + len(layout.stages) + 2)
-            np.subtract(reply.weights.vector, request.weights.vector, out=vector[: layout.size], dtype=np.float64)
+            before = layout.unpack(request.weights)
+            np.subtract(layout.unpack(reply.weights, before), before, out=vector[: layout.size], dtype=np.float64)
             for part, films in zip(layout.stages, reply.films):
                 vector[part] *= films
             vector[layout.size :] = [*reply.films, reply.loss * max(reply.films), max(reply.films)]

@@ -28,11 +28,20 @@ def say(text: str) -> None:
     notices.print(printable(text))
 
 
+def table_width() -> int:
+    """Output to a file or a pipe is never wrapped."""
+    return Console().width if sys.stdout.isatty() else 10_000
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD, pad_edge=False)
-    for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(table)
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    # Headings wrap between their words before figures do.
+    widths = [max(len(word) for cell in column for word in (cell.split() or [""])) for column in zip(header, *cells)]
+    columns = (Column(name, overflow="fold", min_width=min(width, 13)) for name, width in zip(header, widths))
+    table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0) if table_width() > 90 else 0, show_edge=False)
+    for row in cells:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False, width=table_width()).print(table)
 
 
 def duration(seconds: float) -> str:

@@ -154,9 +154,10 @@ class ReplyChecks:
             films, expected = total[: self._labels], declared
         elif isinstance(work, Train):
             films, expected = total[self._layout.size : -2], np.array(self._stage_films(declared))
+            before = self._layout.unpack(work.weights)
             for part, count in zip(self._layout.stages, films):
                 variances = self._layout.is_variance[part]
-                if (work.weights.vector[part][variances] * count + total[part][variances] < -1e-3 * count).any():
+                if (before[part][variances] * count + total[part][variances] < -1e-3 * count).any():
                     return False
         else:
             return True
@@ -170,7 +171,7 @@ class ReplyChecks:
             return _WRONG_LAYOUT
         if any(films not in (0, count) for films, count in zip(update.films, self._stage_films(declared))):
             return WRONG_COUNTS
-        vector = update.weights.vector
+        vector = self._layout.unpack(update.weights)
         negative_variance = (vector[self._layout.is_variance] < 0).any()
         return _flaw_in_values(vector, np.array(update.loss)) or (IMPOSSIBLE if negative_variance else None)
 

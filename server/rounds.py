@@ -1,6 +1,7 @@
 """The rounds of a run."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class Rounds:
         self._roster, self._federation, self._progress = roster, roster.federation, progress
 
     def _weights(self, vector: np.ndarray) -> Weights:
-        return Weights(self._layout.digest, vector)
+        return self._layout.pack(vector, halve=self._settings.wire_bits == 16)
 
     def start(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         self._progress.begin("surveying the films")
@@ -112,7 +113,11 @@ class Rounds:
         request = Train(self._plan, self._weights(vector), number, rate, tuple(weights.tolist()), draws)
         sites, quorum = self._roster.trainers, self._roster.quorum
         if self._settings.aggregator == "median":
-            updates = dict(self._federation.ask(request, sites, quorum=quorum))
+            sent = self._layout.unpack(request.weights)
+            updates = {
+                name: replace(each, weights=self._layout.pack(self._layout.unpack(each.weights, sent), halve=False))
+                for name, each in self._federation.ask(request, sites, quorum=quorum)
+            }
             sites, (vector, loss) = list(updates), median(vector, list(updates.values()), self._layout)
         elif total := self._summer.total(request, sites, quorum):
             sites, (vector, loss) = total.sites, mean_from_sum(vector, total.vector, self._layout)

@@ -10,9 +10,9 @@ from flwr.app import Message
 
 from client.app import call
 from common.config import Simulation
-from common.errors import Failure
+from common.terminal import say
 from server.grid import Member, SiteGrid
-from simulation.ray_session import share_of_cluster, started_ray
+from simulation.ray_session import ray_failures, share_of_cluster, started_ray
 from simulation.sites import SimulatedSite
 
 _FIRST_NODE = 100
@@ -25,6 +25,11 @@ class Worker:
         # Sums round differently on another number of threads, so both backends use the same.
         torch.set_num_threads(threads)
         self._apps = [site.client_app(settings) for site in sites]
+
+    def node(self) -> str:
+        import ray
+
+        return ray.get_runtime_context().get_node_id()
 
     def answer(self, message: Message) -> Message:
         return call(self._apps[message.metadata.dst_node_id - _FIRST_NODE], message)
@@ -64,10 +69,8 @@ class RayGrid(_SimulatedGrid):
         while self._line and len(self._running) < 2 * len(self._actors):
             message = self._line.popleft()
             self._running.append(self._actors[message.metadata.dst_node_id % len(self._actors)].answer.remote(message))
-        try:
+        with ray_failures(self._ray):
             return [self._ray.get(self._running.popleft())] if self._running else []
-        except self._ray.exceptions.RayError as error:
-            raise Failure(f"A Ray worker failed. The same command resumes.\n{error}") from error
 
 
 @contextlib.contextmanager
@@ -80,4 +83,8 @@ def open_grid(sites: Sequence[SimulatedSite], settings: Simulation) -> Iterator[
     with started_ray(settings.ray_address) as ray:
         count, resources = share_of_cluster(ray, threads, settings.device, len(sites))
         worker = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
-        yield RayGrid(sites, ray, [worker.remote(sites, settings, threads) for _ in range(count)])
+        actors = [worker.remote(sites, settings, threads) for _ in range(count)]
+        with ray_failures(ray):
+            nodes = set(ray.get([actor.node.remote() for actor in actors]))
+        say(f"Using {count} Ray workers on {len(nodes)} nodes.")
+        yield RayGrid(sites, ray, actors)

@@ -45,6 +45,17 @@ def started_ray(address: str | None) -> Iterator[Any]:
             ray.shutdown()
 
 
+@contextlib.contextmanager
+def ray_failures(ray: Any) -> Iterator[None]:
+    """A worker's own explanation is passed on as it is."""
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), Failure | OSError):
+            raise cause from None
+        raise Failure(f"A Ray worker failed. The same command resumes.\n{error}") from error
+
+
 def _require_listener(address: str) -> None:
     """Ray itself goes on trying for many minutes."""
     host, _, port = address.rpartition(":")

@@ -14,7 +14,6 @@ import torch
 from client.device import choose_device
 from client.training.selection import divided
 from common.config import ModelSpec
-from common.errors import Failure
 from common.labels import label_names
 from common.models.network import Stage
 from common.storage import read_record, write_record
@@ -23,7 +22,7 @@ from common.terminal import duration, say
 from server.federation import SiteFailed
 from server.run_folder import RunFolder
 from server.steering import label_draws
-from simulation.ray_session import share_of_cluster, started_ray
+from simulation.ray_session import ray_failures, share_of_cluster, started_ray
 from simulation.run import Bench
 from simulation.sites import SimulatedSite
 
@@ -137,13 +136,8 @@ class Sweeper:
         running = {task.remote(bench, job): job for job in jobs}
         while running:
             (ready,), _ = self._ray.wait(list(running))
-            try:
+            with ray_failures(self._ray):
                 self._ray.get(ready)
-            except self._ray.exceptions.RayError as error:
-                cause = getattr(error, "cause", None)
-                if isinstance(cause, Failure | OSError):
-                    raise cause from None
-                raise Failure(f"A Ray worker failed. The same command resumes.\n{error}") from error
             yield running.pop(ready)
 
 

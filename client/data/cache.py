@@ -117,7 +117,9 @@ class FilmCache:
             say(f"Reading {len(files):,} files")
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with (
-            Progress(*columns, console=notices, transient=True, disable=not notices.is_terminal) as progress,
+            Progress(
+                *columns, console=notices, transient=True, disable=not (files and notices.is_terminal)
+            ) as progress,
             ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_WORKERS)) as pool,
         ):
             task = progress.add_task("Reading films", total=len(files))

@@ -3,14 +3,16 @@
 import re
 
 _SEXES = {"f": "female", "female": "female", "m": "male", "male": "male", "o": "other", "other": "other"}
-_AGE = re.compile(r"(\d{1,3}(?:[.,]\d+)?)\s*(d|days?|w|weeks?|m|months?|y|yrs?|years?)?", re.IGNORECASE)
+_AGE = re.compile(
+    r"(\d{1,3}(?:[.,]\d+)?(?:e[+-]?\d{1,2})?)\s*(d|days?|w|weeks?|m|months?|y|yrs?|years?)?", re.IGNORECASE
+)
 _IN_A_YEAR = {"d": 365.25, "w": 52.18, "m": 12, "y": 1}
 _OLDEST = 125
 
 
 def read_sex(text: str) -> str:
     """Other words and codes stay as they are, and form groups of their own."""
-    word = text.casefold()
+    word = text.casefold().rstrip(".")
     return "" if word in ("u", "unknown", "na", "n/a", "nan", "-", "?") else _SEXES.get(word, word)
 
 

@@ -136,7 +136,7 @@ class Site:
             if entry and label is not None and not flaws:
                 ids = (text.casefold() for text in (row.patient_id, entry.header.patient))
                 patient = next((text for text in ids if text not in _NO_PATIENT), "")
-                view = squash(row.view or entry.header.view).upper()
+                view = squash(row.view or entry.header.view).upper().replace(".", "")
                 about = read_sex(row.sex or entry.header.sex), read_age(row.age or entry.header.age), row.group
                 findings.films.append(
                     Film(entry, row.where, label, patient, view, split or "", row.may_validate, *about)

@@ -75,7 +75,7 @@ class PrivateReleases:
         return self._paid(request, "train", mechanism, compute)
 
     def _frozen_features(self, request: Orient | Step, model: Classifier) -> Tensor:
-        key, stage = hashlib.sha256(request.weights.vector.data).digest(), model.stages[0]
+        key, stage = hashlib.sha256(wire.to_bytes(request.weights)).digest(), model.stages[0]
         if self._features is None or self._features[0] != key:
             with torch.no_grad():
                 batches = [

@@ -28,7 +28,6 @@ from common.protocol import (
     Scores,
     Train,
     Update,
-    Weights,
 )
 
 # One for the process, so that its limit holds however many sites are simulated.
@@ -93,4 +92,5 @@ class PlainReleases:
         vector = to_vector(model)
         if not (np.isfinite(vector).all() and np.isfinite(loss)):
             raise FloatingPointError("training diverged")
-        return Update(Weights(layout.digest, vector), tuple(counts), loss)
+        halve = request.weights.halves is not None
+        return Update(layout.pack(vector, halve=halve, since=layout.unpack(request.weights)), tuple(counts), loss)

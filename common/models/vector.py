@@ -41,4 +41,28 @@ class Layout:
         self.is_variance = where(lambda name, _: name.endswith("running_var"))
 
     def fits(self, weights: Weights) -> bool:
-        return (weights.layout, weights.vector.shape, weights.vector.dtype) == (self.digest, (self.size,), np.float32)
+        halved = 0 if weights.halves is None else int(self.is_parameter.sum())
+        if weights.halves is not None and (weights.halves.shape, weights.halves.dtype) != ((halved,), np.float16):
+            return False
+        return (weights.layout, weights.vector.shape, weights.vector.dtype) == (
+            self.digest,
+            (self.size - halved,),
+            np.float32,
+        )
+
+    def pack(self, vector: np.ndarray, *, halve: bool, since: np.ndarray | None = None) -> Weights:
+        """Halved parameters are sent as their changes `since` other weights, if those are given."""
+        if not halve:
+            return Weights(self.digest, vector)
+        values = (vector if since is None else vector - since)[self.is_parameter]
+        if np.abs(values).max() > np.finfo(np.float16).max:
+            return Weights(self.digest, vector)
+        return Weights(self.digest, vector[~self.is_parameter], values.astype(np.float16))
+
+    def unpack(self, weights: Weights, since: np.ndarray | None = None) -> np.ndarray:
+        if weights.halves is None:
+            return weights.vector
+        vector = np.zeros(self.size, np.float32) if since is None else since.copy()
+        vector[self.is_parameter] += weights.halves
+        vector[~self.is_parameter] = weights.vector
+        return vector

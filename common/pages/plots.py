@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from PIL import Image, ImageOps
 
 from common.metrics import Metrics
@@ -58,14 +59,14 @@ def reliability(panels: dict[str, Metrics]) -> str | None:
     with two_panels() as plot:
         for panel, (title, metrics) in zip(plot.panels, panels.items()):
             panel.plot([0, 1], [0, 1], ":", color="grey")
-            dots = {}
-            for index, name in enumerate(metrics.classes):
+            for index in range(len(metrics.classes)):
                 if table := metrics.reliability(index):
                     films, said, seen = table
-                    dots[name] = panel.scatter(said, seen, 8 + 250 * films / films.sum(), f"C{index}", alpha=0.75)
+                    panel.scatter(said, seen, 8 + 250 * films / films.sum(), f"C{index}", alpha=0.75)
             panel.set(title=title, xlabel="probability given", ylabel="share of that class")
             panel.set(xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
-            panel.legend(dots.values(), dots.keys(), loc="upper left", markerscale=0.7)
+        keys = [Line2D([], [], color=f"C{index}", marker="o", linestyle="") for index in range(len(metrics.classes))]
+        plot.panels[len(panels) - 1].legend(keys, metrics.classes, loc="center left", bbox_to_anchor=(1, 0.5))
         plot.panels[1].set_visible(len(panels) > 1)
     return plot.address
 

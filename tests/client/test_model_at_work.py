@@ -146,7 +146,7 @@ def test_ppv_follows_bayes():
 
 
 def test_ages():
-    ages = ["045Y", "018M", "45", "45,5", "3 weeks", "", "old", "414", age_between("19801231", "20201230")]
+    ages = ["045Y", "018M", "4.5E+01", "45,5", "3 weeks", "", "old", "414", age_between("19801231", "20201230")]
     assert [read_age(age) for age in ages] == pytest.approx([45, 1.5, 45, 45.5, 3 / 52.18, None, None, None, 39])
 
 

@@ -178,3 +178,25 @@ def test_a_private_deployment_killed_and_resumed_then_refused(deployed, tmp_path
     (tmp_path / "account.json").unlink()
     assert north.wait(60) == 2
     assert "backup" in deployed.log("north")
+
+
+def test_halved_changes_are_half_the_size_and_statistics_stay_whole(sites, tmp_path):
+    visit = Visit(sites / "north", "recipe=fedavg", state=tmp_path)
+    layout, request = visit.layout, visit.training()
+    halved = layout.pack(visit.weights.vector, halve=True)
+    start = layout.unpack(halved)
+    whole, half = (
+        visit.answer(dataclasses.replace(request, weights=each)) for each in (Weights(layout.digest, start), halved)
+    )
+    assert len(wire.to_bytes(half)) < 0.52 * len(wire.to_bytes(whole))
+    assert np.array_equal(half.weights.vector, whole.weights.vector[~layout.is_parameter])
+    assert np.abs(layout.unpack(half.weights, start) - whole.weights.vector).max() < 3e-6
+
+
+def test_halving_gives_one_model_in_open_and_secure_sums(sites, tiny_run, tmp_path):
+    words = [*TINY, "rounds=3", "wire_bits=16"]
+    one, other = (
+        simulate(tmp_path / each, *words, f"secure_aggregation={each}", data=sites) for each in ("true", "false")
+    )
+    assert np.array_equal(weights(one), weights(other))
+    assert rounds(one)[-1]["train_loss"] == pytest.approx(rounds(tiny_run)[-1]["train_loss"], abs=0.05)
