@@ -1,8 +1,8 @@
-# For hospitals that differ in scanners and classes. docs/recipes.md gives the reason for each line.
+# For hospitals that differ in scanners and classes. docs/settings.md gives the reasons.
 name: default
-dropout: [0.2, 0.2]
-augmentation: scanner
-crop: 0.08
+batch_size: 32
+learning_rate: 2.0e-4
+dropout: [0.6, 0.3]
 frozen_stages: 4
 freeze_statistics: true
 fitted_head: true
