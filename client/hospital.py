@@ -92,7 +92,7 @@ class Hospital:
         if plan.privacy.on:
             return _Run(plan, films, folder, PrivateReleases(self.name, plan, films, ledger, folder))
         ledger.record_unbounded(plan.run, self.name)
-        return _Run(plan, films, folder, PlainReleases(self.name, plan, films, self._policy.min_patients or 5, folder))
+        return _Run(plan, films, folder, PlainReleases(self.name, plan, films, self._policy, folder))
 
     def answer(self, request: Request) -> Reply:
         if self._run is None or self._run.plan != request.plan:

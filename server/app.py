@@ -101,10 +101,12 @@ class Run:
     def _conclude(self, plan: Plan, layout: Layout, roster: Roster, checkpoint: Checkpoint) -> None:
         settings, kept = self.folder.settings, Weights(layout.digest, checkpoint.arrays["kept"])
         self.progress.begin("setting the threshold")
+        roster.federation.missed = {}
         roster.gather()
+        undescribed = dict(roster.federation.missed)
         decision = settle_decision(settings, plan, kept, roster)
         self.progress.begin("testing")
-        roster.federation.missed = {}
+        roster.federation.missed = undescribed
         results = final_test(
             settings, Evaluate(plan, kept, "test", decision=decision), roster, checkpoint.history, self.synthetic
         )

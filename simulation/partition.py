@@ -13,7 +13,7 @@ from common.errors import InputError
 from common.terminal import say
 
 T = TypeVar("T", int, str)
-_MAX_GROUPS = 1000
+_MAX_GROUPS, _MAX_NAME = 1000, 64
 _BLANK = "(blank)"
 
 
@@ -29,6 +29,8 @@ def _by_column(patients: Sequence[list[Film]], column: str) -> list[str]:
         raise InputError(
             f"partition.column={column}: needs a sheet with 1 to {_MAX_GROUPS} values in it. Choose another."
         )
+    if long := next((name for name in names if len(name) > _MAX_NAME), None):
+        raise InputError(f"partition.column={column}: {long[:20]}... is over {_MAX_NAME} characters. Shorten it.")
     return names
 
 

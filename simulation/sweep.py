@@ -78,8 +78,10 @@ def _seconds_a_film(spec: ModelSpec, device: str) -> float:
 
 class Sweeper:
     def __init__(self, bench: Bench, ray: Any = None) -> None:
-        self.bench, self._ray = bench, ray
-        self.threads = bench.settings.threads or (1 if ray else torch.get_num_threads())
+        self._ray, self.threads = ray, bench.settings.threads or (1 if ray else torch.get_num_threads())
+        # A sweep spreads whole runs, so each run keeps its sites in one process.
+        within = dataclasses.replace(bench.settings, backend="local", ray_address=None, threads=self.threads)
+        self.bench = dataclasses.replace(bench, settings=within)
         self.at_once, self._resources = share_of_cluster(ray, self.threads, bench.settings.device) if ray else (1, {})
         self._held: dict[tuple, np.ndarray] = {}
         self._foreseen = self._taken = 0.0
@@ -122,18 +124,14 @@ class Sweeper:
             say(f"Finished {job.name}." + (f" About {self._time_left(left)} to go." if waiting or later else ""))
 
     def _finished(self, jobs: list[Job]) -> Iterator[Job]:
-        bench = dataclasses.replace(
-            self.bench,
-            settings=dataclasses.replace(self.bench.settings, backend="local", ray_address=None, threads=self.threads),
-        )
         if not self._ray:
             for job in jobs:
                 say(f"Starting {job.name}.")
-                _run(bench, job)
+                _run(self.bench, job)
                 yield job
             return
         task = self._ray.remote(_run).options(**self._resources, max_retries=0)
-        running = {task.remote(bench, job): job for job in jobs}
+        running = {task.remote(self.bench, job): job for job in jobs}
         while running:
             (ready,), _ = self._ray.wait(list(running))
             with ray_failures(self._ray):

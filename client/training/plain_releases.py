@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from client.data.film_set import SiteFilms
+from client.data.site_file import Policy
 from client.inference.familiarity import outlines
 from client.inference.scoring import measure, score, tally
 from client.policy import Refuse
@@ -30,16 +31,18 @@ from common.protocol import (
     Update,
 )
 
+_MIN_PATIENTS = 5
 # One for the process, so that its limit holds however many sites are simulated.
 _FRONT_CACHE = FrontCache()
 
 
 class PlainReleases:
-    def __init__(self, site: str, plan: Plan, films: SiteFilms, min_patients: int, folder: Path) -> None:
-        self._site, self._plan, self._min_patients, self._folder = site, plan, min_patients, folder
+    def __init__(self, site: str, plan: Plan, films: SiteFilms, policy: Policy, folder: Path) -> None:
+        self._site, self._plan, self._policy, self._folder = site, plan, policy, folder
+        self._min_patients = policy.min_patients or _MIN_PATIENTS
         self._films = divided(films, plan.recipe)
         self._training = self._films.splits["train"]
-        self.trains = self._training.patient_count >= min_patients
+        self.trains = self._training.patient_count >= self._min_patients
 
     def describe(self, request: Describe) -> Description:
         labels, splits = len(label_names(request.plan.model.classes)), [self._films.splits[split] for split in SPLITS]
@@ -74,6 +77,8 @@ class PlainReleases:
         if len(request.label_weights) != labels or len(request.draws) not in (0, labels):
             raise Refuse(Code.BAD_REQUEST)
         films = training_set(self._training, request.draws, round_seed(plan.seed, self._site, 0, 0))
+        if len(films) * recipe.epochs > len(self._training) * (self._policy.max_epochs or np.inf):
+            raise Refuse(Code.POLICY_EPOCHS, "recipe.training_set repeats films more often than policy.max_epochs")
         counts, loss = [], 0.0
         for index, (stage, targets) in enumerate(zip(model.stages, stage_targets(plan.model))):
             taught = films[targets.sum(axis=1)[films.labels] > 0]

@@ -132,11 +132,14 @@ def _run_table(
             ]
             continue
         runs = [found[key, seed] for seed in settings.every_seed]
+        backbone = planned[key][0].model.backbone
+        swapped = backbone != row_settings(paper, row, [])[0].model.backbone
+        title = f"{row.name}, run as {backbone}" if swapped else row.name
         for place in runs[0][1]:
             for (name, figure), theirs in zip(figures.items(), row.published):
                 ours, low, high = _mean_in_percent([figure(tests[place]) for _, tests in runs])
-                page.lines.append(Line(row.name, place, name, theirs, ours, low, high, planned[key][1]))
-        page.runs[row.name] = runs[0]
+                page.lines.append(Line(title, place, name, theirs, ours, low, high, planned[key][1]))
+        page.runs[title] = runs[0]
     return page
 
 

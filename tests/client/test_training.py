@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -108,6 +109,13 @@ def test_the_policy_limits_the_coordinator(site, policy, code):
     assert caught.value.code is code
 
 
+def test_repeated_films_count_against_the_limit_on_epochs(site):
+    visit = Visit(site, policy=Policy(max_epochs=2))
+    assert visit.answer(dataclasses.replace(visit.training(), draws=(2.0,) * 6)).films == (64,)
+    with pytest.raises(Refuse):
+        visit.answer(dataclasses.replace(visit.training(), draws=(3.0,) * 6))
+
+
 def test_a_round_repeats_exactly_even_with_a_kept_optimiser(site):
     visit = Visit(site, "recipe=paper")
     first, second, again = (visit.train(number).weights.vector for number in (1, 2, 2))
@@ -142,7 +150,7 @@ def test_auto_trains_on_the_gpu(sites, tmp_path):
 
 
 def test_a_batch_that_does_not_fit_is_taken_in_parts(site, monkeypatch):
-    words = ["recipe.dropout=[0,0]", "recipe.optimizer=sgd"]
+    words = ["recipe.dropout=[0,0]", "recipe.optimizer=sgd", "recipe.batch_size=16"]
     whole, features, sizes = Visit(site, *words).change(), Stage.features, []
 
     def cramped(stage, films):
