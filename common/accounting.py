@@ -1,12 +1,13 @@
 """What differential privacy costs, and how a run shares out its ε. Both ends work this out for themselves."""
 
+import importlib
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from types import ModuleType
 
 import numpy as np
-from opacus.accountants.analysis import rdp
 
 from common.config import Privacy
 
@@ -23,10 +24,17 @@ class Mechanism:
     sample_rate: float = 1.0
 
 
+def _rdp() -> ModuleType:
+    """Opacus takes a second to load, which a run without differential privacy need not wait for."""
+    return importlib.import_module("opacus.accountants.analysis.rdp")
+
+
 @lru_cache(maxsize=256)
 def cost(mechanism: Mechanism) -> np.ndarray:
     """Rényi divergences by order. They add up over releases."""
-    return rdp.compute_rdp(q=mechanism.sample_rate, noise_multiplier=mechanism.noise_multiplier, steps=1, orders=ORDERS)
+    return _rdp().compute_rdp(
+        q=mechanism.sample_rate, noise_multiplier=mechanism.noise_multiplier, steps=1, orders=ORDERS
+    )
 
 
 def total_cost(mechanisms: Iterable[Mechanism]) -> np.ndarray:
@@ -38,7 +46,7 @@ def epsilon(divergences: np.ndarray, delta: float) -> float:
         return 0.0
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimal order")
-        return max(0.0, float(rdp.get_privacy_spent(orders=ORDERS, rdp=divergences, delta=delta)[0]))
+        return max(0.0, float(_rdp().get_privacy_spent(orders=ORDERS, rdp=divergences, delta=delta)[0]))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from opacus.grad_sample import GradSampleModule, register_grad_sampler
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
@@ -31,7 +30,6 @@ def clipped_sum(patients: np.ndarray, of_films: Callable[[np.ndarray], Tensor], 
     return total.numpy()
 
 
-@register_grad_sampler(nn.Conv2d)
 def _convolution_gradients(layer: nn.Conv2d, activations: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
     """Each film as a group of its own. Opacus's rule takes memory quadratic in a depthwise layer's channels."""
     films, (outputs, *kernel) = len(backprops), layer.weight.shape
@@ -51,6 +49,9 @@ def _convolution_gradients(layer: nn.Conv2d, activations: list[Tensor], backprop
 @contextmanager
 def film_gradients(network: nn.Module, layers: list[nn.Module]) -> Iterator[Callable[[Tensor], Tensor]]:
     """Yields a function from films' losses to a gradient for each film. All else is frozen and in eval mode."""
+    from opacus.grad_sample import GradSampleModule, register_grad_sampler  # slow to load
+
+    register_grad_sampler(nn.Conv2d)(_convolution_gradients)
     network.eval().requires_grad_(False)
     for module in network.modules():
         if hasattr(module, "inplace"):

@@ -161,7 +161,7 @@ def test_a_batch_that_does_not_fit_is_taken_in_parts(site, monkeypatch):
 
     monkeypatch.setattr(Stage, "features", cramped)
     assert np.allclose(Visit(site, *words).change(), whole, atol=1e-6)
-    assert [size for size in sizes if size > 3] == sizes[:3]
+    assert [size for size in sizes if size > 3] == [16, 8, 4]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
