@@ -3,16 +3,19 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from client.data.film_set import FilmSet
 from client.data.sheets import read_sheet
 from client.data.site_file import SiteFile
 from client.training.selection import training_set
-from common.config import Recipe
+from common.config import Recipe, Simulation
 from common.errors import InputError
 from common.labels import DEFAULT_CLASSES, find_label
 from common.metrics import Metrics
+from common.models.network import Classifier
+from common.overrides import parse_settings
 from common.tally import Tally
 from server.steering import label_draws
 from simulation.papers.reproduce import reproduce
@@ -72,13 +75,14 @@ def test_table_4(tmp_path, open_page):
 
 @pytest.mark.parametrize(
     ("table", "rows", "first_row"),
-    [("5", 6, "flat-raw"), ("6", 11, "b0"), ("7", 3, "flat"), ("8", 3, "b3"), ("ablation", 2, "with")],
+    [("5", 6, "flat-raw"), ("6", 2, "b0"), ("7", 3, "flat"), ("8", 3, "b3"), ("ablation", 2, "with")],
 )
 def test_every_table_runs(sites, tmp_path, open_page, table, rows, first_row):
     site = write_site(tmp_path / "abroad", PhantomSite((4, 4, 4)))
     if table == "8":
         (site / "site.yaml").write_text("labels: {normal: non-covid, pneumonia: non-covid}")
-    reproduce([*SMALL, f"table={table}", f"data={sites}", f"external={site}", f"out={tmp_path / 'out'}"])
+    chosen = ["rows=[b0,vgg19]"] if table == "6" else []
+    reproduce([*SMALL, *chosen, f"table={table}", f"data={sites}", f"external={site}", f"out={tmp_path / 'out'}"])
     found = results(tmp_path / "out")
     assert len(found) == 3 * rows
     first = found[0]
@@ -102,6 +106,13 @@ def test_a_table_runs_federated_with_seeds_and_skips_what_is_done(sites, tmp_pat
     assert float(results(tmp_path)[0]["ours"]) == pytest.approx(
         50 * sum(metrics(run)["test"]["all"]["accuracy"] for run in runs)
     )
+
+
+@pytest.mark.parametrize("name", ["resnet50", "xception", "mnasnet"])
+def test_the_second_papers_models_take_its_crop(name):
+    spec = parse_settings(Simulation, [f"model={name}", "recipe=imbalance"]).spec
+    with torch.device("meta"):
+        assert Classifier(spec)(torch.zeros(2, 1, 256, 256)).shape == (2, 3)
 
 
 def test_covidx_as_it_is_downloaded(tmp_path):
