@@ -54,6 +54,9 @@ class Rounds:
         return self._layout.pack(vector, halve=self._settings.wire_bits == 16)
 
     def start(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        held = self._roster.films("train")
+        if draws := label_draws(held, self._classes, self._recipe):
+            say(f"The {self._recipe.training_set} training set made from them has {drawn(held, draws).sum():,} films.")
         self._progress.begin("surveying the films")
         survey = self._summer.total(Survey(self._plan), self._roster.trainers, self._roster.quorum)
         outline = {}
