@@ -59,15 +59,17 @@ class _LastLayers:
         for unit, inputs in zip(units, self._inputs):
             unit[:-1] /= inputs[which, :-1].norm(dim=1).mean().clamp(min=1e-9)
         steps = [torch.zeros_like(layer, requires_grad=True) for layer in self.original]
-        optimizer = torch.optim.LBFGS(steps, max_iter=100, line_search_fn="strong_wolfe")
+        # Lets a model that is far too sure of itself here be toned down as a whole.
+        doubt = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        optimizer = torch.optim.LBFGS([doubt, *steps], max_iter=100, line_search_fn="strong_wolfe")
 
         def layers() -> list[Tensor]:
-            return [layer + step * unit for layer, step, unit in zip(self.original, steps, units)]
+            return [layer * (1 - doubt) + step * unit for layer, step, unit in zip(self.original, steps, units)]
 
         def objective() -> Tensor:
             optimizer.zero_grad()
             loss = label_loss(self.scores(layers(), which), allowed) @ weights
-            loss = loss + _RESTRAINT * torch.stack([step.square().sum() for step in steps]).sum()
+            loss = loss + _RESTRAINT * torch.stack([step.square().sum() for step in (doubt, *steps)]).sum()
             loss.backward()
             return loss
 

@@ -33,7 +33,9 @@ def grad_cam(model: Classifier, pixels: np.ndarray, index: int) -> np.ndarray:
     for each, gradient in zip(maps, gradients):
         values, slopes = each[0].detach().movedim(channels, 0), gradient[0].movedim(channels, 0)
         evidence = evidence + (values * slopes.mean(dim=(1, 2), keepdim=True)).sum(dim=0).cpu()
-    return (evidence.clamp(min=0) / evidence.max().clamp(min=1e-30)).numpy()
+    # What is the same everywhere says nothing of a place.
+    above = (evidence - evidence.min().clamp(min=0)).clamp(min=0)
+    return (above / above.max().clamp(min=1e-30)).numpy()
 
 
 def on_film(evidence: np.ndarray, size: tuple[int, int], preprocessing: Preprocessing) -> np.ndarray:

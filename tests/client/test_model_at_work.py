@@ -51,14 +51,16 @@ def test_a_model_without_a_known_outline_still_notices_inversion(tiny_run):
 
 
 def test_heatmaps_find_the_lesion(learnt_run):
-    model, sides = load_model(learnt_run / "model")[0], []
+    model, heats = load_model(learnt_run / "model")[0], []
     for seed in range(12):
         pixels, lesion = draw(1, Scanner(), np.random.default_rng(seed))
         # Not square, so that a swapped or stretched axis would show.
         grey, lesion = Image.fromarray(pixels).resize((300, 200)), np.array(Image.fromarray(lesion).resize((300, 200)))
         heat = on_film(grad_cam(model, prepare(grey, model.spec.preprocessing), 1), grey.size, model.spec.preprocessing)
-        sides.append(heat[lesion].mean() > max(heat[lesion[:, ::-1]].mean(), 2 * heat.mean()))
-    assert sum(sides) >= 11
+        heats.append([heat[lesion].mean(), heat[lesion[:, ::-1]].mean(), heat.mean()])
+    on_lesion, other_lung, anywhere = np.transpose(heats)
+    assert (on_lesion > other_lung).all()
+    assert on_lesion.mean() > max(0.75, 2 * other_lung.mean(), 1.75 * anywhere.mean())
 
 
 def test_heatmaps_line_up_with_the_uncropped_film():

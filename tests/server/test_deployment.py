@@ -116,14 +116,16 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, tiny_run, external
 
 
 def test_kills_and_stops_change_nothing(deployed, sites):
-    words = ["rounds=10", "recipe.keep_optimizer=true", "recipe.fedadam=0.001", "hierarchy=hierarchical"]
+    words = ["rounds=12", "recipe.keep_optimizer=true", "recipe.fedadam=0.001", "hierarchy=hierarchical"]
     deployed.invite(*NAMES)
     clients, chance = {name: deployed.client(name, "--once") for name in NAMES}, random.Random(0)
     for stop in (signal.SIGKILL, signal.SIGTERM, "mid-write", signal.SIGINT):
         server, done = deployed.server(*words), len(rounds(deployed.out))
         wait_until(lambda done=done: len(rounds(deployed.out)) > done)
         if stop == "mid-write":
-            while not (deployed.out / ".checkpoint.safetensors.partial").exists() and server.poll() is None:
+            # On a busy machine the write can slip by unseen, and the kill then comes after it.
+            partial, until = deployed.out / ".checkpoint.safetensors.partial", time.monotonic() + 2
+            while not partial.exists() and time.monotonic() < until:
                 pass
         else:
             time.sleep(chance.uniform(0, 0.3))
@@ -141,7 +143,7 @@ def test_kills_and_stops_change_nothing(deployed, sites):
     clients["north"] = deployed.client("north", "--once")
     assert [process.wait(120) for process in (server, *clients.values())] == [0] * 4
     assert "Traceback" not in deployed.log("server")
-    assert [(line["round"], line["missed"]) for line in rounds(deployed.out)] == [(n, {}) for n in range(1, 11)]
+    assert [(line["round"], line["missed"]) for line in rounds(deployed.out)] == [(n, {}) for n in range(1, 13)]
     assert np.array_equal(weights(deployed.out), weights(simulate(deployed.root / "sim", *TINY, *words, data=sites)))
 
 
