@@ -4,6 +4,7 @@ All that leaves a hospital is one of the types under "Replies". They hold number
 none has a field for free text. What travels to a hospital with the final model is in `common.models.facts`.
 """
 
+import hashlib
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -33,6 +34,11 @@ class Weights(Checked):
     vector: np.ndarray
     # With wire_bits=16: the parameters, or in an Update their changes. `vector` then holds only the statistics.
     halves: np.ndarray | None = None
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.vector.data)
+        digest.update(b"" if self.halves is None else self.halves.data)
+        return digest.hexdigest()
 
 
 # Requests: from the coordinator. Each carries the whole plan, so a restarted hospital can answer any of them.

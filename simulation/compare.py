@@ -119,7 +119,7 @@ def run_comparison(settings: Comparison, problems: Problems) -> None:
     write_whole(out / "report.html", page)
 
     print(printable("\n".join([SYNTHETIC] * found["synthetic"] + found["findings"])))
-    print(f"Balanced accuracy on test films, mean of {len(found['seeds'])} seeds:")
+    print(f"Balanced accuracy on test films, seeds {list(found['seeds'])}:")
     print_table(
         ["trained on", *map(printable, found["matrix"]["federation"])],
         ([arm, *(f"{cell['balanced_accuracy']:.2f}" for cell in row.values())] for arm, row in found["matrix"].items()),

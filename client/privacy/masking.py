@@ -13,7 +13,7 @@ from filelock import FileLock
 from flwr.common.secure_aggregation.crypto.shamir import create_shares
 
 from client.policy import Refuse
-from common import masks, wire
+from common import masks
 from common.protocol import (
     MAX_SITES,
     Code,
@@ -61,7 +61,7 @@ class SecureSum:
         if isinstance(work, Survey):
             return "Survey"
         number = work.round if isinstance(work, Train) else getattr(work, "step", None)
-        name = hashlib.sha256(wire.to_bytes(work.weights)).hexdigest() if number is None else number
+        name = work.weights.fingerprint() if number is None else number
         return f"{type(work).__name__}-{name}"
 
     def _refuse_a_second_sum(self, members: list[str]) -> None:

@@ -36,7 +36,7 @@ class PrivateReleases:
         self._schedule = schedule(plan.privacy, plan.rounds)
         self.trains = not films.test_only
         self._members = label_members(plan.model.classes)
-        self._features: tuple[bytes, Tensor] | None = None
+        self._features: tuple[str, Tensor] | None = None
         if not films.knows_patients:
             raise Refuse(Code.NO_PATIENT_IDS, "add a patient_id column, or `one_film_per_patient: true` to site.yaml")
         others = [release for release in ledger.read().releases if not self._is_mine(release)]
@@ -75,7 +75,7 @@ class PrivateReleases:
         return self._paid(request, "train", mechanism, compute)
 
     def _frozen_features(self, request: Orient | Step, model: Classifier) -> Tensor:
-        key, stage = hashlib.sha256(wire.to_bytes(request.weights)).digest(), model.stages[0]
+        key, stage = request.weights.fingerprint(), model.stages[0]
         if self._features is None or self._features[0] != key:
             with torch.no_grad():
                 batches = [
