@@ -29,13 +29,18 @@ def output(name: str, *words: object) -> str:
     return subprocess.run(line(name, *words), check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+# A child inherits its parent's peak memory, so a small process stands in between.
+_METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
 def cost(command: list[str]) -> Cost:
-    started, process = time.monotonic(), subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return Cost(time.monotonic() - started, usage.ru_maxrss / 1024)
+    started = time.monotonic()
+    kilobytes = int(subprocess.check_output([sys.executable, "-c", _METER, *command]))
+    return Cost(time.monotonic() - started, kilobytes / 1024)
 
 
 def deploy(root: Path, sites: Sequence[Path], *settings: str) -> list[dict[str, Any]]:
