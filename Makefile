@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint gpu
+.PHONY: install demo test lint gpu nvflare
 
 install: .venv/installed
 
@@ -25,3 +25,9 @@ lint: install
 gpu: install
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.throughput cuda
+
+# For benchmarks.race. It borrows PyTorch from .venv, so that both sides run the same build.
+nvflare: install
+	$(PYTHON) -m venv .venv-nvflare
+	.venv-nvflare/bin/pip install --quiet nvflare==2.9.0
+	echo $(CURDIR)/.venv/lib/*/site-packages > $$(echo .venv-nvflare/lib/*/site-packages)/cxrfed.pth

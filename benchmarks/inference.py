@@ -26,8 +26,7 @@ def stored_model(folder: Path, *words: str) -> int:
 
 
 def milliseconds(file: Path, side: int) -> float:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
+    import onnxruntime  # after `common`, which switches its telemetry off
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

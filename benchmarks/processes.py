@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+CORES = len(os.sched_getaffinity(0))
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -43,7 +45,16 @@ def cost(command: list[str]) -> Cost:
     return Cost(time.monotonic() - started, kilobytes / 1024)
 
 
-def deploy(root: Path, sites: Sequence[Path], *settings: str) -> list[dict[str, Any]]:
+def read_rounds(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(each) for each in (run / "rounds.jsonl").read_text().splitlines()]
+
+
+def threads_for(sites: int) -> dict[str, str]:
+    """Sites that run at once share the cores."""
+    return {"OMP_NUM_THREADS": str(max(1, CORES // sites))}
+
+
+def deploy(root: Path, sites: Sequence[Path], *settings: str, client: Sequence[str] = ()) -> list[dict[str, Any]]:
     """A run of real processes over TLS on loopback. Returns its rounds."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -52,8 +63,9 @@ def deploy(root: Path, sites: Sequence[Path], *settings: str) -> list[dict[str, 
     for site in sites:
         kit = root / f"{site.name}.kit"
         output("flwr-server", "invite", root / "fed", site.name, "--out", kit)
-        commands.append(line("flwr-client", "run", site, "--kit", kit, "--once", "--state", root / site.name))
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(sites)))}
+        words = ["run", site, "--kit", kit, "--once", "--state", root / site.name]
+        commands.append([*(client or line("flwr-client")), *map(str, words)])
+    threads = threads_for(len(sites))
     with (root / "log").open("w") as log:
         processes = [subprocess.Popen(each, stdout=log, stderr=log, env=os.environ | threads) for each in commands]
     try:
@@ -62,4 +74,4 @@ def deploy(root: Path, sites: Sequence[Path], *settings: str) -> list[dict[str, 
     finally:
         for process in processes:
             process.kill()
-    return [json.loads(each) for each in (root / "run/rounds.jsonl").read_text().splitlines()]
+    return read_rounds(root / "run")

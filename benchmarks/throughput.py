@@ -1,8 +1,9 @@
-"""Training films a second, against a plain PyTorch loop that decodes and augments with Pillow in float32.
+"""Training films a second, against the baseline's loop, on generated films.
 
 python -m benchmarks.throughput [DEVICE]
 """
 
+import os
 import sys
 import tempfile
 import time
@@ -10,49 +11,30 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import timm
 import torch
 from PIL import Image
-from torchvision import datasets, transforms
 
+from benchmarks.stock.quickstart import task
 from client.device import choose_device
 from client.training.loop import make_optimizer, train_stage
 from common.config import Simulation
-from common.labels import DEFAULT_CLASSES
-from common.models.network import Classifier, Head, stage_targets
+from common.models.network import Classifier, stage_targets
 from common.overrides import parse_settings
 from common.protocol import Plan, Train, Weights
-from simulation.phantoms import Scanner, draw
+from simulation.phantoms import PhantomSite, write_site
 from simulation.sites import SimulatedSite
 
 
 def plain_epoch(folder: Path, settings: Simulation, device: torch.device) -> Callable[[], float]:
-    backbone = timm.create_model(settings.model.backbone, num_classes=0)
-    model = torch.nn.Sequential(backbone, Head(backbone.num_features, 3, (0.7, 0.5))).to(device).train()
-    steps = [
-        transforms.Resize((settings.model.side,) * 2),
-        transforms.RandomAffine(15, scale=(1, 1.2)),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-        transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
-    ]
-    films = datasets.ImageFolder(folder, transforms.Compose(steps))
-    loader = torch.utils.data.DataLoader(films, settings.recipe.batch_size, shuffle=True)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-
-    def epoch() -> float:
-        for inputs, labels in loader:
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
-            loss.backward()
-            optimizer.step()
-        return loss.item()
-
-    return epoch
+    # On a CPU, loader processes would only take cores from the network.
+    workers = 0 if device.type == "cpu" else min(8, os.cpu_count() or 1)
+    loader = task.training_films(str(folder), settings.model.side, settings.recipe.batch_size, workers)
+    model = task.Net(settings.model.backbone).to(device)
+    return lambda: task.train(model, loader)
 
 
 def our_epoch(folder: Path, settings: Simulation, device: torch.device) -> Callable[[], float]:
-    films = SimulatedSite("site", (folder,), evaluate_only=True).read_films(settings, settings.spec).splits["test"]
+    films = SimulatedSite("site", (folder,)).read_films(settings, settings.spec).splits["train"]
     stage, recipe = Classifier(settings.spec, settings.recipe.dropout).to(device).stages[0], settings.recipe
     request = Train(Plan("", settings.spec, recipe, 0), Weights("", np.zeros(0)), 1, 1e-4, (1.0,) * 6)
     return lambda: train_stage(
@@ -69,20 +51,18 @@ def seconds(epoch: Callable[[], float]) -> float:
 
 if __name__ == "__main__":
     device = choose_device(sys.argv[1] if sys.argv[1:] else "auto")
-    count, models = (48, ["b0"]) if device.type == "cpu" else (1600, ["b0", "b3"])
+    patients, models = (35, ["b0"]) if device.type == "cpu" else (1000, ["b0", "b3"])
     with tempfile.TemporaryDirectory() as scratch:
-        site, random = Path(scratch, "site"), np.random.default_rng(0)
-        for number in range(count):
-            (folder := site / DEFAULT_CLASSES[number % 3]).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(draw(number % 3, Scanner(), random)[0]).resize((360, 300)).save(folder / f"{number}.jpg")
+        site = write_site(Path(scratch, "site"), PhantomSite((patients,) * 3))
+        for file in site.glob("images/*"):
+            Image.open(file).resize((360, 300)).save(file)
+        count = len(task.Films(str(site), "train", 32))
         for model in models:
             for name, loop, recipe in (
-                ("plain loop", plain_epoch, "fedavg"),
-                ("cxrfed", our_epoch, "fedavg"),
-                ("cxrfed", our_epoch, "default"),
+                ("baseline", plain_epoch, "fedavg"),
+                ("cxrfed, recipe=fedavg", our_epoch, "fedavg"),
+                ("cxrfed, recipe=default", our_epoch, "default"),
             ):
-                settings = parse_settings(Simulation, [f"model={model}", f"recipe={recipe}", f"state={scratch}/state"])
-                print(
-                    f"{model}, {name}, {recipe}: {count / seconds(loop(site, settings, device)):.1f} films a second",
-                    flush=True,
-                )
+                words = [f"model={model}", f"recipe={recipe}", "recipe.batch_size=32", f"state={scratch}/state"]
+                taken = seconds(loop(site, parse_settings(Simulation, words), device))
+                print(f"{model}, {name}: {count / taken:.1f} films a second", flush=True)

@@ -1,0 +1,1 @@
+"""The baseline: what a competent user writes from Flower's PyTorch quickstart."""
