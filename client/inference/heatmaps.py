@@ -1,6 +1,8 @@
 """Grad-CAM: where in a film the model found its reasons for the class it predicted."""
 
 import os
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import matplotlib
@@ -8,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
 from client.device import to_input
 from common.config import Preprocessing
@@ -16,26 +19,41 @@ from common.models.network import Classifier, Stage, against_the_rest
 from common.storage import private_folder
 
 
-def _last_maps(stage: Stage, film: Tensor) -> Tensor:
-    with torch.no_grad():
-        return stage.backbone.forward_features(stage.normalised(film))
+def _maps(stage: Stage, film: Tensor) -> tuple[Tensor, Tensor]:
+    """The backbone's last feature map, and the one at twice its resolution if timm names one."""
+    named, finer = list(getattr(stage.backbone, "feature_info", ()))[-2:-1], []
+    with ExitStack() as hooks:
+        for module in (stage.backbone.get_submodule(each["module"]) for each in named):
+            hooks.enter_context(module.register_forward_hook(lambda _, inputs, output: finer.append(output)))
+        last = stage.backbone.forward_features(stage.normalised(film))
+    return last, next((each for each in finer if isinstance(each, Tensor) and each.ndim == last.ndim), last)
 
 
-def grad_cam(model: Classifier, pixels: np.ndarray, index: int) -> np.ndarray:
-    """Evidence for a class over the network's window, in [0, 1]. In a hierarchy both stages' evidence is added."""
-    film = to_input(pixels[None].copy(), model.device)
-    maps = [_last_maps(stage, film).requires_grad_() for stage in model.stages]
-    with torch.enable_grad():
-        logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.stages, maps)]
-        gradients = torch.autograd.grad(against_the_rest(model.from_logits(logits))[0, index], maps)
-    channels = -1 if getattr(model.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 0
-    evidence = torch.zeros(())
-    for each, gradient in zip(maps, gradients):
-        values, slopes = each[0].detach().movedim(channels, 0), gradient[0].movedim(channels, 0)
-        evidence = evidence + (values * slopes.mean(dim=(1, 2), keepdim=True)).sum(dim=0).cpu()
-    # What is the same everywhere says nothing of a place.
+def _above_background(evidence: Tensor) -> Tensor:
+    """What is the same everywhere says nothing of a place."""
     above = (evidence - evidence.min().clamp(min=0)).clamp(min=0)
-    return (above / above.max().clamp(min=1e-30)).numpy()
+    return above / above.max().clamp(min=1e-30)
+
+
+@torch.enable_grad()
+def grad_cam(model: Classifier, pixels: np.ndarray, index: int) -> np.ndarray:
+    """Evidence for a class over the network's window, in [0, 1]. In a hierarchy both stages' evidence is added.
+
+    A cell of the last map sees most of the film, so Grad-CAM is weighted by the evidence in a finer one.
+    """
+    film = to_input(pixels[None].copy(), model.device).requires_grad_()
+    last, finer = zip(*(_maps(stage, film) for stage in model.stages))
+    logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.stages, last)]
+    gradients = torch.autograd.grad(against_the_rest(model.from_logits(logits))[0, index], last + finer)
+    channels = -1 if getattr(model.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 1
+
+    def stacked(maps: Sequence[Tensor]) -> Tensor:
+        return torch.cat([each.detach().movedim(channels, 1)[0] for each in maps]).cpu()
+
+    coarse = (stacked(last) * stacked(gradients[: len(last)]).mean(dim=(1, 2), keepdim=True)).sum(dim=0)
+    fine = (stacked(finer) * stacked(gradients[len(last) :])).clamp(min=0).sum(dim=0)
+    enlarged = functional.interpolate(_above_background(coarse)[None, None], fine.shape, mode="bilinear")[0, 0]
+    return _above_background(enlarged * fine).numpy()
 
 
 def on_film(evidence: np.ndarray, size: tuple[int, int], preprocessing: Preprocessing) -> np.ndarray:
@@ -58,7 +76,7 @@ def overlay(grey: Image.Image, heat: np.ndarray) -> Image.Image:
 class HeatmapFolder:
     def __init__(self, model: Classifier, folder: Path, paths: list[str]) -> None:
         side = model.spec.preprocessing.side
-        if _last_maps(model.stages[0], torch.zeros(1, 1, side, side, device=model.device)).ndim != 4:
+        if _maps(model.stages[0], torch.zeros(1, 1, side, side, device=model.device))[0].ndim != 4:
             raise InputError(f"--heatmaps: {model.spec.backbone} has no feature map for Grad-CAM. Leave it out.")
         places = [Path(os.path.abspath(path)) for path in paths]
         if any(folder.resolve().is_relative_to(place.resolve()) for place in places):

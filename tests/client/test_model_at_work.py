@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
@@ -19,10 +20,11 @@ from client.inference.familiarity import warnings_for
 from client.inference.heatmaps import grad_cam, on_film
 from client.inference.predict import predict
 from client.state import State
-from common.config import Preprocessing
+from common.config import ModelSpec, Preprocessing
 from common.intervals import Estimate
 from common.models.facts import Facts
 from common.models.folder import load_model, save_model
+from common.models.network import Classifier
 from simulation.phantoms import PhantomSite, Scanner, draw, write_site
 from tests.support import TINY, command, film, metrics, save_film, simulate
 
@@ -59,8 +61,17 @@ def test_heatmaps_find_the_lesion(learnt_run):
         heat = on_film(grad_cam(model, prepare(grey, model.spec.preprocessing), 1), grey.size, model.spec.preprocessing)
         heats.append([heat[lesion].mean(), heat[lesion[:, ::-1]].mean(), heat.mean()])
     on_lesion, other_lung, anywhere = np.transpose(heats)
-    assert (on_lesion > other_lung).all()
-    assert on_lesion.mean() > max(0.75, 2 * other_lung.mean(), 1.75 * anywhere.mean())
+    assert (on_lesion > np.maximum(other_lung, 2 * anywhere)).sum() >= 11
+    assert on_lesion.mean() > max(0.6, 2.5 * other_lung.mean(), 4 * anywhere.mean())
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "mobilenetv2_100", "legacy_xception", "swin_tiny_patch4_window7_224"])
+def test_other_backbones_have_heatmaps_of_16_pixels_a_cell(backbone):
+    torch.manual_seed(0)
+    model = Classifier(ModelSpec(backbone, preprocessing=Preprocessing(128)))
+    evidence = grad_cam(model, film(0), 1)
+    assert evidence.shape == (8, 8)
+    assert 0 <= evidence.min() <= evidence.max() <= 1
 
 
 def test_heatmaps_line_up_with_the_uncropped_film():
