@@ -13,9 +13,16 @@ from common.errors import InputError
 def _reuse_freed_memory() -> None:
     """By default glibc hands each large tensor back to the kernel, and every batch pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 1 << 28)
+        trim_threshold, mmap_threshold, never = -1, -3, -1
+        ctypes.CDLL(None).mallopt(trim_threshold, never)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
+
+
+def release_freed_memory() -> None:
+    """So that a client that waits for the next run does not hold what its last one needed."""
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_device(name: str) -> torch.device:

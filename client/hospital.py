@@ -9,12 +9,13 @@ import torch
 
 from client.data.film_set import SiteFilms
 from client.data.site_file import Policy
+from client.device import release_freed_memory
 from client.inference.scoring import score, tally
 from client.policy import Refuse, check_plan
 from client.privacy.ledger import Ledger
 from client.privacy.masking import SecureSum
 from client.privacy.releases import PrivateReleases
-from client.state import clear_working_files
+from client.state import clear_working_files, mark_trained
 from client.training.plain_releases import PlainReleases
 from common.config import ModelSpec
 from common.metrics import Metrics
@@ -131,8 +132,7 @@ class Hospital:
         model, layout = _working_model(run.plan.model, run.plan.recipe.dropout, self._device)
         if not isinstance(request, Survey):
             self._load(run.plan, request.weights, Decision())
-        # Tells `flwr-client evaluate` that the model has seen this site's training films.
-        (run.folder / "trained").touch()
+        mark_trained(run.folder)
         releases = run.releases
         match releases, request:
             case PlainReleases(), Train():
@@ -169,5 +169,6 @@ class Hospital:
             {"test": Metrics(tally(model, test, scores), model.spec.classes).summary()},
         )
         clear_working_files(run.folder)
+        release_freed_memory()
         say(f"The run has ended. Its model, and the results on this site's {len(test)} test films: {run.folder}")
         return Done()

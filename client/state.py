@@ -10,6 +10,7 @@ import platformdirs
 
 from common.storage import private_folder, read_record, write_record
 
+_TRAINED = "trained"
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.films(-journal)?")
 
 
@@ -39,7 +40,7 @@ class State:
 
     def trained_on(self, site: Path, run: str) -> bool:
         """Whether that run, or the one it was adapted from, saw this site's training films."""
-        return (self.run_folder(site, run.partition("-adapted-")[0]) / "trained").exists()
+        return (self.run_folder(site, run.partition("-adapted-")[0]) / _TRAINED).exists()
 
     def note_adaptation(self, site: Path, run: str, people: set[bytes]) -> None:
         folder = private_folder(self.run_folder(site, run))
@@ -65,6 +66,11 @@ class State:
         for file in files:
             file.unlink()
         return size
+
+
+def mark_trained(run_folder: Path) -> None:
+    """Tells `flwr-client evaluate` that the run's model has seen this site's training films."""
+    (private_folder(run_folder) / _TRAINED).touch()
 
 
 def clear_working_files(run_folder: Path) -> None:
