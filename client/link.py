@@ -117,21 +117,20 @@ class Link:
         """Waits a few seconds for a message."""
         with self._diagnosing():
             for proto in self._fleet.PullMessages(fleet_pb2.PullMessagesRequest()).messages_list:
-                return _logged("in", proto, audit)
+                _log("in", message := message_from_proto(proto), proto, audit)
+                return message
         return None
 
     def send(self, reply: Message, audit: AuditLog | None = None) -> None:
         proto = message_to_proto(reply)
-        _logged("out", proto, audit)
+        _log("out", reply, proto, audit)
         with self._diagnosing():
             self._fleet.PushMessages(fleet_pb2.PushMessagesRequest(messages_list=[proto]))
 
 
-def _logged(direction: str, proto: message_pb2.Message, audit: AuditLog | None) -> Message:
-    message = message_from_proto(proto)
+def _log(direction: str, message: Message, proto: message_pb2.Message, audit: AuditLog | None) -> None:
     if audit:
         audit.record(direction, message, proto.SerializeToString(deterministic=True))
-    return message
 
 
 def diagnose(kit_file: Path, key_file: Path | None) -> dict[str, str | None]:

@@ -95,7 +95,7 @@ class Recipe(Checked):
     cycle_rounds: RoundCount | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     dropout: tuple[Dropout, Dropout] = (0.7, 0.5)
-    augmentation: Literal["none", "paper", "scanner", "crop"] = "paper"
+    augmentation: Literal["none", "paper", "scanner", "crop", "shift"] = "paper"
     crop: Crop = 0.0
     normalise_by: Literal["imagenet", "films"] = "imagenet"
     training_set: Literal["raw", "augmented", "balanced"] = "raw"
@@ -152,6 +152,7 @@ class Settings(Checked):
     aggregator: Literal["mean", "median"] = "mean"
     secure_aggregation: bool | Literal["auto"] = "auto"  # auto: in a deployment of three training sites or more
     wire_bits: Literal[16, 32] = 32
+    smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the earlier rounds' share in the model that is judged
     calibrate: bool = True
     threshold: Threshold = "f1"
     rounds: RoundCount = 8

@@ -3,24 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
-from common.labels import COVID, find_label
+from common.labels import focus_class
 from common.models.facts import Decision
 from common.terminal import print_table, table_width
 
 SYNTHETIC = "Synthetic: this model was trained on generated phantoms, not on real films."
 
 
-def focus_class(classes: tuple[str, ...]) -> str:
-    """The class that short tables single out."""
-    index = find_label(COVID, classes)
-    return classes[-1 if index is None else index]
+def describe_thresholds(thresholds: dict[str, float]) -> list[str]:
+    return [f"A film is called {name} from a probability of {value:.3g}." for name, value in thresholds.items()]
 
 
 def describe_decision(decision: Decision) -> str:
-    called = [
-        f"A film is called {name} from a probability of {value:.3g}." for name, value in decision.thresholds.items()
-    ]
-    return " ".join([*called, f"Probabilities are {'' if decision.calibration else 'not '}calibrated."])
+    calibrated = f"Probabilities are {'' if decision.calibration else 'not '}calibrated."
+    return " ".join([*describe_thresholds(decision.thresholds), calibrated])
 
 
 def figure(summary: dict[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
@@ -31,15 +27,20 @@ def figure(summary: dict[str, Any], name: str, label: str | None = None) -> tupl
     return ("–", "") if value is None else (f"{value:.2f}", f"({interval[0]:.2f}–{interval[1]:.2f})")
 
 
-def print_results(rows: Iterable[tuple[str, dict[str, Any]]], classes: tuple[str, ...]) -> None:
+def headline(classes: tuple[str, ...]) -> dict[str, tuple[str, str | None]]:
+    """By title: the figures that short tables show, each with its class if it has one."""
     focus = focus_class(classes)
-    columns = {
+    return {
         "accuracy": ("accuracy", None),
         "balanced accuracy": ("balanced_accuracy", None),
         f"{focus} sensitivity": ("sensitivity", focus),
         f"{focus} PPV": ("ppv", focus),
         f"{focus} AUROC": ("auroc", focus),
     }
+
+
+def print_results(rows: Iterable[tuple[str, dict[str, Any]]], classes: tuple[str, ...]) -> None:
+    columns = headline(classes)
     # On a narrow terminal each interval goes under its value.
     between = " " if table_width() >= 125 else "\n"
     print_table(

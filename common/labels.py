@@ -57,3 +57,13 @@ def _spellings(classes: tuple[str, ...]) -> dict[str, int]:
 def find_label(text: str, classes: tuple[str, ...]) -> int | None:
     """The index in `label_names` that a usual spelling means."""
     return _spellings(classes).get(squash(text))
+
+
+def focus_index(classes: tuple[str, ...]) -> int:
+    """The class that thresholds and short tables single out: COVID-19, or else the last."""
+    index = find_label(COVID, classes)
+    return len(classes) - 1 if index is None else index
+
+
+def focus_class(classes: tuple[str, ...]) -> str:
+    return classes[focus_index(classes)]

@@ -4,8 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from common.figures import focus_class
-from common.labels import COVID, find_label
+from common.labels import COVID, find_label, focus_index
 from common.metrics import Metrics
 from common.tally import odds_at
 
@@ -40,8 +39,8 @@ def wants_threshold(classes: tuple[str, ...], rule: str | float) -> bool:
 
 def choose_thresholds(metrics: Metrics, rule: str | float) -> dict[str, float]:
     """For the best F1, or the highest that reaches a sensitivity. Empty if the films cannot tell."""
-    focus = focus_class(metrics.classes)
-    scores = metrics.scores(metrics.classes.index(focus))
+    focus = focus_index(metrics.classes)
+    scores = metrics.scores(focus)
     if scores is None or not wants_threshold(metrics.classes, rule):
         return {}
     falling = np.flatnonzero(scores[0] + scores[1])[::-1]
@@ -51,4 +50,4 @@ def choose_thresholds(metrics: Metrics, rule: str | float) -> dict[str, float]:
     # Halfway to the next film below, so that a film like the last one called is called too.
     lowest = odds_at(falling[last])
     below = odds_at(falling[last + 1] + 1) if last + 1 < len(falling) else lowest - 1
-    return {focus: float(expit(np.clip((lowest + below) / 2, -600, _MAX_LOG_ODDS)))}
+    return {metrics.classes[focus]: float(expit(np.clip((lowest + below) / 2, -600, _MAX_LOG_ODDS)))}

@@ -17,6 +17,7 @@ import configs
 from common.config import Settings
 from common.errors import InputError, Problems
 from common.storage import complaints, to_plain
+from common.upgrades import settings_as_begun
 
 S = TypeVar("S", bound=Settings)
 CONFIGS = Path(configs.__file__).parent
@@ -50,6 +51,8 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
         else:
             with found:
                 overrides += _override(key, value, known)
+    if "out" in paths:
+        overrides = [*(f"++{word}" for word in settings_as_begun(Path(paths["out"]))), *overrides]
     # Hydra refuses a group that is chosen twice. As with any other setting, the last word holds.
     overrides = list({override.partition("=")[0]: override for override in overrides}.values())
     if "++aggregator=median" in overrides:

@@ -21,13 +21,13 @@ Place = str | os.PathLike[str]
 
 class Model:
     def __init__(self, folder: Place, device: str = "auto") -> None:
-        self.network, self._record = open_model(Path(folder), device)
+        self._network, self._record = open_model(Path(folder), device)
         self.classes, self.thresholds = self._record.classes, self._record.thresholds
 
     def predict(self, paths: Place | Iterable[Place]) -> list[Prediction]:
         """One result for each file, as from `flwr-client predict`. A bad file has its cause in `error`."""
         given = [paths] if isinstance(paths, str | os.PathLike) else paths
-        return list(predict(self.network, self._record, [os.fspath(path) for path in given]))
+        return list(predict(self._network, self._record, [os.fspath(path) for path in given]))
 
 
 def load_model(folder: Place, device: str = "auto") -> Model:

@@ -27,6 +27,11 @@ def median(previous: np.ndarray, updates: list[Update], layout: Layout) -> tuple
     return _whole_integers(vector, layout), float(np.median([update.loss for update in updates] or [0]))
 
 
+def smoothed(earlier: np.ndarray, latest: np.ndarray, share: float, layout: Layout) -> np.ndarray:
+    """A running mean of the rounds' models, which evens out the sites' pull this way and that."""
+    return _whole_integers(latest + np.float32(share) * (earlier - latest), layout)
+
+
 def _whole_integers(vector: np.ndarray, layout: Layout) -> np.ndarray:
     return np.rint(vector, out=vector, where=layout.is_integer)
 

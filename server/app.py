@@ -82,7 +82,7 @@ class Run:
             check_threshold(self.folder.settings, roster)
             held = "patients, give or take noise," if self.folder.settings.privacy.on else "films"
             say(f"Training on {roster.films('train').sum():,} {held} at {', '.join(roster.trainers)}.")
-            checkpoint.arrays = rounds.start(to_vector(self.model))
+            checkpoint.arrays = rounds.start()
             self.folder.save_checkpoint(checkpoint)
         progress.round = len(lines)
         while len(lines) < progress.rounds and not stops_early(self.folder.settings.recipe, checkpoint.history):
@@ -113,7 +113,7 @@ class Run:
         load_vector(self.model, kept.vector)
         save_model(self.model, self.folder.model, model_facts(results, checkpoint.arrays.get("outline")))
         write_whole(self.folder.report, render_run(results))
-        self.folder.finish(results.metrics())
+        self.folder.finish(results.metrics)
 
     def _hand_over(self, request: Finish, roster: Roster) -> None:
         self.progress.begin("handing over the model")

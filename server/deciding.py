@@ -4,12 +4,11 @@ from collections.abc import Collection
 
 from common.config import Settings
 from common.errors import InputError
-from common.figures import focus_class
+from common.labels import focus_class
 from common.metrics import Metrics
 from common.models.facts import Decision
 from common.operating_point import choose_thresholds, fit_calibration, wants_threshold
 from common.protocol import Evaluate, Plan, Weights
-from common.tally import Tally
 from common.terminal import say
 from server.roster import Roster
 
@@ -28,11 +27,8 @@ def settle_decision(settings: Settings, plan: Plan, kept: Weights, roster: Roste
     if plan.privacy.on or not (settings.calibrate or wanted):
         return Decision()
 
-    def validate(decision: Decision, sites: Collection[str]) -> tuple[Metrics, list[str]]:
-        total, answered = Tally.empty(settings.classes), []
-        for name, scores in roster.federation.ask(Evaluate(plan, kept, "val", decision=decision), sites):
-            total += scores.tally
-            answered.append(name)
+    def validate(decision: Decision, sites: Collection[str]) -> tuple[Metrics, Collection[str]]:
+        total, answered = roster.federation.tally(Evaluate(plan, kept, "val", decision=decision), sites)
         return Metrics(total, settings.classes), answered
 
     metrics, sites = validate(Decision(), roster.trainers)

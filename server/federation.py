@@ -6,11 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from flwr.app import Message
 
 from common import wire
 from common.errors import Failure
-from common.protocol import MEANINGS, Code, Refusal, Reply, Request
+from common.protocol import MEANINGS, Code, Evaluate, Refusal, Reply, Request
+from common.tally import Tally
 from common.terminal import say
 from server.checks import IMPOSSIBLE
 from server.grid import SiteGrid
@@ -26,9 +28,7 @@ Check = Callable[[str, Request, Reply], str | None]
 class SiteFailed(Failure):
     """In a simulation."""
 
-    @property
-    def diverged(self) -> bool:
-        return any(cause in str(self) for cause in (MEANINGS[Code.DIVERGED], MEANINGS[Code.OUT_OF_RANGE], IMPOSSIBLE))
+    diverged = False
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,17 @@ class Federation:
         self.missed: dict[str, str] = {}
 
     def ask(
-        self, request: Request, sites: Collection[str], *, quorum: int | None = None, deadline: float | None = None
+        self,
+        request: Request,
+        sites: Collection[str],
+        *,
+        quorum: int | None = None,
+        deadline: float | None = None,
+        any_order: bool = False,
     ) -> Iterator[tuple[str, Any]]:
         """Good replies in the order of the sites' names, so that sums round the same way every time.
+
+        With `any_order`, for sums of whole numbers, each comes as it arrives and none is held for a slower site.
 
         Ends when all have replied or at the deadline, but not before a quorum of training sites has answered well:
         a majority of those asked, unless given. The others go into `missed` with the reason.
@@ -85,7 +93,7 @@ class Federation:
                     failed[name] = "it was revoked"
                     ready.pop(name, None)
                     waiting = {key: other for key, other in waiting.items() if other != name}
-                while ready and all(min(ready) < name for name in waiting.values()):
+                while ready and (any_order or all(min(ready) < name for name in waiting.values())):
                     yield min(ready), ready.pop(min(ready))
 
                 voters = {name for name in sites if name in members and not members[name].evaluate_only}
@@ -112,9 +120,19 @@ class Federation:
         self.missed = failed | self.missed
         yield from sorted(ready.items())
 
+    def tally(self, request: Evaluate, sites: Collection[str]) -> tuple[Tally, dict[str, np.ndarray]]:
+        """The sum of the sites' results, and the confusion counts of each that answered."""
+        total, confusions = Tally.empty(request.plan.model.classes), {}
+        for name, scores in self.ask(request, sites):
+            total += scores.tally
+            confusions[name] = scores.tally.confusion
+        return total, confusions
+
     def _tell(self, name: str, why: str) -> None:
         if not self.patience:
-            raise SiteFailed(f"{name} failed: {why}.")
+            failure = SiteFailed(f"{name} failed: {why}.")
+            failure.diverged = why in (MEANINGS[Code.DIVERGED], MEANINGS[Code.OUT_OF_RANGE], IMPOSSIBLE)
+            raise failure
         say(f"{name} is left out: {why}.")
 
     def leave_out(self, name: str, why: str) -> None:

@@ -38,9 +38,9 @@ class PrivateRounds:
         floor = 2 * self._schedule.counts.noise_multiplier * len(sites) ** 0.5
         return max(floor, sum(self._roster.descriptions[name].patients[0] for name in sites))
 
-    def start(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+    def start(self) -> dict[str, np.ndarray]:
         self._progress.begin("finding the features' direction")
-        width, roster = self._model.stages[0].width, self._roster
+        vector, width, roster = to_vector(self._model), self._model.stages[0].width, self._roster
         total = self._summer.total(
             Orient(self._plan, Weights(self._layout.digest, vector)), roster.trainers, roster.quorum
         )

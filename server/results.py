@@ -1,12 +1,13 @@
 """The final test of the kept model, and metrics.json."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from common.config import Settings
-from common.figures import SYNTHETIC, print_results
+from common.figures import SYNTHETIC, describe_thresholds, print_results
 from common.labels import SPLITS, label_names
 from common.metrics import Metrics
 from common.models.facts import Decision, Guarantee
@@ -43,6 +44,7 @@ class Results:
         unknown = {"calibration_error": None} if self.guarantee else {}
         return Metrics(scores.tally, self.settings.classes).summary() | {"withheld": withheld} | unknown
 
+    @cached_property
     def metrics(self) -> dict[str, Any]:
         names = label_names(self.settings.classes)
         return {
@@ -106,9 +108,7 @@ def print_outcome(folder: RunFolder) -> None:
     metrics = folder.read_metrics()
     test, lines = metrics["test"], [SYNTHETIC] * metrics["synthetic"]
     lines += metrics["shortcut"]["findings"] if metrics["shortcut"] else []
-    lines += [
-        f"A film is called {name} from a probability of {value:.3g}." for name, value in metrics["thresholds"].items()
-    ]
+    lines += describe_thresholds(metrics["thresholds"])
     print(printable("\n".join([*lines, f"Test results of round {metrics['kept_round']}, with 95% intervals:"])))
     external = [(f"{name} (external)", row) for name, row in test["external"].items()]
     print_results([("all sites", test["all"]), *test["sites"].items(), *external], tuple(metrics["classes"]))

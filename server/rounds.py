@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from common.config import Settings
-from common.figures import focus_class
-from common.labels import label_members
+from common.labels import focus_index, label_members
 from common.metrics import Metrics, balanced_accuracy
 from common.models.network import Classifier
 from common.models.vector import Layout, load_vector, to_vector
@@ -16,7 +15,7 @@ from common.protocol import Evaluate, Measure, Plan, Survey, Train, Weights
 from common.sums import drawn, moments_from_sum
 from common.tally import Tally
 from common.terminal import say
-from server.aggregation import fedadam, mean_from_sum, median
+from server.aggregation import fedadam, mean_from_sum, median, smoothed
 from server.head_fit import classes_present, fit_heads
 from server.progress import Progress
 from server.roster import Roster
@@ -53,7 +52,7 @@ class Rounds:
     def _weights(self, vector: np.ndarray) -> Weights:
         return self._layout.pack(vector, halve=self._settings.wire_bits == 16)
 
-    def start(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+    def start(self) -> dict[str, np.ndarray]:
         held = self._roster.films("train")
         if draws := label_draws(held, self._classes, self._recipe):
             say(f"The {self._recipe.training_set} training set made from them has {drawn(held, draws).sum():,} films.")
@@ -65,8 +64,7 @@ class Rounds:
             for stage in self._model.stages if self._recipe.normalise_by == "films" else []:
                 stage.mean.fill_(mean.item())
                 stage.deviation.fill_(max((square - mean**2).item(), 1e-4) ** 0.5)
-                vector = to_vector(self._model)
-        fitted = self._refit(vector, self._roster.trainers)
+        fitted = self._refit(to_vector(self._model), self._roster.trainers)
         return {"current": fitted, "kept": fitted, **outline}
 
     def play(self, checkpoint: Checkpoint) -> None:
@@ -82,11 +80,15 @@ class Rounds:
             return
         if self._recipe.fedadam:
             vector = fedadam(arrays["current"], vector, arrays, self._recipe.fedadam, self._layout)
-        # Training goes on from the averaged head, which measured better than from the refitted one.
-        arrays["current"], vector = vector, self._refit(vector, sites)
+        # Training goes on from the plain average, head included, which measured better than from the refitted head.
+        arrays["current"] = vector
+        if self._settings.smoothing:
+            vector = arrays["smoothed"] = smoothed(
+                arrays.get("smoothed", vector), vector, self._settings.smoothing, self._layout
+            )
+        vector = self._refit(vector, sites)
         total, confusions = self._validate(vector, sites)
-        focus = self._classes.index(focus_class(self._classes))
-        area = Metrics(total, self._classes).auprc(focus)
+        area = Metrics(total, self._classes).auprc(focus_index(self._classes))
         if self._recipe.keep_by == "auprc" and area:
             better = beats_kept_area(area.value, confusions, history)
         else:
@@ -150,10 +152,6 @@ class Rounds:
 
     def _validate(self, vector: np.ndarray, sites: list[str]) -> tuple[Tally, dict[str, np.ndarray]]:
         self._progress.begin("validating")
-        total, confusions = Tally.empty(self._classes), {}
         present = [name for name in sites if name not in self._federation.missed]
-        for name, scores in self._federation.ask(Evaluate(self._plan, self._weights(vector), "val"), present):
-            total += scores.tally
-            if scores.tally.films.any():
-                confusions[name] = scores.tally.confusion
-        return total, confusions
+        total, confusions = self._federation.tally(Evaluate(self._plan, self._weights(vector), "val"), present)
+        return total, {name: confusion for name, confusion in confusions.items() if confusion.any()}

@@ -20,8 +20,9 @@ from common.errors import InputError
 from common.overrides import flatten
 from common.protocol import Description
 from common.storage import PARTIAL, held, read_record, to_plain, write_record, write_whole
+from common.upgrades import RUN_FORMAT
 
-_FORMAT = 1
+_CHECKPOINT_FORMAT = 1
 _LOCK = ".lock"
 
 
@@ -82,7 +83,7 @@ class RunFolder:
             return
         try:
             stored = dict(flatten(yaml.safe_load(self._config.read_bytes())))
-            newer = stored.pop("format") > _FORMAT
+            newer = stored.pop("format") > RUN_FORMAT
         except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
             raise InputError(f"{self._config}: is not a run's settings. {elsewhere}") from error
         if newer:
@@ -103,9 +104,9 @@ class RunFolder:
         with held(self.path / _LOCK, f"{self.path}: is in use by a run that is still going. Choose another `out`."):
             self.check_available()
             if not self.finished:
-                write_whole(
-                    self._config, yaml.safe_dump({"format": _FORMAT, **_stored(self.settings)}, sort_keys=False)
-                )
+                # A run keeps the format it began in, which says what its recipe's name meant.
+                begun = yaml.safe_load(self._config.read_bytes())["format"] if self._config.exists() else RUN_FORMAT
+                write_whole(self._config, yaml.safe_dump({"format": begun, **_stored(self.settings)}, sort_keys=False))
             yield
 
     def record(self, *, secure: bool = False) -> RunRecord:
@@ -139,7 +140,7 @@ class RunFolder:
         return checkpoint
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        metadata = {"format": str(_FORMAT), "history": json.dumps(to_plain(checkpoint.history))}
+        metadata = {"format": str(_CHECKPOINT_FORMAT), "history": json.dumps(to_plain(checkpoint.history))}
         write_whole(self._checkpoint, safetensors.numpy.save(checkpoint.arrays, metadata))
         self._write_rounds(checkpoint.history)
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from common.config import Recipe
-from common.figures import focus_class
-from common.labels import label_names
+from common.labels import focus_class, label_names
 from common.metrics import balanced_accuracy
 from common.protocol import MAX_DRAWS
 from server.head_fit import class_shares, classes_present

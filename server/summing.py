@@ -70,14 +70,14 @@ class Summer:
         rounded = len(self._roster.trainers) >= MIN_SECURE_SITES
         total: Any = 0
         added = []
-        for name, reply in self._federation.ask(request, sites, quorum=quorum):
+        for name, reply in self._federation.ask(request, sites, quorum=quorum, any_order=rounded):
             vector = summand(request, reply, self._layout)
             try:
                 total += to_integers(vector, request, len(sites)) if rounded else vector
                 added.append(name)
             except OutOfRange:
                 self._federation.leave_out(name, MEANINGS[Code.OUT_OF_RANGE])
-        return Total(from_integers(total, request) if rounded else total, added) if added else None
+        return Total(from_integers(total, request) if rounded else total, sorted(added)) if added else None
 
     def _securely(self, work: Summed, sites: Collection[str], quorum: int) -> Total | None:
         plan, attempt, ask = work.plan, secrets.token_hex(16), self._federation.ask
@@ -87,7 +87,8 @@ class Summer:
         enough = max(quorum, masks.needed(len(members)))
 
         def exchange(request: Request, among: Collection[int]) -> Any:
-            replies = ask(request, [members[index] for index in among], quorum=0, deadline=_EXCHANGE_SECONDS)
+            names, any_order = [members[index] for index in among], isinstance(request, Mask)
+            replies = ask(request, names, quorum=0, deadline=_EXCHANGE_SECONDS, any_order=any_order)
             return ((members.index(name), reply) for name, reply in replies)
 
         def require(count: int, at_least: int) -> None:
@@ -107,6 +108,7 @@ class Summer:
             total += reply.vector
             survivors.append(index)
         require(len(survivors), enough)
+        survivors.sort()
         self._checks.senders = len(sealed)
         revealed = [reply.shares for _, reply in exchange(Unmask(plan, attempt, tuple(survivors)), survivors)]
         require(len(revealed), masks.threshold(len(members)))

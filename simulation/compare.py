@@ -11,22 +11,21 @@ from urllib.parse import quote
 import numpy as np
 
 from client.data.film_set import FilmSet, pool
-from client.device import choose_device
 from client.inference.paired import paired_difference
-from client.inference.scoring import score, tally
 from common.config import Comparison
 from common.errors import InputError, Problems
-from common.figures import SYNTHETIC, focus_class
-from common.metrics import Metrics
-from common.models.folder import load_model
+from common.figures import SYNTHETIC
+from common.labels import focus_class
 from common.pages.render import render
 from common.storage import write_record, write_whole
+from common.sums import MIN_SECURE_SITES
 from common.terminal import NOT_A_DEVICE, print_table, printable, say
 from server.run_folder import RunFolder, default_out
 from simulation.run import checked_sites
 from simulation.sites import SimulatedSite, pooled
 from simulation.summaries import mean_summary
 from simulation.sweep import Job, open_sweep
+from simulation.testing import score_run, together
 
 _ALL = "all sites"
 
@@ -36,6 +35,12 @@ class Arm:
     name: str
     folder: str
     sites: tuple[SimulatedSite, ...]
+
+    def settings(self, shared: Comparison, seed: int) -> Comparison:
+        """An arm beside the federation that is too small for secure sums does without: they change no model."""
+        too_small = len(self.sites) < MIN_SECURE_SITES and self.name != "federation"
+        secure = "auto" if too_small and shared.secure_aggregation is True else shared.secure_aggregation
+        return dataclasses.replace(shared, seed=seed, secure_aggregation=secure)
 
 
 def _arms(sites: list[SimulatedSite], leave_one_out: bool) -> Iterator[Arm]:
@@ -71,7 +76,7 @@ def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, A
         jobs = {
             (arm.name, seed): Job(
                 f"seed {seed}, {arm.name}",
-                RunFolder(out / f"seed-{seed}" / arm.folder, dataclasses.replace(settings, seed=seed)),
+                RunFolder(out / f"seed-{seed}" / arm.folder, arm.settings(settings, seed)),
                 arm.sites,
             )
             for seed in seeds
@@ -84,11 +89,10 @@ def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, A
         predictions: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
         films = {_ALL: pool([tests[name] for name in inside])} | tests
         for (arm_name, _), job in jobs.items():
-            model = load_model(job.folder.model)[0].to(choose_device(settings.device))
-            scores = {name: score(model, each) for name, each in tests.items()}
-            for name, each in ({_ALL: np.concatenate([scores[name] for name in inside])} | scores).items():
-                summaries[arm_name][name].append(Metrics(tally(model, films[name], each), classes).summary())
-                predictions[arm_name, name].append(model.decide(each))
+            tested = score_run(bench, job.folder, tests)
+            for name, each in ({_ALL: together([tested[name] for name in inside])} | tested).items():
+                summaries[arm_name][name].append(each.metrics.summary())
+                predictions[arm_name, name].append(each.predictions)
 
     def against(other: str, site: str) -> dict[str, float]:
         first, second = (np.stack(predictions[arm, site]) for arm in ("federation", other))

@@ -24,7 +24,7 @@ def require_sources(folder: Path) -> None:
     site_file = read_site_file(folder)
     lists = [sheet for sheet in find_sheets(folder, site_file) if COVIDX_LIST.fullmatch(sheet.name)]
     root = folder / Path(site_file.films).expanduser()
-    if not lists or not root.is_dir():
+    if not lists or not root.is_dir() or site_file.leave_out_bad_rows:
         return
     present, missing = {file.stem.casefold() for file in walk(root)}, defaultdict(list)
     for row in (row for sheet in lists for row in read_sheet(sheet, site_file)):

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -20,11 +20,10 @@ from client.data.site_file import Policy, read_site_file
 from client.device import choose_device
 from client.hospital import Hospital
 from client.privacy.ledger import Ledger
-from client.state import State, clear_working_files
+from client.state import State, clear_working_files, mark_trained
 from common.config import ModelSpec, Simulation
 from common.errors import InputError, Problems
 from common.labels import SPLITS, find_label
-from common.storage import private_folder
 from simulation.covidx import require_sources
 from simulation.partition import deal
 
@@ -36,16 +35,10 @@ def _open(folder: Path, settings: Simulation, spec: ModelSpec, group_column: str
 
 
 class _Shelf(dict[ModelSpec, SiteFilms]):
-    """Lets the sites that were dealt from one data set read it once between them. It reaches other processes empty."""
+    """Films once read. Sites dealt from one data set share one. It reaches other processes empty."""
 
     def __reduce__(self) -> tuple:
         return _Shelf, ()
-
-
-@dataclass(frozen=True, eq=False)
-class Share:
-    positions: dict[str, np.ndarray]  # by split, in the pooled films
-    shelf: _Shelf
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,8 @@ class SimulatedSite:
     name: str
     folders: tuple[Path, ...]  # more than one: their films pooled
     evaluate_only: bool = False
-    share: Share | None = None
+    share: dict[str, np.ndarray] | None = field(default=None, compare=False)  # by split: places in the pooled films
+    shelf: _Shelf = field(default_factory=_Shelf, compare=False)
 
     def _pooled(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
         parts = [_open(folder, settings, spec).by_split(test_only=self.evaluate_only) for folder in self.folders]
@@ -62,12 +56,12 @@ class SimulatedSite:
         return SiteFilms(splits, left_out, self.evaluate_only, knows_patients, "".join(part.division for part in parts))
 
     def read_films(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
+        if spec not in self.shelf:
+            self.shelf[spec] = self._pooled(settings, spec)
+        whole = self.shelf[spec]
         if not self.share:
-            return self._pooled(settings, spec)
-        if spec not in self.share.shelf:
-            self.share.shelf[spec] = self._pooled(settings, spec)
-        whole = self.share.shelf[spec]
-        splits = {split: films[self.share.positions[split]] for split, films in whole.splits.items()}
+            return whole
+        splits = {split: films[self.share[split]] for split, films in whole.splits.items()}
         return dataclasses.replace(whole, splits=splits, left_out=0)
 
     def run_folder(self, settings: Simulation, run: str) -> Path:
@@ -77,7 +71,7 @@ class SimulatedSite:
     def close_run(self, settings: Simulation, run: str) -> None:
         clear_working_files(self.run_folder(settings, run))
         for folder in () if self.evaluate_only else self.folders:
-            (private_folder(State(settings.state).run_folder(folder, run)) / "trained").touch()
+            mark_trained(State(settings.state).run_folder(folder, run))
 
     def client_app(self, settings: Simulation) -> ClientApp:
         policy = read_site_file(self.folders[0]).policy if len(self.folders) == 1 else Policy()
@@ -137,7 +131,10 @@ def _partitioned(sites: list[SimulatedSite], settings: Simulation) -> list[Simul
     names = {split: np.array([place[owner] for owner in each], str) for split, each in owners.items()}
     return [
         SimulatedSite(
-            name, whole.folders, share=Share({split: np.flatnonzero(names[split] == name) for split in SPLITS}, shelf)
+            name,
+            whole.folders,
+            share={split: np.flatnonzero(names[split] == name) for split in SPLITS},
+            shelf=shelf,
         )
         for name in sorted(set(place.values()))
     ]

@@ -1,5 +1,6 @@
 """Scoring a finished run's model again, for figures that need more than metrics.json holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,11 @@ from client.device import choose_device
 from client.inference.scoring import score, tally
 from common import intervals
 from common.errors import InputError
-from common.figures import focus_class
 from common.intervals import Estimate
+from common.labels import focus_index
 from common.metrics import Metrics
 from common.models.folder import load_model
+from common.tally import Tally
 from server.run_folder import RunFolder
 from simulation.run import Bench
 
@@ -27,7 +29,7 @@ class Tested:
 
     @property
     def focus(self) -> int:
-        return self.metrics.classes.index(focus_class(self.metrics.classes))
+        return focus_index(self.metrics.classes)
 
     def specificity_at_recall(self) -> Estimate | None:
         """Read off these films' own ROC curve, so no threshold chosen beforehand is sure to reach it."""
@@ -50,9 +52,17 @@ def held_out(bench: Bench, run: RunFolder) -> dict[str, FilmSet]:
     return found
 
 
-def score_run(bench: Bench, run: RunFolder) -> dict[str, Tested]:
+def together(parts: Sequence[Tested]) -> Tested:
+    classes = parts[0].metrics.classes
+    total = sum((part.metrics.tally for part in parts), Tally.empty(classes))
+    predictions = np.concatenate([part.predictions for part in parts])
+    return Tested(pool([part.films for part in parts]), predictions, Metrics(total, classes))
+
+
+def score_run(bench: Bench, run: RunFolder, places: dict[str, FilmSet] | None = None) -> dict[str, Tested]:
+    """On the held-out films, unless others are given."""
     model, found = load_model(run.model)[0].to(choose_device(bench.settings.device)), {}
-    for name, films in held_out(bench, run).items():
+    for name, films in (places or held_out(bench, run)).items():
         scores = score(model, films)
         found[name] = Tested(films, model.decide(scores), Metrics(tally(model, films, scores), model.spec.classes))
     return found

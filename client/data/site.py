@@ -35,7 +35,7 @@ class Site:
         preprocessing: Preprocessing | None,
         group_column: str | None = None,
     ) -> None:
-        self.folder, self.classes = folder, classes
+        self.folder, self.classes, self._state = folder, classes, state
         self.site_file = read_site_file(folder)
         if group_column:
             self.site_file = replace(self.site_file, columns=self.site_file.columns | {"group": group_column})
@@ -59,7 +59,7 @@ class Site:
         self._match(
             rows if sheets or self._unreadable else list(rows_from_folders(self.entries, vocabulary)), vocabulary
         )
-        self.names_test_split = any(film.split == "test" for film in self.findings.films)
+        self._names_test_split = any(film.split == "test" for film in self.findings.films)
         separate(self.findings, classes, self.cache.thumbnail)
         if not self.findings.films and not any(problem.stops_training for problem in self.findings.problems):
             why = "has no labelled films. Add labels.csv (file,label), or put the films in one folder a class."
@@ -70,6 +70,10 @@ class Site:
         stopping = [problem for problem in self.findings.problems if problem.stops_training]
         if stopping and (self._unreadable or not lenient or not self.findings.films):
             raise InputError(*(f"{self.root / problem.file}: {problem.why}" for problem in stopping))
+
+    def holds_back_test(self, run: str) -> bool:
+        """Whether only the test split can judge that run's model here."""
+        return self._names_test_split or self._state.trained_on(self.folder, run)
 
     @property
     def left_out(self) -> int:

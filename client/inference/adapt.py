@@ -104,7 +104,7 @@ def adapt(
         raise InputError("MODEL: has been adapted before, and may have seen these films. Start from the run's model.")
     site = Site(folder, state, record.classes, record.preprocessing)
     site.require_usable()
-    held_back = site.names_test_split or state.trained_on(folder, record.run)
+    held_back = site.holds_back_test(record.run)
     chosen = [film for film in site.films() if not (held_back and film.split == "test")] or site.films()
     films = site.film_set(chosen)
     _require_enough(films, record.classes, folder)

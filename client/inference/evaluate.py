@@ -13,9 +13,8 @@ from client.data.site import Site
 from client.inference.scoring import BATCH, judge, tally
 from client.state import State
 from common.errors import InputError
-from common.figures import focus_class
 from common.intervals import Estimate
-from common.labels import SPLITS
+from common.labels import SPLITS, focus_index
 from common.metrics import Metrics
 from common.models.folder import ModelRecord
 from common.models.network import Classifier
@@ -44,7 +43,7 @@ def chosen_films(record: ModelRecord, site: Site, state: State, split: str) -> t
         if not (films := [film for film in films if not seen(film.person)]):
             raise InputError(f"{site.folder}: the model was adapted on all its patients. Add others, or --split all.")
     if split == "auto":
-        split = "test" if site.names_test_split or state.trained_on(site.folder, record.run) else "all"
+        split = "test" if site.holds_back_test(record.run) else "all"
     if not (films := [film for film in films if split in ("all", film.split)]):
         raise InputError(f"{site.folder}: has no films in its {split} split. Choose another --split.")
     say(f"Using {len(films)} films ({split})." + (f" {site.left_out} files were left out." if site.left_out else ""))
@@ -82,7 +81,7 @@ class Evaluation:
         return {name or "unknown": self.metrics(groups == name).summary() for name in names} if any(names) else {}
 
     def _ppv_by_prevalence(self, stated: float | None) -> list[dict[str, Any]]:
-        metrics, index = self.metrics(), self.record.classes.index(focus_class(self.record.classes))
+        metrics, index = self.metrics(), focus_index(self.record.classes)
         sensitivity, specificity = metrics.sensitivity(index), metrics.specificity(index)
         if not sensitivity or not specificity:
             return []

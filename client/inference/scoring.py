@@ -32,18 +32,6 @@ def blank_lungs(films: Tensor, spec: ModelSpec) -> Tensor:
 
 
 @torch.no_grad()
-def score_pixels(
-    model: Classifier, pixels: np.ndarray, *, blank: bool = False, must_be_finite: bool = True
-) -> np.ndarray:
-    """Log-probabilities, [film, class]."""
-    films = to_input(pixels, model.device)
-    scores = model(blank_lungs(films, model.spec) if blank else films)
-    if must_be_finite and not scores.isfinite().all():
-        raise FloatingPointError("the model's output is not finite")
-    return scores.nan_to_num(0, 0, -1e30).cpu().double().numpy()
-
-
-@torch.no_grad()
 def judge(model: Classifier, facts: Facts, pixels: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Log-probabilities, and a warning for each film that is unlike the training films."""
     films = to_input(pixels, model.device)
@@ -54,9 +42,16 @@ def judge(model: Classifier, facts: Facts, pixels: np.ndarray) -> tuple[np.ndarr
     return scores.cpu().double().numpy(), warnings_for(model, facts, pixels, features[0])
 
 
-def score(model: Classifier, films: FilmSet, **options: bool) -> np.ndarray:
-    batches = [score_pixels(model, batch.pixels(), **options) for batch in films.batches(BATCH)]
-    return np.concatenate([np.empty((0, len(model.spec.classes))), *batches])
+@torch.no_grad()
+def score(model: Classifier, films: FilmSet, *, blank: bool = False, must_be_finite: bool = True) -> np.ndarray:
+    """Log-probabilities, [film, class]."""
+    scores = torch.empty(len(films), len(model.spec.classes), device=model.device)
+    for place, batch in zip(scores.split(BATCH), films.batches(BATCH)):
+        inputs = to_input(batch.pixels(), model.device)
+        place.copy_(model(blank_lungs(inputs, model.spec) if blank else inputs))
+    if must_be_finite and not scores.isfinite().all():
+        raise FloatingPointError("the model's output is not finite")
+    return scores.nan_to_num(0, 0, -1e30).cpu().double().numpy()
 
 
 def tally(model: Classifier, films: FilmSet, scores: np.ndarray) -> Tally:

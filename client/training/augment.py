@@ -13,31 +13,43 @@ def _uniform(films: Tensor, low: float, high: float) -> Tensor:
     return torch.empty(len(films), device=films.device).uniform_(low, high)
 
 
-def _warp(films: Tensor, angle: Tensor, scale: Tensor, flip: Tensor, right: Tensor, down: Tensor) -> Tensor:
+def _warp(
+    films: Tensor, angle: Tensor, scale: Tensor, flip: Tensor, right: Tensor, down: Tensor, edge: str = "zeros"
+) -> Tensor:
     cos, sin = scale * angle.cos(), scale * angle.sin()
     matrices = torch.stack([cos * flip, -sin, right, sin * flip, cos, down], dim=1).view(-1, 2, 3)
     grid = functional.affine_grid(matrices, list(films.shape), align_corners=False)
-    return functional.grid_sample(films, grid, align_corners=False)
-
-
-def _move(films: Tensor) -> Tensor:
-    """Luz et al.'s: rotation within 15°, zoom of up to 20%, and a flip half the time."""
-    angle, zoom, side = _uniform(films, -_TURN, _TURN), _uniform(films, 1, _ZOOM), _uniform(films, 0, 1)
-    return _warp(films, angle, 1 / zoom, torch.where(side < 0.5, -1, 1), angle * 0, angle * 0)
+    return functional.grid_sample(films, grid, padding_mode=edge, align_corners=False)
 
 
 def move_by(films: Tensor, moves: Tensor) -> Tensor:
-    """The same, from three given numbers in [0, 1] a film. (0.5, 0, 1) leaves a film as it is."""
+    """Luz et al.'s rotation within 15°, zoom of up to 20% and flip, from three numbers in [0, 1] a film.
+
+    (0.5, 0, 1) leaves a film as it is.
+    """
     turn, zoom, side = moves.to(films).unbind(dim=1)
     angle, flip = (2 * turn - 1) * _TURN, torch.where(side < 0.5, -1, 1)
     return _warp(films, angle, 1 / (1 + zoom * (_ZOOM - 1)), flip, angle * 0, angle * 0)
 
 
-def _shift(films: Tensor) -> Tensor:
+def _move(films: Tensor) -> Tensor:
+    return move_by(films, torch.stack([_uniform(films, 0, 1) for _ in range(3)], dim=1))
+
+
+def _crop(films: Tensor) -> Tensor:
     """Rotation within 10° and a flip, with a shift that makes the network's central window a random crop."""
     angle = _uniform(films, -math.radians(10), math.radians(10))
     flip = torch.where(_uniform(films, 0, 1) < 0.5, -1, 1)
-    return _warp(films, angle, torch.ones_like(angle), flip, *(_uniform(films, -1 / 8, 1 / 8) for _ in "xy"))
+    right, down = (_uniform(films, -1 / 8, 1 / 8) for _ in "xy")
+    return _warp(films, angle, torch.ones_like(angle), flip, right, down)
+
+
+def _shift(films: Tensor) -> Tensor:
+    """A flip, and a shift by whole pixels with mirrored edges. Nothing is blurred and no corner goes black."""
+    side, zero = films.shape[-1], films.new_zeros(len(films))
+    steps = torch.randint(-(side // 16), side // 16 + 1, (2, len(films)), device=films.device) * (2 / side)
+    flip = torch.where(_uniform(films, 0, 1) < 0.5, -1, 1)
+    return _warp(films, zero, zero + 1, flip, steps[0], steps[1], "reflection")
 
 
 def _rescan(films: Tensor) -> Tensor:
@@ -51,7 +63,7 @@ def _rescan(films: Tensor) -> Tensor:
     return (films - 0.5) * each(0.75, 1.25) + 0.5 + each(0, 0.02) * torch.randn_like(films)
 
 
-_STEPS = {"none": (), "paper": (_move,), "scanner": (_move, _rescan), "crop": (_shift,)}
+_STEPS = {"none": (), "paper": (_move,), "scanner": (_move, _rescan), "crop": (_crop,), "shift": (_shift,)}
 
 
 def augment(films: Tensor, kind: str) -> Tensor:

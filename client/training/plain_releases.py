@@ -7,7 +7,7 @@ import numpy as np
 from client.data.film_set import SiteFilms
 from client.data.site_file import Policy
 from client.inference.familiarity import outlines
-from client.inference.scoring import measure, score, tally
+from client.inference.scoring import BATCH, measure, score, tally
 from client.policy import Refuse
 from client.training.front_cache import FrontCache
 from client.training.kept import KeptOptimizer
@@ -57,7 +57,7 @@ class PlainReleases:
 
     def survey(self) -> PixelSums:
         total = np.zeros(3 + OUTLINE_SIDE**2)
-        for batch in self._training.batches(256):
+        for batch in self._training.batches(BATCH):
             pixels = batch.pixels()
             brightness = [np.square(pixels / 255).mean(axis=(1, 2)).sum(), *outlines(pixels).sum(axis=0)]
             total += [len(batch), pixels.mean(axis=(1, 2)).sum() / 255, *brightness]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from common.figures import focus_class
+from common.figures import headline
 from common.metrics import Metrics
 from common.models.facts import Facts, Provenance, Tested
 from common.protocol import Scores
@@ -13,20 +13,16 @@ _DISTANCE_LIMIT = 2.5
 
 
 def _tested(name: str, scores: Scores, classes: tuple[str, ...]) -> Tested:
-    metrics, focus = Metrics(scores.tally, classes), focus_class(classes)
-    index = classes.index(focus)
+    metrics = Metrics(scores.tally, classes)
     figures = {
-        "accuracy": metrics.accuracy(),
-        "balanced accuracy": metrics.balanced_accuracy(),
-        f"{focus} sensitivity": metrics.sensitivity(index),
-        f"{focus} PPV": metrics.ppv(index),
-        f"{focus} AUROC": metrics.auroc(index),
+        title: getattr(metrics, figure)(*([classes.index(label)] if label else []))
+        for title, (figure, label) in headline(classes).items()
     }
     return Tested(name, int(metrics.films.sum()), figures)
 
 
 def model_facts(results: Results, outline: np.ndarray | None) -> Facts:
-    settings, audit, metrics = results.settings, results.audit, results.metrics()
+    settings, audit, metrics = results.settings, results.audit, results.metrics
     inside = [("all sites", results.together), *results.sites.items()]
     provenance = Provenance(
         recipe=settings.recipe.name,

@@ -32,7 +32,7 @@ def _learning_curves(history: History) -> str | None:
 
 
 def render_run(results: Results) -> str:
-    classes, metrics = results.settings.classes, results.metrics()
+    classes, metrics = results.settings.classes, results.metrics
     groups = [("All sites together", results.together), *results.sites.items()]
     groups += [(f"{name} (external)", scores) for name, scores in results.external.items()]
     used = {name for site in metrics["data"].values() for counts in site["films"].values() for name in counts}

@@ -7,7 +7,7 @@ from typing import Any
 
 from common.config import Tuning
 from common.errors import InputError
-from common.figures import focus_class
+from common.labels import focus_class
 from common.storage import read_record, write_record
 from common.terminal import say
 from server.run_folder import RunFolder

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from common.config import Tuning
-from common.figures import focus_class
+from common.labels import focus_class
 from common.pages import plots
 from common.pages.render import render
 from common.spreadsheet import as_csv

@@ -70,6 +70,22 @@ def test_fused_arithmetic_gives_the_same_outputs_and_gradients(side):
         assert torch.allclose(one.grad, other.grad, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("side", [32, 75, 224])
+def test_a_shift_moves_whole_pixels_and_invents_none(side):
+    torch.manual_seed(0)
+    film, reach = torch.rand(side, side), side // 16
+    padded = np.pad(film.numpy(), reach, "symmetric")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (side, side)).reshape(-1, side, side)
+    found = set()
+    for moved in augment(film.expand(12, 1, side, side), "shift")[:, 0].numpy():
+        gaps = np.array([np.abs(windows[:, :2] - each[:2]).max(axis=(1, 2)) for each in (moved, moved[:, ::-1])])
+        flipped, place = np.unravel_index(gaps.argmin(), gaps.shape)
+        assert np.allclose(moved[:, ::-1] if flipped else moved, windows[place], atol=1e-4)
+        found.add((flipped, place))
+    assert len(found) > 6
+    assert {flipped for flipped, _ in found} == {0, 1}
+
+
 @pytest.fixture
 def site(tmp_path):
     return write_site(tmp_path / "site", PhantomSite((25, 25, 4)))

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import shutil
 
@@ -85,11 +86,11 @@ class Members(SiteGrid):
         replies, self.replies = self.replies, []
         return replies
 
-    def total(self):
+    def total(self, request=TRAIN, deadline=0.05):
         declared = {name: Description(((FILMS[name],) + (0,) * 5,) * 3, (1, 1, 1), 0, True) for name in self.names}
-        checks = ReplyChecks(SECURE, MODEL, LAYOUT)
-        roster = Roster(self, SECURE, declared, checks, Progress(1), Patience(0.05, None))
-        return Summer(roster, LAYOUT, checks).total(TRAIN, self.names)
+        checks = ReplyChecks(request.plan, MODEL, LAYOUT)
+        roster = Roster(self, request.plan, declared, checks, Progress(1), Patience(deadline, None))
+        return Summer(roster, LAYOUT, checks).total(request, self.names)
 
 
 @pytest.mark.parametrize("leaver", "ac")
@@ -200,3 +201,22 @@ def test_halving_gives_one_model_in_open_and_secure_sums(sites, tiny_run, tmp_pa
     )
     assert np.array_equal(weights(one), weights(other))
     assert rounds(one)[-1]["train_loss"] == pytest.approx(rounds(tiny_run)[-1]["train_loss"], abs=0.05)
+
+
+@pytest.mark.parametrize("secure", [True, False])
+def test_no_update_is_held_for_a_slower_site(tmp_path, secure):
+    class FirstIsSlowest(Members):
+        """Hands over one reply at a time, last name first, and notes how many replies the server still holds."""
+
+        def deliver(self, message):
+            if secure:
+                return super().deliver(message)
+            self.replies.append(Message(wire.encode(update(chr(message.metadata.dst_node_id))), reply_to=message))
+
+        def pull_messages(self, message_ids):
+            held.append(sum(type(each) in (Update, Masked) for each in gc.get_objects()))
+            return [self.replies.pop()]
+
+    held, plan = [], dataclasses.replace(SECURE, secure=secure)
+    assert FirstIsSlowest(tmp_path).total(dataclasses.replace(TRAIN, plan=plan), 600).sites == list("abcd")
+    assert max(held) - held[0] == 1

@@ -11,7 +11,7 @@ from client.data.sheets import read_sheet
 from client.data.site_file import SiteFile
 from client.training.selection import training_set
 from common.config import Recipe, Simulation
-from common.errors import InputError
+from common.errors import InputError, Problems
 from common.labels import DEFAULT_CLASSES, find_label
 from common.metrics import Metrics
 from common.models.network import Classifier
@@ -20,6 +20,7 @@ from common.tally import Tally
 from server.steering import label_draws
 from simulation.papers.reproduce import reproduce
 from simulation.phantoms import PhantomSite, write_site
+from simulation.sites import find_sites
 from tests.dicoms import write_dicom
 from tests.support import SHARED, TINY, command, film, metrics, needs_shared, rounds, save_film
 
@@ -139,6 +140,9 @@ def test_covidx_as_it_is_downloaded(tmp_path):
     shutil.rmtree(data / "rsna")
     with pytest.raises(InputError, match=r"lacks 16 films.*rsna-pneumonia-detection-challenge"):
         reproduce(words)
+    (data / "site.yaml").write_text("leave_out_bad_rows: true")
+    (site,) = find_sites(Simulation(data=str(data)), Problems())
+    assert site.read_films(Simulation(), Simulation().spec).left_out == 16
 
 
 def test_the_second_pipeline_on_a_two_class_tree(tmp_path, open_page):

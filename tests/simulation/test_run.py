@@ -37,6 +37,27 @@ def test_the_kept_model_is_the_best_rounds(sites, tmp_path):
     assert np.array_equal(weights(run), weights(shorter))
 
 
+def test_the_judged_model_is_a_running_mean_that_training_ignores(tmp_path):
+    sheet = write_site(tmp_path / "data/alone", PhantomSite((8, 8, 8))) / "labels.csv"
+    words = [*TINY, "recipe=fedavg", "recipe.validate=false", f"data={sheet.parent}"]
+    first, second, third = (weights(simulate(tmp_path / f"{n}", *words, f"rounds={n}")) for n in (1, 2, 3))
+    smoothed = weights(simulate(tmp_path / "smoothed", *words, "rounds=3", "smoothing=0.75"))
+    counters = (third == 3 * first) & (first > 0)
+    expected = 0.75 * (0.75 * first + 0.25 * second) + 0.25 * third
+    assert np.allclose(smoothed[~counters], expected[~counters], atol=1e-6)
+
+
+def test_a_run_of_format_1_goes_on_with_the_recipe_it_began_with(sites, tmp_path):
+    words, run = [*TINY, "rounds=2", f"data={sites}"], tmp_path / "run"
+    run.mkdir()
+    config = Path(__file__).with_name("config-format-1.yaml").read_text()
+    (run / "config.yaml").write_text(config.replace("SITES", str(sites)))
+    expected = simulate(tmp_path / "then", *words, "recipe.augmentation=paper", "smoothing=0")
+    assert np.array_equal(weights(simulate(run, *words)), weights(expected))
+    with pytest.raises(InputError, match="holds a finished run"):
+        simulate(run, *words)
+
+
 def test_a_seed_fixes_the_result(tiny_run, sites, tmp_path):
     same, other = (simulate(tmp_path / f"{seed}", *TINY, "rounds=3", f"seed={seed}", data=sites) for seed in (0, 1))
     assert np.array_equal(weights(same), weights(tiny_run))

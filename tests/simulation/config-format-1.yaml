@@ -1,0 +1,73 @@
+format: 1
+kind: simulation
+model:
+  backbone: test_efficientnet
+  side: 32
+  weights: random
+  head: x
+recipe:
+  name: default
+  epochs: 1
+  batch_size: 32
+  learning_rate: 0.0002
+  optimizer: adam
+  momentum: 0.9
+  weight_decay: 0.0
+  cycle_rounds: null
+  precision: auto
+  dropout:
+  - 0.6
+  - 0.3
+  augmentation: paper
+  crop: 0.0
+  normalise_by: imagenet
+  training_set: raw
+  class_size: 1000
+  validate: true
+  folds: null
+  fold: 0
+  keep_by: balanced_accuracy
+  stop_patience: null
+  keep_optimizer: false
+  plateau_patience: null
+  frozen_stages: 4
+  freeze_statistics: true
+  fitted_head: true
+  class_weights: true
+  fedprox: 0.0
+  fedadam: 0.0
+  site_statistics: false
+privacy:
+  mode: 'off'
+  epsilon: null
+  delta: 1.0e-05
+  train: head
+  steps: 5
+  sample_rate: 0.25
+classes:
+- normal
+- pneumonia
+- covid-19
+hierarchy: flat
+aggregator: mean
+secure_aggregation: auto
+wire_bits: 32
+calibrate: true
+threshold: f1
+rounds: 2
+seed: 0
+out: run
+data: SITES
+external: null
+partition:
+  by: folder
+  sites: 4
+  alpha: 0.5
+  column: null
+  seed: 0
+state: null
+leave_out_bad_rows: false
+backend: local
+ray_address: null
+device: auto
+threads: null
