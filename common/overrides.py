@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -21,8 +20,8 @@ from common.upgrades import settings_as_begun
 
 S = TypeVar("S", bound=Settings)
 CONFIGS = Path(configs.__file__).parent
-# Taken as typed: Hydra's grammar would stumble over the commas, brackets and accents of real paths.
-_PATHS = ("data", "external", "out", "state", "model.weights")
+# Taken as typed: Hydra's grammar would stumble over the commas, brackets and accents of real paths and names.
+_AS_TYPED = ("data", "external", "out", "state", "model.weights", "partition.column")
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -43,16 +42,16 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
     """With `problems`, unknown settings are added to it, so the caller can check its other input before it stops."""
     found = problems or Problems()
     known = [key for key, _ in flatten(to_plain(kind()))]
-    overrides, paths = [], {}
+    overrides, typed = [], {}
     for word in words:
         key, _, value = word.lstrip("+").partition("=")
-        if key in _PATHS and key in known and value:
-            paths[key] = _path(key, value)
+        if key in _AS_TYPED and key in known and value:
+            typed[key] = _as_typed(key, value)
         else:
             with found:
                 overrides += _override(key, value, known)
-    if "out" in paths:
-        overrides = [*(f"++{word}" for word in settings_as_begun(Path(paths["out"]))), *overrides]
+    if "out" in typed:
+        overrides = [*(f"++{word}" for word in settings_as_begun(Path(typed["out"]))), *overrides]
     # Hydra refuses a group that is chosen twice. As with any other setting, the last word holds.
     overrides = list({override.partition("=")[0]: override for override in overrides}.values())
     if "++aggregator=median" in overrides:
@@ -62,9 +61,9 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
             values: Any = OmegaConf.to_container(compose("config", overrides), resolve=False)
         except (HydraException, OmegaConfBaseException) as error:
             raise InputError(*found.lines, f"settings: {error}") from error
-    for key, path in paths.items():
+    for key, text in typed.items():
         group, _, name = key.rpartition(".")
-        (values[group] if group else values)[name] = path
+        (values[group] if group else values)[name] = text
     try:
         settings = TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
@@ -74,10 +73,10 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
     return settings
 
 
-def _path(key: str, value: str) -> str:
+def _as_typed(key: str, value: str) -> str:
     if value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
-    if key == "model.weights" and value in ("imagenet", "random"):
+    if key == "partition.column" or (key == "model.weights" and value in ("imagenet", "random")):
         return value
     return str(Path(value).expanduser().resolve())
 
@@ -87,8 +86,6 @@ def _override(key: str, value: str, known: list[str]) -> list[str]:
         raise InputError(f"{key}: has no value. Write settings as SETTING=VALUE.")
     groups = {name.partition(".")[0] for name in known if "." in name}
     choices = sorted(file.stem for file in (CONFIGS / key).glob("*.yaml")) if key in groups else []
-    if key == "partition.column":
-        return [f"++{key}={QuotedString(value, Quote.single).with_quotes()}"]
     if value in choices:
         return [f"{key}={value}"]
     if key == "model":

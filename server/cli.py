@@ -74,7 +74,7 @@ def run(
     try:
         from common.config import Deployment
         from common.overrides import parse_settings
-        from server.results import print_outcome
+        from server.report.outcome import print_outcome
         from server.service import serve
 
         problems = Problems()

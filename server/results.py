@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 
 from common.config import Settings
-from common.figures import SYNTHETIC, describe_thresholds, print_results
 from common.labels import SPLITS, label_names
 from common.metrics import Metrics
 from common.models.facts import Decision, Guarantee
 from common.protocol import Evaluate, Plan, Scores
 from common.storage import to_plain
 from common.tally import Tally
-from common.terminal import NOT_A_DEVICE, printable
 from server.roster import Roster
-from server.run_folder import History, RunFolder
+from server.run_folder import History
 from server.shortcut import Audit, audit
 
 
@@ -102,25 +100,3 @@ def final_test(settings: Settings, request: Evaluate, roster: Roster, history: H
 def describe_protection(plan: Plan) -> str:
     privacy = f"ε = {plan.privacy.epsilon:g} at δ = {plan.privacy.delta:g}" if plan.privacy.on else "off"
     return f"Secure aggregation: {'on' if plan.secure else 'off'}. Differential privacy: {privacy}."
-
-
-def print_outcome(folder: RunFolder) -> None:
-    metrics = folder.read_metrics()
-    test, lines = metrics["test"], [SYNTHETIC] * metrics["synthetic"]
-    lines += metrics["shortcut"]["findings"] if metrics["shortcut"] else []
-    lines += describe_thresholds(metrics["thresholds"])
-    print(printable("\n".join([*lines, f"Test results of round {metrics['kept_round']}, with 95% intervals:"])))
-    external = [(f"{name} (external)", row) for name, row in test["external"].items()]
-    print_results([("all sites", test["all"]), *test["sites"].items(), *external], tuple(metrics["classes"]))
-    for name, row in [*test["sites"].items(), *external]:
-        if row["withheld"]:
-            print(printable(f"{name} withheld its results for {', '.join(row['withheld'])}: too few patients."))
-    for name, why in metrics["untested"].items():
-        print(printable(f"{name} was not tested: {why}."))
-    if metrics["privacy"]:
-        each = ", ".join(
-            f"{name} {'unknown' if value is None else round(value, 2)}"
-            for name, value in metrics["privacy"]["epsilon"].items()
-        )
-        print(printable(f"These figures count patients and carry privacy noise. ε spent: {each}."))
-    print(printable(f"Report: {folder.report}\nModel:  {folder.model}\n{NOT_A_DEVICE}"))

@@ -26,7 +26,7 @@ def run(words: Words = None) -> None:
     """
     from common.config import Simulation
     from common.overrides import parse_settings
-    from server.results import print_outcome
+    from server.report.outcome import print_outcome
     from simulation.run import simulate
 
     problems = Problems()

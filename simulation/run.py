@@ -17,8 +17,9 @@ from server.app import Run, load_start
 from server.progress import Progress
 from server.run_folder import RunFolder, default_out
 from simulation import phantoms
+from simulation.finding import find_sites
 from simulation.grids import open_grid
-from simulation.sites import SimulatedSite, find_sites
+from simulation.sites import SimulatedSite
 
 
 @dataclass(frozen=True)

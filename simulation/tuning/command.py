@@ -8,7 +8,7 @@ from common.config import Tuning
 from common.errors import Problems
 from common.overrides import parse_settings
 from common.terminal import printable
-from server.results import print_outcome
+from server.report.outcome import print_outcome
 from server.run_folder import RunFolder, default_out
 from simulation.run import checked_sites
 from simulation.sweep import Sweeper, open_sweep

@@ -18,9 +18,9 @@ from common.models.network import Classifier
 from common.overrides import parse_settings
 from common.tally import Tally
 from server.steering import label_draws
+from simulation.finding import find_sites
 from simulation.papers.reproduce import reproduce
 from simulation.phantoms import PhantomSite, write_site
-from simulation.sites import find_sites
 from tests.dicoms import write_dicom
 from tests.support import SHARED, TINY, command, film, metrics, needs_shared, rounds, save_film
 

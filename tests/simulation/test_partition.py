@@ -6,8 +6,8 @@ import pytest
 from common.config import Simulation
 from common.errors import InputError, Problems
 from common.overrides import parse_settings
+from simulation.finding import find_sites
 from simulation.phantoms import PhantomSite, write_site
-from simulation.sites import find_sites
 from tests.support import TINY, metrics, simulate
 
 
