@@ -10,17 +10,17 @@ from common.models.vector import Layout, to_vector
 from common.overrides import parse_settings
 from common.protocol import Plan, Train, Weights
 from server.pretrained import starting_model
-from simulation.sites import SimulatedSite
+from simulation.sites import open_site
 from tests.support import TINY
 
 
 def hospital_at(folder, state, policy=None, device="cpu"):
-    policy, site = policy or Policy(), SimulatedSite(folder.name, (folder,))
+    policy = policy or Policy()
     ledger = Ledger(state / f"{folder.name}.ledger", policy.epsilon_limit)
     ledger.create()
     return Hospital(
         folder.name,
-        lambda spec: site.read_films(Simulation(), spec),
+        lambda spec: open_site(folder, Simulation(), spec).by_split(),
         lambda run: state / f"{folder.name}-{run}",
         lambda run: ledger,
         policy,

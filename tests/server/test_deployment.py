@@ -1,5 +1,6 @@
 """Runs with real processes and real TLS."""
 
+import contextlib
 import errno
 import json
 import os
@@ -32,7 +33,10 @@ NAMES = ("east", "north", "west")
 
 
 def listening_ports(process):
-    sockets = {os.readlink(file) for file in Path(f"/proc/{process.pid}/fd").iterdir()}
+    sockets = set()
+    for file in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+            sockets.add(os.readlink(file))
     rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()[1:]]
     return {int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
