@@ -38,29 +38,31 @@ def _last_round(timed: Timed) -> float:
 
 
 def simulated(work: Work, scratch: Path) -> None:
-    flower = baselines.flower_simulated(work, scratch / "flower")
-    for note in flower.notes:
-        print(f"stock Flower validates at {note['val_balanced_accuracy']:.3f} after {note['time']:.0f} s", flush=True)
-    nvflare, ours = baselines.nvflare_simulated(work, scratch / "nvflare"), simulate(work, scratch)
-    lines = read_rounds(scratch / "run")
+    ours, lines = simulate(work, scratch), read_rounds(scratch / "run")
     for number, line in enumerate(lines, 1):
         # As long as a run that stopped there would take, its test and report included.
         seconds = ours - sum(later["seconds"] for later in lines[number:])
-        print(f"cxrfed validates at {line['val_balanced_accuracy']:.3f} within {seconds:.0f} s")
+        print(f"cxrfed validates at {line['val_balanced_accuracy']:.3f} within {seconds:.0f} s", flush=True)
+    flower = baselines.flower_simulated(work, scratch / "flower")
+    for note in flower.notes:
+        print(f"stock Flower validates at {note['val_balanced_accuracy']:.3f} after {note['time']:.0f} s")
     show("stock Flower", flower.seconds, ours)
-    show("NVFlare", nvflare.seconds, ours)
+    show("NVFlare", baselines.nvflare_simulated(work, scratch / "nvflare").seconds, ours)
 
 
 def deployed(work: Work, scratch: Path) -> None:
-    flower, started = baselines.flower_deployed(work, scratch / "flower"), time.monotonic()
-    deploy(scratch, work.sites, *work.settings, client=[sys.executable, "-m", "benchmarks.timed_client"])
-    show("stock Flower", flower.seconds, time.monotonic() - started)
-    show("its last round", _last_round(flower), read_rounds(scratch / "run")[-1]["seconds"])
-    shares = []
+    started = time.monotonic()
+    lines = deploy(scratch, work.sites, *work.settings, client=[sys.executable, "-m", "benchmarks.timed_client"])
+    ours, shares = time.monotonic() - started, []
     for file in scratch.glob("*.times"):
         (start, inside_before), *_, (end, inside) = json.loads(file.read_text())
         shares.append(1 - (inside - inside_before) / (end - start))
-    print(f"At the site that sets the pace, {min(shares):.1%} of a round is outside the network and optimiser")
+    print(
+        f"At the site that sets the pace, {min(shares):.1%} of a round is outside the network and optimiser", flush=True
+    )
+    flower = baselines.flower_deployed(work, scratch / "flower")
+    show("stock Flower", flower.seconds, ours)
+    show("its last round", _last_round(flower), lines[-1]["seconds"])
 
 
 def loop(work: Work, scratch: Path) -> None:
