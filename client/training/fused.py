@@ -1,4 +1,4 @@
-"""Faster arithmetic for EfficientNets whose BatchNorm statistics are frozen. The results are the same."""
+"""Faster arithmetic for EfficientNets. The results are the same."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +55,7 @@ def _convolve_normalised(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
 
 @contextmanager
 def fused(backbone: nn.Module) -> Iterator[None]:
-    """Fold each BatchNorm into the convolution before it. In timm's EfficientNet, modules run in their listed order."""
+    """Fold each frozen BatchNorm into the convolution before it. timm's EfficientNet runs modules in listed order."""
     pairs = [
         (conv, norm)
         for block in (backbone.modules() if isinstance(backbone, EfficientNet) else ())
@@ -69,3 +69,20 @@ def fused(backbone: nn.Module) -> Iterator[None]:
     finally:
         for conv, norm in pairs:
             del vars(conv)["forward"], vars(norm)["forward"]
+
+
+def _swish(inputs: Tensor) -> Tensor:
+    return functional.silu(inputs, inplace=not inputs.requires_grad)
+
+
+@contextmanager
+def swish_without_copies(backbone: nn.Module) -> Iterator[None]:
+    """timm's swish works in place, which makes PyTorch copy its input for the backward pass."""
+    activations = [module for module in backbone.modules() if type(module) is nn.SiLU and module.inplace]
+    for activation in activations:
+        vars(activation)["forward"] = _swish
+    try:
+        yield
+    finally:
+        for activation in activations:
+            del vars(activation)["forward"]

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from client.data.film_set import FilmSet
 from client.device import is_out_of_memory, to_input, uses_bfloat16
 from client.training.augment import augment, move_by
-from client.training.fused import fused
+from client.training.fused import fused, swish_without_copies
 from common.config import Recipe
 from common.models.network import Stage
 from common.protocol import Train
@@ -55,8 +55,9 @@ def _training(stage: Stage, recipe: Recipe) -> Iterator[list[nn.Module]]:
     stage.train()
     for norm in norms:
         norm.eval()
+    folds = recipe.freeze_statistics and stage.mean.is_cpu
     try:
-        with fused(stage.backbone) if recipe.freeze_statistics and stage.mean.is_cpu else nullcontext():
+        with swish_without_copies(stage.backbone), fused(stage.backbone) if folds else nullcontext():
             yield [] if recipe.freeze_statistics else norms
     finally:
         stage.eval().zero_grad()

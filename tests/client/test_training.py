@@ -10,7 +10,7 @@ from client.data.site_file import Policy
 from client.device import to_input
 from client.policy import Refuse
 from client.training.augment import augment
-from client.training.fused import fused
+from client.training.fused import fused, swish_without_copies
 from client.training.loop import label_loss, round_seed
 from common.config import Simulation
 from common.models.folder import load_model
@@ -63,7 +63,7 @@ def test_fused_arithmetic_gives_the_same_outputs_and_gradients(side):
     torch.optim.swa_utils.update_bn([films], plain)
     fast = copy.deepcopy(plain.eval())
     plain(films).square().sum().backward()
-    with fused(fast):
+    with swish_without_copies(fast), fused(fast):
         fast(films).square().sum().backward()
     assert torch.equal(fast(films), plain(films))
     for one, other in zip(plain.parameters(), fast.parameters()):
