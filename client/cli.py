@@ -110,14 +110,15 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Classify films."""
-    from client.inference import predict as predictions
     from client.inference.heatmaps import HeatmapFolder
+    from client.inference.listing import printed, written
     from client.inference.loading import open_model
+    from client.inference.predict import predict as classify
     from common.figures import describe_decision
 
     network, record = open_model(model, device)
-    rows = predictions.predict(network, record, paths, HeatmapFolder(network, heatmaps, paths) if heatmaps else None)
-    rows = predictions.written(rows, record.classes, csv) if csv else predictions.printed(rows, record.classes)
+    rows = classify(network, record, paths, HeatmapFolder(network, heatmaps, paths) if heatmaps else None)
+    rows = written(rows, record.classes, csv) if csv else printed(rows, record.classes)
     problems, films, unfamiliar = Problems(), 0, 0
     for row in rows:
         films += bool(row.prediction)

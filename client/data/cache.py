@@ -17,7 +17,7 @@ from PIL import Image
 from rich.progress import MofNCompleteColumn, Progress
 
 from client.data import likeness
-from client.data.decode import prepare, read_film
+from client.data.decode import READERS, prepare, read_film
 from client.data.film import Header, Skipped
 from client.state import State
 from common.config import Preprocessing
@@ -34,7 +34,6 @@ CREATE TABLE IF NOT EXISTS pixels (
     file INTEGER REFERENCES files ON DELETE CASCADE, form TEXT, pixels BLOB, UNIQUE (file, form));
 """
 _BATCH = 128
-_MAX_WORKERS = 8
 _NO_HEADER = Header()
 
 
@@ -120,7 +119,7 @@ class FilmCache:
             Progress(
                 *columns, console=notices, transient=True, disable=not (files and notices.is_terminal)
             ) as progress,
-            ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_WORKERS)) as pool,
+            ThreadPoolExecutor(READERS) as pool,
         ):
             task = progress.add_task("Reading films", total=len(files))
             for start in range(0, len(files), _BATCH):

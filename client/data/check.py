@@ -2,22 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
-from client.data.decode import read_film
 from client.data.findings import Film, Problem
+from client.data.previews import write_previews
 from client.data.site import Site
 from client.state import State
 from common.config import Classes
 from common.errors import InputError
 from common.labels import SPLITS, label_names
-from common.storage import complaints, private_folder
+from common.storage import complaints
 from common.terminal import print_table, printable
 
 _MIN_FILMS = 5
@@ -130,19 +128,3 @@ def print_summary(summary: dict[str, Any]) -> None:
         print("Mend them, or put `leave_out_bad_rows: true` in site.yaml to train without those films.")
     if "connection" in summary:
         print(printable(f"Connection: {summary['connection']['why']}"))
-
-
-def write_previews(site: Site, folder: Path) -> None:
-    if folder.resolve().is_relative_to(site.root.resolve()):
-        raise InputError(f"{folder}: is inside the site, where previews would be read as films. Choose another folder.")
-    private_folder(folder)
-
-    def write(name: str) -> None:
-        _, grey = read_film(site.root / name)
-        if isinstance(grey, Image.Image):
-            target = folder.joinpath(*(part for part in f"{name}.png".split("/") if part not in ("", "..")))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            grey.save(target, compress_level=1)
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(write, [entry.name for entry in site.entries if entry.digest]))

@@ -25,6 +25,7 @@ from common.config import Preprocessing
 
 FILM_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".dcm", ".dicom", ".dic", ".ima")
 STRAY = "not a picture"
+READERS = min(os.cpu_count() or 1, 8)  # threads, each of which holds a whole film
 _FORMATS = ("PNG", "JPEG", "TIFF")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0")
 
