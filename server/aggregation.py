@@ -3,7 +3,7 @@
 import numpy as np
 
 from common.models.vector import Layout
-from common.protocol import Update
+from common.protocol import Update, Weights
 
 
 def mean_from_sum(previous: np.ndarray, total: np.ndarray, layout: Layout) -> tuple[np.ndarray, float]:
@@ -18,11 +18,12 @@ def mean_from_sum(previous: np.ndarray, total: np.ndarray, layout: Layout) -> tu
     return _whole_integers(vector, layout), float(loss / max(loss_weight, 1))
 
 
-def median(previous: np.ndarray, updates: list[Update], layout: Layout) -> tuple[np.ndarray, float]:
+def median(previous: np.ndarray, sent: Weights, updates: list[Update], layout: Layout) -> tuple[np.ndarray, float]:
     """Coordinate by coordinate and unweighted, since a distrusted site can claim any number of films."""
-    vector = previous.copy()
+    vector, before = previous.copy(), layout.unpack(sent)
+    whole = [(layout.unpack(update.weights, before), update.films) for update in updates]
     for index, part in enumerate(layout.stages):
-        if trained := [update.weights.vector[part] for update in updates if update.films[index]]:
+        if trained := [weights[part] for weights, films in whole if films[index]]:
             vector[part] = np.median(trained, axis=0)
     return _whole_integers(vector, layout), float(np.median([update.loss for update in updates] or [0]))
 

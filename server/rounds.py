@@ -1,7 +1,6 @@
 """The rounds of a run."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -118,12 +117,8 @@ class Rounds:
         request = Train(self._plan, self._weights(vector), number, rate, tuple(weights.tolist()), draws)
         sites, quorum = self._roster.trainers, self._roster.quorum
         if self._settings.aggregator == "median":
-            sent = self._layout.unpack(request.weights)
-            updates = {
-                name: replace(each, weights=self._layout.pack(self._layout.unpack(each.weights, sent), halve=False))
-                for name, each in self._federation.ask(request, sites, quorum=quorum)
-            }
-            sites, (vector, loss) = list(updates), median(vector, list(updates.values()), self._layout)
+            updates = dict(self._federation.ask(request, sites, quorum=quorum))
+            sites, (vector, loss) = list(updates), median(vector, request.weights, [*updates.values()], self._layout)
         elif total := self._summer.total(request, sites, quorum):
             sites, (vector, loss) = total.sites, mean_from_sum(vector, total.vector, self._layout)
         else:

@@ -55,9 +55,15 @@ def test_fedavg_is_the_mean_weighted_by_each_stages_films(counts):
         assert np.abs(tensor.numpy() - expected).max() <= (1e-6 if tensor.is_floating_point() else 0.5)
 
 
-def test_the_median_ignores_a_liar():
-    updates = [update(START), update(START + 1), update(START + 1e6, (10**6, 10**6))]
-    assert np.array_equal(median(START, updates, LAYOUT)[0], START + 1)
+@pytest.mark.parametrize("halve", [False, True])
+def test_the_median_ignores_a_liar(halve):
+    sent = LAYOUT.pack(START, halve=halve)
+    before = LAYOUT.unpack(sent)
+    updates = [
+        Update(LAYOUT.pack(before + change, halve=halve, since=before), (films, films), 1.0)
+        for change, films in ((0, 10), (1, 10), (1e4, 10**6))
+    ]
+    assert np.array_equal(median(START, sent, updates, LAYOUT)[0], before + 1)
 
 
 def test_fedadam_steps_parameters_and_leaves_statistics_averaged():
