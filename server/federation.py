@@ -111,7 +111,8 @@ class Federation:
                     asked = now
                 if self.patience and now - reminded > min(_REMIND_SECONDS, self.patience.deadline):
                     absent = ", ".join(sorted({*waiting.values(), *failed} & members.keys()))
-                    say(f"Waiting for {absent}: {len(answered & voters)} of the {needed} sites needed have answered.")
+                    short = f": {len(answered & voters)} of the {needed} sites needed have answered"
+                    say(f"Waiting for {absent}{' until the deadline' if enough else short}.")
                     reminded = now
         finally:
             self.grid.withdraw(waiting)
