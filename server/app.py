@@ -20,7 +20,7 @@ from server.private_rounds import PrivateRounds
 from server.progress import Progress
 from server.report.model_facts import model_facts
 from server.report.run_report import render_run
-from server.results import describe_protection, final_test
+from server.results import final_test
 from server.roster import Roster
 from server.rounds import Rounds
 from server.run_folder import Checkpoint, History, RunFolder
@@ -33,6 +33,11 @@ _HAND_OVER_SECONDS = 600.0
 def load_start(folder: RunFolder) -> Classifier:
     """The model to go on from. A run that resumes has no need of the pretrained weights."""
     return Classifier(folder.settings.spec) if folder.resumable or folder.finished else starting_model(folder.settings)
+
+
+def _protection(plan: Plan) -> str:
+    privacy = f"ε = {plan.privacy.epsilon:g} at δ = {plan.privacy.delta:g}" if plan.privacy.on else "off"
+    return f"Secure aggregation: {'on' if plan.secure else 'off'}. Differential privacy: {privacy}."
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Run:
         plan = Plan(
             record.id, settings.spec, settings.recipe, settings.seed, settings.rounds, settings.privacy, record.secure
         )
-        say(describe_protection(plan))
+        say(_protection(plan))
         checkpoint = folder.load_checkpoint() if folder.resumable and not folder.finished else Checkpoint(History(), {})
         checks = ReplyChecks(plan, self.model, layout)
         roster = Roster(grid, plan, checkpoint.history.descriptions, checks, self.progress, self.patience)

@@ -95,8 +95,3 @@ def final_test(settings: Settings, request: Evaluate, roster: Roster, history: H
     outside = {name: each for name, each in scores.items() if name in external}
     guarantee = Guarantee(plan.privacy.delta, spent) if plan.privacy.on else None
     return Results(settings, history, sites, outside, untested, shortcut, synthetic, plan, guarantee, request.decision)
-
-
-def describe_protection(plan: Plan) -> str:
-    privacy = f"ε = {plan.privacy.epsilon:g} at δ = {plan.privacy.delta:g}" if plan.privacy.on else "off"
-    return f"Secure aggregation: {'on' if plan.secure else 'off'}. Differential privacy: {privacy}."

@@ -47,10 +47,6 @@ class RunRecord:
     delivered: list[str] = field(default_factory=list)  # the sites that hold the final model
 
 
-def default_out() -> Path:
-    return Path("runs", time.strftime("%Y%m%d-%H%M%S")).resolve()
-
-
 def _stored(settings: Settings) -> dict[str, Any]:
     return {"kind": type(settings).__name__.lower(), **to_plain(settings)}
 
@@ -129,6 +125,8 @@ class RunFolder:
     def load_checkpoint(self) -> Checkpoint:
         try:
             with safetensors.safe_open(self._checkpoint, "numpy") as file:
+                if int(file.metadata()["format"]) > _CHECKPOINT_FORMAT:
+                    raise InputError(f"{self._checkpoint}: is from a newer cxrfed. Upgrade to resume this run.")
                 history = TypeAdapter(History).validate_json(file.metadata()["history"])
                 names = file.keys()
                 checkpoint = Checkpoint(history, {name: file.get_tensor(name) for name in names})

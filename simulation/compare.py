@@ -20,8 +20,8 @@ from common.pages.render import render
 from common.storage import write_record, write_whole
 from common.sums import MIN_SECURE_SITES
 from common.terminal import NOT_A_DEVICE, print_table, printable, say
-from server.run_folder import RunFolder, default_out
-from simulation.run import checked_sites
+from server.run_folder import RunFolder
+from simulation.run import checked_sites, output_folder
 from simulation.sites import SimulatedSite, pooled
 from simulation.summaries import mean_summary
 from simulation.sweep import Job, open_sweep
@@ -114,9 +114,7 @@ def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, A
 
 
 def run_comparison(settings: Comparison, problems: Problems) -> None:
-    out = Path(settings.out or default_out())
-    with problems:
-        RunFolder(out, settings).check_available()
+    out = output_folder(settings, problems).path
     found = _compare(settings, out, problems)
     write_record(out / "compare.json", found)
     page = render("simulation", "compare.html", settings=settings, focus=focus_class(settings.classes), **found)

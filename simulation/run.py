@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from common.sums import MIN_SECURE_SITES
 from common.terminal import say
 from server.app import Run, load_start
 from server.progress import Progress
-from server.run_folder import RunFolder, default_out
+from server.run_folder import RunFolder
 from simulation import phantoms
 from simulation.finding import find_sites
 from simulation.grids import open_grid
@@ -64,10 +65,16 @@ def checked_sites(settings: Simulation, problems: Problems) -> Iterator[Bench]:
         yield Bench(sites, settings, synthetic)
 
 
-def simulate(settings: Simulation, problems: Problems) -> RunFolder:
-    folder = RunFolder(Path(settings.out or default_out()), settings)
+def output_folder(settings: Simulation, problems: Problems) -> RunFolder:
+    folder = RunFolder(Path(settings.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}").resolve(), settings)
     with problems:
         folder.check_available()
+    return folder
+
+
+def simulate(settings: Simulation, problems: Problems) -> RunFolder:
+    folder = output_folder(settings, problems)
+    with problems:
         if folder.finished:
             raise InputError(f"{folder.path}: holds a finished run. Nothing was changed; choose another `out`.")
     with checked_sites(settings, problems) as bench:

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 
-def _mean(values: list[Any]) -> Any:
+def over_seeds(values: list[Any]) -> Any:
+    """The mean of those that are defined. Intervals are averaged too: more seeds do not make more patients."""
     if isinstance(values[0], dict):
-        return {key: _mean([each[key] for each in values]) for key in values[0]}
+        return {key: over_seeds([each[key] for each in values]) for key in values[0]}
     defined = [each for each in values if each is not None]
     return np.mean(defined, axis=0).tolist() if defined else None
 
 
 def mean_summary(summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    """Intervals are averaged too: more seeds do not make more patients."""
     fixed = {key: summaries[0][key] for key in ("n", "confusion_rows", "withheld") if key in summaries[0]}
-    means = _mean([{key: value for key, value in each.items() if key not in fixed} for each in summaries])
+    means = over_seeds([{key: value for key, value in each.items() if key not in fixed} for each in summaries])
     return fixed | means | {"balanced_accuracy_by_seed": [each["balanced_accuracy"] for each in summaries]}

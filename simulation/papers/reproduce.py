@@ -16,11 +16,12 @@ from common.models.network import check_backbone
 from common.overrides import parse_settings
 from common.terminal import say
 from server.pretrained import starting_model
-from server.run_folder import RunFolder, default_out
+from server.run_folder import RunFolder
 from simulation.papers import sizes
 from simulation.papers.experiments import Paper, Table, chosen_table, data_departure, read_paper, row_settings
 from simulation.papers.side_by_side import Line, SideBySide, publish
-from simulation.run import Bench, checked_sites
+from simulation.run import Bench, checked_sites, output_folder
+from simulation.summaries import over_seeds
 from simulation.sweep import Job, open_sweep
 from simulation.testing import Tested, held_out, score_run
 from simulation.tuning.command import run_pipelines
@@ -78,10 +79,8 @@ def _data_departures(paper: Paper, table: Table, bench: Bench, out: RunFolder) -
     return found, claim
 
 
-def _mean_in_percent(estimates: list[Estimate | None]) -> list[float | None]:
-    """Over seeds. Intervals are averaged too: more seeds do not make more patients."""
-    known = [dataclasses.astuple(each) for each in estimates if each]
-    return (100 * np.mean(known, axis=0)).tolist() if known else [None] * 3
+def _in_percent(estimate: Estimate | None) -> list[float] | None:
+    return [100 * number for number in dataclasses.astuple(estimate)] if estimate else None
 
 
 def _train_rows(
@@ -137,7 +136,7 @@ def _run_table(
         title = f"{row.name}, run as {backbone}" if swapped else row.name
         for place in runs[0][1]:
             for (name, figure), theirs in zip(figures.items(), row.published):
-                ours, low, high = _mean_in_percent([figure(tests[place]) for _, tests in runs])
+                ours, low, high = over_seeds([_in_percent(figure(tests[place])) for _, tests in runs]) or [None] * 3
                 page.lines.append(Line(title, place, name, theirs, ours, low, high, planned[key][1]))
         page.runs[title] = runs[0]
     return page
@@ -149,9 +148,7 @@ def reproduce(words: Sequence[str]) -> None:
         raise InputError("paper: choose paper=efficientnet-x or paper=imbalance.")
     paper, problems = read_paper(str(name)), Problems()
     settings = parse_settings(Reproduction, [*paper.settings, *words])
-    table, out = chosen_table(paper, settings), RunFolder(Path(settings.out or default_out()), settings)
-    with problems:
-        out.check_available()
+    table, out = chosen_table(paper, settings), output_folder(settings, problems)
     if settings.table == "4":
         problems.raise_any()
         page = SideBySide(

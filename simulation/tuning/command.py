@@ -9,8 +9,8 @@ from common.errors import Problems
 from common.overrides import parse_settings
 from common.terminal import printable
 from server.report.outcome import print_outcome
-from server.run_folder import RunFolder, default_out
-from simulation.run import checked_sites
+from server.run_folder import RunFolder
+from simulation.run import checked_sites, output_folder
 from simulation.sweep import Sweeper, open_sweep
 from simulation.testing import Tested, held_out, score_run
 from simulation.tuning.pipeline import Pipeline, Tuned
@@ -35,9 +35,7 @@ def run_pipelines(
 def tune(words: Sequence[str]) -> None:
     problems = Problems()
     settings = parse_settings(Tuning, ["recipe=imbalance", "rounds=30", *words], problems)
-    out, seeds = RunFolder(Path(settings.out or default_out()), settings), settings.every_seed
-    with problems:
-        out.check_available()
+    out, seeds = output_folder(settings, problems), settings.every_seed
     plans = [(f"seed {seed}", dataclasses.replace(settings, seed=seed), out.path / f"seed-{seed}") for seed in seeds]
     with checked_sites(settings, problems) as bench, out.claimed(), open_sweep(bench) as sweep:
         found = run_pipelines(plans, words, sweep)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from sklearn.metrics import roc_auc_score
 
 from common.errors import InputError
@@ -56,6 +57,16 @@ def test_a_run_of_format_1_goes_on_with_the_recipe_it_began_with(sites, tmp_path
     assert np.array_equal(weights(simulate(run, *words)), weights(expected))
     with pytest.raises(InputError, match="holds a finished run"):
         simulate(run, *words)
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(sites, tmp_path):
+    words, run = [*TINY, "rounds=1", f"data={sites}"], tmp_path / "run"
+    (simulate(run, *words) / "metrics.json").unlink()
+    checkpoint = safetensors.numpy.save({}, {"format": "2", "history": "{}"})
+    (run / "checkpoint.safetensors").write_bytes(checkpoint)
+    with pytest.raises(InputError, match=r"checkpoint\.safetensors: is from a newer cxrfed"):
+        simulate(run, *words)
+    assert (run / "checkpoint.safetensors").read_bytes() == checkpoint
 
 
 def test_a_seed_fixes_the_result(tiny_run, sites, tmp_path):
