@@ -60,8 +60,8 @@ def test_the_median_ignores_a_liar(halve):
     sent = LAYOUT.pack(START, halve=halve)
     before = LAYOUT.unpack(sent)
     updates = [
-        Update(LAYOUT.pack(before + change, halve=halve, since=before), (films, films), 1.0)
-        for change, films in ((0, 10), (1, 10), (1e4, 10**6))
+        Update(LAYOUT.pack(before + change, halve=halve, since=before), films, 1.0)
+        for change, films in ((0, (10, 5)), (1, (10, 5)), (1e6, (10**6, 10**6)))
     ]
     assert np.array_equal(median(START, sent, updates, LAYOUT)[0], before + 1)
 
