@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from cxrfed.client.device import kept_on_device
-from cxrfed.client.training.fused import Forwards, folded_norms, squeeze_by_sum, swish_without_copies, wide_depthwise
+from cxrfed.client.training.fused import Forwards, fused_blocks, swish_without_copies
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier, Stage
 
@@ -50,14 +50,12 @@ def _compiled(stage: Stage) -> Forwards:
     return {stage.backbone: kept["compiled"]}
 
 
-def for_training(stage: Stage, frozen_statistics: bool) -> AbstractContextManager[None]:
+def for_training(stage: Stage) -> AbstractContextManager[None]:
     if level() == "compile" and stage.mean.is_cuda:
         return _replaced(_compiled(stage))
     forwards = swish_without_copies(stage.backbone)
     if stage.mean.is_cpu:
-        forwards |= squeeze_by_sum(stage.backbone) | wide_depthwise(stage.backbone)
-        if frozen_statistics:
-            forwards |= folded_norms(stage.backbone)
+        forwards |= fused_blocks(stage.backbone)
     return _replaced(forwards)
 
 
@@ -65,5 +63,5 @@ def for_scoring(model: Classifier) -> AbstractContextManager[None]:
     forwards: Forwards = {}
     if model.device.type == "cpu":
         for stage in model.stages:
-            forwards |= folded_norms(stage.backbone)
+            forwards |= fused_blocks(stage.backbone)
     return _replaced(forwards)

@@ -1,4 +1,8 @@
-"""Faster arithmetic for EfficientNets, as `forward` functions for `accelerate` to put in. The results are the same."""
+"""Faster arithmetic for EfficientNets, as `forward` functions for `accelerate` to put in.
+
+The results are the same but for rounding. A CPU spends most of a step passing over the wide tensors inside each block,
+so whatever can be is done to the small weights instead.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,85 +15,95 @@ from timm.models import EfficientNet
 from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.grad import conv2d_weight
+
+from cxrfed.client.training.depthwise import convolve
 
 Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
-
-class _WideDepthwise(torch.autograd.Function):
-    """oneDNN's fast weight gradient stops at kernels 3 wide, so a kernel 5 wide is taken as 3 columns and 2."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        ctx.stride = stride
-        return functional.conv2d(inputs, weight, bias, stride, 2, 1, len(weight))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        inputs, weight = ctx.saved_tensors
-        stride, groups = ctx.stride, len(weight)
-        to_inputs = torch.ops.aten.convolution_backward(
-            gradient, inputs, weight, None, [stride] * 2, [2, 2], [1, 1], False, [0, 0], groups, [True, False, False]
-        )[0]
-        padded, reach = functional.pad(inputs, [2] * 4), (gradient.shape[-1] - 1) * stride
-        columns = [
-            conv2d_weight(
-                padded[..., start : start + reach + width].contiguous(memory_format=torch.channels_last),
-                (groups, 1, 5, width),
-                gradient,
-                stride,
-                groups=groups,
-            )
-            for start, width in ((0, 3), (3, 2))
-        ]
-        to_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
-        return to_inputs, torch.cat(columns, dim=-1), to_bias, None
+# Timed on B0 at 224 pixels: with more channels, their covariance costs more than the BatchNorm that it saves.
+_MAX_COVARIANCE = 128
 
 
-def _is_wide_depthwise(conv: Any) -> bool:
-    depthwise = conv.groups == conv.in_channels == conv.out_channels
-    return depthwise and (conv.kernel_size, conv.padding, conv.dilation) == ((5, 5), (2, 2), (1, 1))
+def _as_rows(maps: Tensor) -> Tensor:
+    """[film, pixel, channel], which is a view of a channels-last tensor."""
+    return maps.permute(0, 2, 3, 1).flatten(1, 2)
 
 
-def _convolve(conv: Any, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if _is_wide_depthwise(conv) and weight.requires_grad and not torch.is_autocast_enabled("cpu"):
-        return _WideDepthwise.apply(inputs, weight, bias, conv.stride[0])
-    return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+def _as_maps(rows: Tensor, like: Tensor) -> Tensor:
+    return rows.view(len(like), *like.shape[2:], -1).permute(0, 3, 1, 2)
 
 
-def wide_depthwise(backbone: nn.Module) -> Forwards:
-    """For a CPU."""
-    convs = [module for module in backbone.modules() if type(module) is nn.Conv2d and _is_wide_depthwise(module)]
-    return {conv: partial(_convolve, conv, conv.weight, conv.bias) for conv in convs}
+def _is_pointwise(conv: Any) -> bool:
+    return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
 
-def _convolve_normalised(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
-    scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-    return _convolve(conv, conv.weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale, inputs)
+def _expand_with_batch_statistics(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
+    """A 1 × 1 convolution and its BatchNorm. The wide output's statistics follow from those of the narrow input."""
+    rows, weight = _as_rows(inputs).flatten(0, 1), conv.weight.flatten(1)
+    count = len(rows)
+    mean = rows.mean(dim=0)
+    centred = rows - mean
+    variance = (weight @ (centred.T @ centred / count) * weight).sum(dim=1).clamp(min=0)
+    with torch.no_grad():
+        norm.running_mean.lerp_(weight @ mean, norm.momentum)
+        norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+        norm.num_batches_tracked += 1
+    scaled = weight.T * (norm.weight * torch.rsqrt(variance + norm.eps))
+    # A column of ones adds the bias, and later sums its gradient, within the same product.
+    return _as_maps(functional.pad(centred, (0, 1), value=1.0) @ torch.cat([scaled, norm.bias[None]]), inputs)
 
 
-def folded_norms(backbone: nn.Module) -> Forwards:
-    """Each frozen BatchNorm, folded into the convolution before it. An EfficientNet runs modules in listed order."""
-    forwards: Forwards = {}
-    if isinstance(backbone, EfficientNet):
-        for block in backbone.modules():
-            for conv, norm in pairwise(block.children()):
-                if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is BatchNormAct2d:
-                    forwards[conv] = partial(_convolve_normalised, conv, norm)
-                    forwards[norm] = norm.act
-    return forwards
+def _gated(inputs: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor) -> Tensor:
+    """A 1 × 1 convolution of `inputs * gates`, by scaling each film's weights where they are the smaller tensor."""
+    if inputs.shape[2:].numel() <= len(weight):
+        return functional.conv2d(inputs * gates[..., None, None], weight, bias)
+    outputs = _as_rows(inputs) @ (gates[..., None] * weight.flatten(1).T)
+    return _as_maps(outputs if bias is None else outputs + bias, inputs)
 
 
-def _squeeze_and_excite(block: Any, inputs: Tensor) -> Tensor:
-    squeezed = inputs.sum((2, 3), keepdim=True) / inputs.shape[2:].numel()
-    return inputs * block.gate(block.conv_expand(block.act1(block.conv_reduce(squeezed))))
+def _convolve_and_normalise(conv: Any, norm: Any, inputs: Tensor, gates: Tensor | None = None) -> Tensor:
+    """Up to the activation. A frozen BatchNorm is folded into the convolution's weights."""
+    weight, bias = conv.weight, None
+    if not norm.training:
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        weight, bias = weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
+    elif gates is None and _is_pointwise(conv) and not torch.is_autocast_enabled("cpu"):
+        if conv.in_channels < min(conv.out_channels, _MAX_COVARIANCE):
+            return _expand_with_batch_statistics(conv, norm, inputs)
+    outputs = convolve(conv, weight, bias, inputs) if gates is None else _gated(inputs, weight, bias, gates)
+    return nn.BatchNorm2d.forward(norm, outputs) if norm.training else outputs
 
 
-def squeeze_by_sum(backbone: nn.Module) -> Forwards:
+def _average(maps: Tensor) -> Tensor:
     """The gradient of a mean is written out at the size of its input, and that of a sum is only a view."""
-    blocks = [module for module in backbone.modules() if type(module) is SqueezeExcite]
-    return {block: partial(_squeeze_and_excite, block) for block in blocks}
+    return maps.sum((2, 3)) / maps.shape[2:].numel()
+
+
+def _excite_and_project(block: Any, conv: Any, norm: Any, inputs: Tensor) -> Tensor:
+    reduce, expand = block.conv_reduce, block.conv_expand
+    hidden = block.act1(functional.linear(_average(inputs), reduce.weight.flatten(1), reduce.bias))
+    gates = block.gate(functional.linear(hidden, expand.weight.flatten(1), expand.bias))
+    return _convolve_and_normalise(conv, norm, inputs, gates)
+
+
+def fused_blocks(backbone: nn.Module) -> Forwards:
+    """For a CPU. An EfficientNet runs its modules in listed order, so each can take over the work of the next."""
+    forwards: Forwards = {}
+    if not isinstance(backbone, EfficientNet):
+        return forwards
+    if getattr(backbone.global_pool, "pool_type", None) == "avg":
+        forwards[backbone.global_pool] = _average
+    for block in backbone.modules():
+        for (before, conv), (_, norm) in pairwise(pairwise([None, *block.children()])):
+            if type(conv) is not nn.Conv2d or conv.bias is not None or type(norm) is not BatchNormAct2d:
+                continue
+            forwards[norm] = norm.act
+            if type(before) is SqueezeExcite and _is_pointwise(conv):
+                forwards[before] = partial(_excite_and_project, before, conv, norm)
+                forwards[conv] = nn.Identity()
+            else:
+                forwards[conv] = partial(_convolve_and_normalise, conv, norm)
+    return forwards
 
 
 def _swish(inputs: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ def _training(stage: Stage, recipe: LocalTrainConfig) -> Iterator[list[nn.Module
     for norm in norms:
         norm.eval()
     try:
-        with accelerate.for_training(stage, recipe.freeze_statistics):
+        with accelerate.for_training(stage):
             yield [] if recipe.freeze_statistics else norms
     finally:
         stage.eval().zero_grad()

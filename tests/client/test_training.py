@@ -12,6 +12,7 @@ from cxrfed.client.inference import scoring
 from cxrfed.client.privacy.policy import Refuse
 from cxrfed.client.training import accelerate, feed
 from cxrfed.client.training.augment import augment
+from cxrfed.client.training.depthwise import convolve
 from cxrfed.client.training.loop import make_optimizer, round_seed
 from cxrfed.client.training.loss import label_loss
 from cxrfed.common.config.loading import parse_settings
@@ -39,7 +40,9 @@ def every_fast_path(monkeypatch):
     monkeypatch.setenv(accelerate.SWITCH, "cuda")
 
 
-def test_a_federation_of_one_equals_plain_training(sites, tmp_path):
+@pytest.mark.parametrize("level", ["off", "on"])
+def test_a_federation_of_one_equals_plain_training(sites, tmp_path, monkeypatch, level):
+    monkeypatch.setenv(accelerate.SWITCH, level)
     words = [*TINY, "recipe=fedavg", "recipe.keep_optimizer=true", "rounds=3", "recipe.learning_rate=0.001"]
     site = write_site(tmp_path / "data" / "alone", PhantomSite((12, 12, 12)))
     sheet = site / "labels.csv"
@@ -57,7 +60,9 @@ def test_a_federation_of_one_equals_plain_training(sites, tmp_path):
         torch.manual_seed(round_seed(0, "alone", epoch, 0))
         for batch in torch.randperm(len(films)).tensor_split(2):
             optimizer.zero_grad()
-            label_loss(network(augment(images[batch], "paper")), torch.eye(3).bool()[labels[batch]]).mean().backward()
+            with accelerate.for_training(network):
+                logits = network(augment(images[batch], "paper"))
+            label_loss(logits, torch.eye(3).bool()[labels[batch]]).mean().backward()
             optimizer.step()
     assert metrics(run)["kept_round"] == 3
     assert np.array_equal(to_vector(load_model(run / "model")[0]), to_vector(plain))
@@ -69,18 +74,35 @@ def test_the_loss_is_cross_entropy_and_sums_over_a_coarse_label():
     assert torch.allclose(label_loss(logits, allowed), -torch.stack([chances[0, 2], 1 - chances[1, 2]]).log())
 
 
-@pytest.mark.parametrize(("side", "frozen"), [(64, True), (75, True), (64, False)])
-def test_fused_arithmetic_gives_the_same_outputs_and_gradients(side, frozen):
+@pytest.mark.parametrize(
+    ("backbone", "side", "frozen"),
+    [
+        ("efficientnet_b0", 64, True),
+        ("efficientnet_b0", 75, True),
+        ("efficientnet_b0", 75, False),
+        ("efficientnet_b3", 48, False),
+        ("tf_efficientnet_b0", 48, False),
+        ("efficientnetv2_rw_t", 48, False),
+        ("efficientnet_blur_b0", 48, False),
+        ("mobilenetv1_100", 48, False),
+        ("mobilenetv2_100", 48, False),
+        ("semnasnet_075", 48, False),
+    ],
+)
+def test_fused_arithmetic_gives_the_same_outputs_gradients_and_statistics(backbone, side, frozen):
     torch.manual_seed(0)
-    plain = Stage(ModelSpec("efficientnet_b0", preprocessing=Preprocessing(side)), 3, (0, 0)).double()
+    plain = Stage(ModelSpec(backbone, preprocessing=Preprocessing(side)), 3, (0, 0)).double()
+    for parameter in plain.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)  # a new network's biases are all zero
     films = torch.rand(4, 1, side, side).double()
-    torch.optim.swa_utils.update_bn([films], plain)
+    torch.optim.swa_utils.update_bn([torch.rand_like(films)], plain)
     fast = copy.deepcopy(plain.train(not frozen))
     expected = plain.features(films)
-    with accelerate.for_training(fast, frozen):
+    with accelerate.for_training(fast):
         found = fast.features(films)
-        assert "WideDepthwise" in fast.backbone.blocks[2][0].conv_dw(torch.ones(1, 144, 8, 8).double()).grad_fn.name()
-    assert torch.allclose(found, expected, rtol=1e-7, atol=1e-7)
+    assert torch.allclose(found, expected, rtol=1e-7, atol=1e-7) and not torch.equal(found, expected)
+    for one, other in zip(plain.buffers(), fast.buffers()):
+        assert torch.allclose(one, other, rtol=1e-7, atol=1e-7)
     assert torch.equal(fast.features(films), expected)
     for features in (expected, found):
         features.square().sum().backward()
@@ -88,11 +110,16 @@ def test_fused_arithmetic_gives_the_same_outputs_and_gradients(side, frozen):
         assert torch.allclose(one.grad, other.grad, rtol=1e-5, atol=1e-5)
 
 
+def test_a_wide_depthwise_convolution_takes_the_fast_gradient():
+    conv = torch.nn.Conv2d(8, 8, 5, padding=2, groups=8)
+    assert "WideDepthwise" in convolve(conv, conv.weight, None, torch.ones(1, 8, 8, 8)).grad_fn.name()
+
+
 def test_the_switch_leaves_plain_pytorch(monkeypatch):
     model = Classifier(ModelSpec("test_efficientnet", preprocessing=Preprocessing(32)))
     for value, replaced in (("on", True), ("off", False)):
         monkeypatch.setenv(accelerate.SWITCH, value)
-        for context in (accelerate.for_scoring(model), accelerate.for_training(model.stages[0], True)):
+        for context in (accelerate.for_scoring(model), accelerate.for_training(model.stages[0])):
             with context:
                 assert any("forward" in vars(module) for module in model.modules()) is replaced
         assert not accelerate.on_gpu(torch.device("cuda"))
