@@ -1,4 +1,4 @@
-"""A faster weight gradient on a CPU for 5 × 5 depthwise convolutions."""
+"""A faster weight gradient on a CPU for depthwise kernels 5 wide."""
 
 from typing import Any
 

@@ -37,8 +37,12 @@ def _is_pointwise(conv: Any) -> bool:
     return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
 
+def _expands_few_channels(conv: Any) -> bool:
+    return _is_pointwise(conv) and conv.in_channels < min(conv.out_channels, _MAX_COVARIANCE)
+
+
 def _expand_with_batch_statistics(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
-    """A 1 × 1 convolution and its BatchNorm. The wide output's statistics follow from those of the narrow input."""
+    """A convolution and its BatchNorm. The wide output's statistics follow from the narrow input's covariance."""
     rows, weight = _as_rows(inputs).flatten(0, 1), conv.weight.flatten(1)
     count = len(rows)
     mean = rows.mean(dim=0)
@@ -54,7 +58,7 @@ def _expand_with_batch_statistics(conv: Any, norm: Any, inputs: Tensor) -> Tenso
 
 
 def _gated(inputs: Tensor, weight: Tensor, bias: Tensor | None, gates: Tensor) -> Tensor:
-    """A 1 × 1 convolution of `inputs * gates`, by scaling each film's weights where they are the smaller tensor."""
+    """A pointwise convolution of `inputs * gates`, by scaling each film's weights if they are the smaller."""
     if inputs.shape[2:].numel() <= len(weight):
         return functional.conv2d(inputs * gates[..., None, None], weight, bias)
     outputs = _as_rows(inputs) @ (gates[..., None] * weight.flatten(1).T)
@@ -67,9 +71,8 @@ def _convolve_and_normalise(conv: Any, norm: Any, inputs: Tensor, gates: Tensor 
     if not norm.training:
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
         weight, bias = weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
-    elif gates is None and _is_pointwise(conv) and not torch.is_autocast_enabled("cpu"):
-        if conv.in_channels < min(conv.out_channels, _MAX_COVARIANCE):
-            return _expand_with_batch_statistics(conv, norm, inputs)
+    elif gates is None and _expands_few_channels(conv) and not torch.is_autocast_enabled("cpu"):
+        return _expand_with_batch_statistics(conv, norm, inputs)
     outputs = convolve(conv, weight, bias, inputs) if gates is None else _gated(inputs, weight, bias, gates)
     return nn.BatchNorm2d.forward(norm, outputs) if norm.training else outputs
 
