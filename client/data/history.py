@@ -3,19 +3,17 @@
 Only hashes are stored, in the private state folder, and none of it is ever sent.
 """
 
-import errno
 import hashlib
-import os
 import sqlite3
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from cxrfed.client.data.database import transaction
 from cxrfed.client.data.findings import Film
 from cxrfed.client.state import State, site_key
-from cxrfed.common.errors import InputError
 from cxrfed.common.labels import SPLITS
 
 _VERSION = 1
@@ -70,27 +68,9 @@ class History:
     def __init__(self, state: State, site: Path) -> None:
         self._file, self._site = state.history_file, site_key(site)
 
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
-        if not self._file.exists():
-            self._file.touch(0o600)
-        try:
-            with closing(sqlite3.connect(self._file, timeout=600)) as database, database:
-                version = database.execute("PRAGMA user_version").fetchone()[0]
-                if version > _VERSION:
-                    raise InputError(
-                        f"{self._file}: has format {version}, and this cxrfed reads up to {_VERSION}. Upgrade cxrfed."
-                    )
-                if not version:
-                    database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {_VERSION}; COMMIT;")
-                yield database
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._file)) from error
-            raise InputError(
-                f"{self._file}: is damaged, or cannot be written. It says which patients each run used: restore it "
-                "from a backup, or remove it to start without that."
-            ) from error
+    def _open(self) -> AbstractContextManager[sqlite3.Connection]:
+        remedy = "It says which patients each run used: restore it from a backup, or remove it to start without that."
+        return transaction(self._file, _SCHEMA, _VERSION, remedy)
 
     def splits(self) -> tuple[dict[int, int], dict[int, int]]:
         """By key: the splits that a run has used, and those that were only drawn."""

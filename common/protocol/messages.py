@@ -33,6 +33,7 @@ LabelWeights = tuple[Annotated[float, Field(ge=0)], ...]  # for the loss
 ResampleRatio = Annotated[float, Field(ge=0, le=MAX_RESAMPLE_RATIO)]
 LabelIndex = Annotated[int, Field(ge=0, lt=32)]
 Labels = Annotated[tuple[LabelIndex, ...], Field(max_length=32)]
+Lessons = tuple[Annotated[int, Field(ge=0, le=1)], ...]  # see `models.lessons`
 Split = Literal["train", "val", "test"]
 
 
@@ -99,7 +100,7 @@ class Train(Checked):
     learning_rate: Rate
     label_weights: LabelWeights = ()
     resample_ratios: tuple[ResampleRatio, ...] = ()  # [label]: films to train on for each held
-    untaught: tuple[Annotated[int, Field(ge=0, le=1)], ...] = ()  # lessons to leave alone; see `models.lessons`
+    untaught: Lessons = ()  # to leave alone
     retry: Annotated[int, Field(ge=0)] = 0  # how often this round was given up; each retry has a seed of its own
 
 
@@ -127,7 +128,7 @@ class DPGradientRequest(Checked):
     probe: np.ndarray  # [class, feature]
     direction: np.ndarray  # [feature]
     label_weights: LabelWeights = ()
-    untaught: tuple[Annotated[int, Field(ge=0, le=1)], ...] = ()  # as in Train
+    untaught: Lessons = ()  # as in Train
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,23 @@
 A film is at `films/PATIENT/STUDY/SOPInstanceUID.dcm`. The folders are hashes, so erasing a patient needs no journal.
 """
 
-import errno
 import hashlib
 import json
 import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from cxrfed.client.data.database import transaction
 from cxrfed.client.data.film import OPTED_OUT
 from cxrfed.client.data.identifiers import loose_id, normal_id
 from cxrfed.client.state import State, site_key
-from cxrfed.common.errors import InputError
 from cxrfed.common.storage import private_folder, write_whole
 
 _VERSION = 1
@@ -71,40 +70,25 @@ class PulledFilms:
         self._incoming = self.folder / "incoming"
         self._journal = self.folder / "journal.sqlite"
 
+    def _make_folders(self) -> None:
+        for folder in (self._state.folder, self.folder.parent, self.folder, self._films):
+            private_folder(folder)
+
     @property
     def root(self) -> Path:
         """The folder that is read like an export."""
-        for folder in (self._state.folder, self.folder.parent, self.folder, self._films):
-            private_folder(folder)
+        self._make_folders()
         return self._films
 
     @property
     def lock_file(self) -> Path:
         return self.root.parent.with_suffix(".lock")
 
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
+    def _open(self) -> AbstractContextManager[sqlite3.Connection]:
         if not self._journal.exists():
-            (self.root.parent / self._journal.name).touch(0o600)
-        try:
-            with closing(sqlite3.connect(self._journal, timeout=600)) as database, database:
-                database.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
-                version = database.execute("PRAGMA user_version").fetchone()[0]
-                if version > _VERSION:
-                    raise InputError(
-                        f"{self._journal}: has format {version}, and this cxrfed reads up to {_VERSION}. "
-                        "Upgrade cxrfed."
-                    )
-                if not version:
-                    database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {_VERSION}; COMMIT;")
-                yield database
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._journal)) from error
-            raise InputError(
-                f"{self._journal}: is damaged, or cannot be written. Remove it and run `flwr-client pull` again; the "
-                "films are kept."
-            ) from error
+            self._make_folders()
+        remedy = "Remove it and run `flwr-client pull` again; the films are kept."
+        return transaction(self._journal, _SCHEMA, _VERSION, remedy)
 
     def _rows(self, query: str, *values: object) -> list[tuple]:
         if not self._journal.exists():
