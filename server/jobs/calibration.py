@@ -12,7 +12,7 @@ from cxrfed.common.metrics import calibration
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.noisy import NoisyMetrics
 from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, wants_threshold
-from cxrfed.common.models.distinctions import LEAF, distinctions
+from cxrfed.common.models.distinctions import LEAF, distinctions, healthy_index
 from cxrfed.common.models.lessons import lesson_names
 from cxrfed.common.models.metadata import OperatingPoint, Scaling, Verdict
 from cxrfed.common.protocol.messages import BinScores, Calibrate, Evaluate, Split, Weights
@@ -149,6 +149,18 @@ def _scaled(settings: Settings, kept: Weights, federation: Federation, history: 
     )
 
 
+def _blind_to_healthy_films(federation: Federation) -> bool:
+    """A threshold overrules the root, so one that is fitted among the sick alone may call every healthy film sick."""
+    spec, roster = federation.plan.model, federation.roster
+    healthy, focus = healthy_index(spec), focus_index(spec.classes)
+    if len(spec.classes) == 2 or not roster.training_films()[healthy]:
+        return False
+    members = label_members(spec.classes)
+    may_be_healthy = members[:, healthy] & ~members[:, focus]
+    held = [np.array(roster.descriptions[name].films[SPLITS.index("val")]) for name in roster.trainers]
+    return sum(films[may_be_healthy].sum() for films in held if films[focus]) < _FEWEST_TO_JUDGE
+
+
 def _threshold(rule: str | float, kept: Weights, decision: OperatingPoint, federation: Federation) -> float | None:
     plan, roster = federation.plan, federation.roster
     if not isinstance(rule, str):
@@ -156,6 +168,8 @@ def _threshold(rule: str | float, kept: Weights, decision: OperatingPoint, feder
         replies = federation.query(Evaluate(plan, kept, "val", decision=decision, sensitivity=rule), roster.trainers).ok
         cuts = [reply.cut for reply in replies.values() if reply.cut is not None]
         return threshold_at(min(cuts)) if cuts else None
+    if _blind_to_healthy_films(federation):
+        return None
     classes, focus = plan.model.classes, focus_index(plan.model.classes)
     request = BinScores(plan, kept, "val", decision=decision, for_threshold=True)
     total = summed_histograms(federation, request, roster.trainers, partly=True)

@@ -57,4 +57,7 @@ def notes_on_threshold(settings: Settings, plan: Plan, decision: OperatingPoint)
         return []
     who = f"fewer than {MIN_SECURE_SITES} sites, which a secure sum cannot hide," if plan.secure else "no site"
     focus = focus_class(settings.classes)
-    return [f"No threshold is set: {who} had validation results both with and without {focus}."]
+    cause = f"{who} had validation results both with and without {focus}"
+    if settings.threshold == "f1" and len(settings.classes) > 2:
+        cause += ", or too few healthy films stood beside those with it"
+    return [f"No threshold is set: {cause}."]

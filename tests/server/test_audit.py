@@ -58,6 +58,20 @@ def test_a_model_that_reads_the_scanner_is_found_out(tmp_path, open_page, monkey
     assert "can't tell normal from covid-19" in said
 
 
+def test_a_threshold_among_the_sick_does_not_call_healthy_films_sick(tmp_path, monkeypatch):
+    def by_label(model, films, blank):
+        # Nothing teaches which disease a healthy film would have, and here it would be COVID-19.
+        chances = np.array([[0.82, 0.001, 0.179], [0.01, 0.99 - 1e-9, 1e-9], [0.01, 0.01, 0.98]])
+        return np.log(chances)[films.labels]
+
+    monkeypatch.setattr("cxrfed.client.inference.shared_results.score", by_label)
+    sites = {"clinic": PhantomSite((30, 30, 0)), "ward": PhantomSite((0, 30, 30))}
+    data = write_federation(tmp_path / "data", sites)
+    found = metrics(simulate(tmp_path / "run", *TINY, "rounds=1", "calibrate=false", data=data))
+    assert found["test"]["all"]["accuracy"] == 1
+    assert not found["thresholds"] and any("too few healthy films" in note for note in found["notes"])
+
+
 def test_no_headline_leaves_out_a_class_silently(tmp_path, open_page):
     data = write_federation(tmp_path / "data", dict.fromkeys("abc", PhantomSite((25, 25, 4))))
     for name in "abc":
