@@ -41,13 +41,18 @@ def _backbone_stages(backbone: Any) -> list[list[nn.Parameter]]:
     return [stem, *([parameter for index in part for parameter in blocks[index]] for part in parts)]
 
 
-def make_optimizer(stage: Stage, recipe: LocalTrainConfig, learning_rate: float) -> torch.optim.Optimizer:
-    """Also freezes the backbone's first stages, the stem being the first."""
+def freeze(stage: Stage, count: int) -> None:
+    """The backbone's first `count` stages, the stem being the first, and nothing else."""
     stage.requires_grad_(True)
-    if recipe.frozen_stages:
-        for parameters in _backbone_stages(stage.backbone)[: recipe.frozen_stages]:
+    if count:
+        for parameters in _backbone_stages(stage.backbone)[:count]:
             for parameter in parameters:
                 parameter.requires_grad_(False)
+
+
+def make_optimizer(stage: Stage, recipe: LocalTrainConfig, learning_rate: float) -> torch.optim.Optimizer:
+    """Also freezes what the recipe does not train."""
+    freeze(stage, recipe.frozen_stages)
     groups = [
         {"params": [each for each in stage.backbone.parameters() if each.requires_grad], "multiple": 1.0},
         {"params": list(stage.head.parameters()), "multiple": recipe.head_rate},

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from cxrfed.client.device import choose_device, release_freed_memory
+from cxrfed.client.training import accelerate
+from cxrfed.client.training.loop import freeze
 from cxrfed.client.training.selection import divided
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.labels import label_names
@@ -68,16 +70,18 @@ def _run(env: SimulationEnv, job: Job) -> None:
 
 
 @cache
-def _seconds_a_film(spec: ModelSpec, device: str) -> float:
+def _seconds_a_film(spec: ModelSpec, frozen_stages: int, device: str) -> float:
     """Of training, timed on this machine."""
     side, place = spec.preprocessing.side, choose_device(device)
     stage = Stage(spec, 2, (0, 0)).to(place).to(memory_format=torch.channels_last).train()
+    freeze(stage, frozen_stages)
     films = torch.zeros(4 if place.type == "cpu" else 10, 1, side, side, device=place)
-    for _ in range(2):
-        started = time.monotonic()
-        loss = stage(films).sum()
-        loss.backward()
-        loss.item()
+    with accelerate.for_training(stage):
+        for _ in range(2):
+            started = time.monotonic()
+            loss = stage(films).sum()
+            loss.backward()
+            loss.item()
     return (time.monotonic() - started) / len(films) * (1 if spec.hierarchy == "flat" else 1.6)
 
 
@@ -102,7 +106,7 @@ class Sweeper:
                 self._held[key] = np.bincount(training.labels, minlength=labels)
         held = np.sum([self._held[key] for key in keys], axis=0)
         films = drawn(held, resample_ratios_for(held, settings.classes, recipe)).sum() * settings.rounds * recipe.epochs
-        return films * _seconds_a_film(settings.spec, self.env.settings.device)
+        return films * _seconds_a_film(settings.spec, recipe.frozen_stages, self.env.settings.device)
 
     def _time_left(self, work: float) -> str:
         return duration(work * (self._taken / self._foreseen if self._foreseen else 1 / self.at_once))
