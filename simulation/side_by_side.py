@@ -13,7 +13,7 @@ from typing import Any
 
 from cxrfed.common.errors import Failure
 
-# n threads are taken to train n ** 0.6 times as fast as one: on two cores, two processes measured 10 to 20% faster.
+# n threads are taken to train n ** 0.6 times as fast as one: on two cores, two processes measured 7 to 20% faster.
 _THREAD_SCALING = 0.6
 # Each process holds a network and a batch's activations.
 _MAX_PROCESSES = 4
