@@ -1,4 +1,4 @@
-"""How much of a model's score is left when the lungs are blanked, which only the film's source can explain.
+"""What a model of the paper's recipe rests on: its scores with the lungs blanked, and moved as its copies were.
 
 python -m benchmarks.blanked EXTERNAL MODEL...
 """
@@ -6,13 +6,27 @@ python -m benchmarks.blanked EXTERNAL MODEL...
 import sys
 from pathlib import Path
 
-from cxrfed.client.device import choose_device
-from cxrfed.client.inference.scoring import score, tally
+import numpy as np
+import torch
+
+from cxrfed.client.data.film_set import FilmSet
+from cxrfed.client.device import choose_device, to_input
+from cxrfed.client.inference.scoring import BATCH, score, tally
+from cxrfed.client.training.augment import augment
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.labels import focus_index
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.models.folder import load_model
+from cxrfed.common.models.network import Classifier
 from cxrfed.simulation.sites import open_site
+
+
+@torch.no_grad()
+def score_moved(model: Classifier, films: FilmSet) -> np.ndarray:
+    """The balanced set moves only COVID-19 films, so a model can learn that a moved film is COVID-19."""
+    torch.manual_seed(0)
+    scores = [model(augment(to_input(batch.pixels(), model.device), "paper")) for batch in films.batches(BATCH)]
+    return torch.cat(scores).cpu().double().numpy()
 
 
 def show(external: Path, folder: Path) -> None:
@@ -21,8 +35,14 @@ def show(external: Path, folder: Path) -> None:
     covid = focus_index(classes)
     for site in sorted(each for each in external.iterdir() if each.is_dir()):
         films = open_site(site, Simulation(), model.spec).by_split(test_only=True).splits["test"]
-        for blank in (False, True):
-            metrics = Metrics(tally(model, films, score(model, films, blank=blank)), classes)
+        ways = {
+            "as they are": score(model, films),
+            "lungs blanked": score(model, films, blank=True),
+            "moved": score_moved(model, films),
+        }
+        for way, scores in ways.items():
+            counts = tally(model, films, scores)
+            metrics = Metrics(counts, classes)
             figures = {
                 "Acc": metrics.accuracy(),
                 "SeC": metrics.sensitivity(covid),
@@ -32,7 +52,8 @@ def show(external: Path, folder: Path) -> None:
             shown = [
                 f"{name} {each.value:.3f} ({each.low:.3f}–{each.high:.3f})" for name, each in figures.items() if each
             ]
-            print(f"{folder}, {site.name}{', lungs blanked' if blank else ''}:", "; ".join(shown), flush=True)
+            confusion = counts.confusion[counts.films > 0].astype(int).tolist()
+            print(f"{folder}, {site.name}, {way}:", "; ".join(shown), confusion, flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ test_films: {normal: 100, pneumonia: 100, covid-19: 31}
 departures:
   - Backbones and ImageNet weights are timm's, which expect ImageNet's normalisation after scaling to [0, 1].
   - The plateau rule watches the training loss, since COVIDx has no validation split. The last epoch is kept.
+  - >-
+    Added COVID-19 films are turned within 15° as the paper says, which blackens corners. The authors' code turns them
+    within 1° and crops.
 tables:
   "4":
     title: Parameters, MACs and memory
