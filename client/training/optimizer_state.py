@@ -33,4 +33,4 @@ class OptimizerState:
         }
         write_whole(self._file, safetensors.torch.save(tensors, {"format": "1"}), private=True)
         for file in self._earlier[:-1]:
-            file.unlink()
+            file.unlink(missing_ok=True)
