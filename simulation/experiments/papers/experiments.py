@@ -60,7 +60,7 @@ def row_settings(paper: Paper, row: Row, words: Sequence[str]) -> tuple[Reproduc
     theirs, ours = (parse_settings(Reproduction, [*paper.settings, *row.settings, *more]) for more in ([], words))
     before, after = (dict(flatten(to_plain(each))) for each in (theirs, ours))
     changes = [
-        f"{key} is {after[key]}, not {value}."
+        f"{key} is {after[key]}, not {'unset' if value is None else value}."
         for key, value in before.items()
         if after[key] != value and key not in _NO_DEPARTURE
     ]
