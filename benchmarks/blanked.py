@@ -1,4 +1,4 @@
-"""What a model of the paper's recipe rests on: its scores with the lungs blanked, and moved as its copies were.
+"""What a model of the paper's recipe rests on: its scores with the lungs blanked, and with the films moved.
 
 python -m benchmarks.blanked EXTERNAL MODEL...
 """
@@ -23,7 +23,7 @@ from cxrfed.simulation.sites import open_site
 
 @torch.no_grad()
 def score_moved(model: Classifier, films: FilmSet) -> np.ndarray:
-    """The balanced set moves only COVID-19 films, so a model can learn that a moved film is COVID-19."""
+    """Turned, zoomed and flipped, which changes the framing and not the disease."""
     torch.manual_seed(0)
     scores = [model(augment(to_input(batch.pixels(), model.device), "paper")) for batch in films.batches(BATCH)]
     return torch.cat(scores).cpu().double().numpy()
