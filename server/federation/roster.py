@@ -82,6 +82,10 @@ class Roster:
         """By label, over the training sites, with a stand-in for each group that is too small to be counted."""
         return np.sum([training_films(self.descriptions[name]) for name in self.trainers], axis=0)
 
+    def films_by_site(self, split: str) -> dict[str, np.ndarray]:
+        """By label, at each training site."""
+        return {name: np.array(self.descriptions[name].films[SPLITS.index(split)]) for name in self.trainers}
+
     def films(self, split: str) -> np.ndarray:
         """By label, over the training sites."""
-        return np.sum([self.descriptions[name].films[SPLITS.index(split)] for name in self.trainers], axis=0)
+        return np.sum(list(self.films_by_site(split).values()), axis=0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import SPLITS, focus_class, focus_index, label_members
+from cxrfed.common.labels import focus_class, focus_index, label_members
 from cxrfed.common.metrics import calibration
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.noisy import NoisyMetrics
@@ -105,8 +105,8 @@ class _Calibrator:
         return dataclasses.replace(self._fitted(index, "train", Verdict.UNCHECKED, None), fitted=False)
 
     def _films_by_side(self, index: int, split: Split) -> dict[str, np.ndarray]:
-        roster, members = self._federation.roster, label_members(self._plan.model.classes)
-        held = {name: np.array(roster.descriptions[name].films[SPLITS.index(split)]) for name in roster.trainers}
+        members = label_members(self._plan.model.classes)
+        held = self._federation.roster.films_by_site(split)
         return {
             name: calibration.films_by_side(self._distinctions[index], members, each) for name, each in held.items()
         }
@@ -157,7 +157,7 @@ def _blind_to_healthy_films(federation: Federation) -> bool:
         return False
     members = label_members(spec.classes)
     may_be_healthy = members[:, healthy] & ~members[:, focus]
-    held = [np.array(roster.descriptions[name].films[SPLITS.index("val")]) for name in roster.trainers]
+    held = roster.films_by_site("val").values()
     return sum(films[may_be_healthy].sum() for films in held if films[focus]) < _FEWEST_TO_JUDGE
 
 
