@@ -12,7 +12,6 @@ from cxrfed.client.inference import scoring
 from cxrfed.client.privacy.policy import Refuse
 from cxrfed.client.training import accelerate, feed
 from cxrfed.client.training.augment import augment
-from cxrfed.client.training.depthwise import convolve
 from cxrfed.client.training.loop import make_optimizer, round_seed
 from cxrfed.client.training.loss import label_loss
 from cxrfed.common.config.loading import parse_settings
@@ -79,6 +78,7 @@ def test_the_loss_is_cross_entropy_and_sums_over_a_coarse_label():
     [
         ("efficientnet_b0", 64, True),
         ("efficientnet_b0", 75, True),
+        ("efficientnet_b0", 64, False),
         ("efficientnet_b0", 75, False),
         ("efficientnet_b3", 48, False),
         ("tf_efficientnet_b0", 48, False),
@@ -110,9 +110,13 @@ def test_fused_arithmetic_gives_the_same_outputs_gradients_and_statistics(backbo
         assert torch.allclose(one.grad, other.grad, rtol=1e-5, atol=1e-5)
 
 
-def test_a_wide_depthwise_convolution_takes_the_fast_gradient():
-    conv = torch.nn.Conv2d(8, 8, 5, padding=2, groups=8)
-    assert "WideDepthwise" in convolve(conv, conv.weight, None, torch.ones(1, 8, 8, 8)).grad_fn.name()
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_wide_depthwise_convolution_takes_the_fast_gradient(frozen):
+    stage = Stage(ModelSpec("efficientnet_b0", preprocessing=Preprocessing(32)), 3, (0, 0)).train(not frozen)
+    with accelerate.for_training(stage):
+        last = stage.backbone.blocks[2][0].conv_dw(torch.ones(1, 144, 8, 8)).grad_fn
+    convolution = last if frozen else last.next_functions[0][0]  # a learnt BatchNorm follows it
+    assert "WideDepthwise" in convolution.name()
 
 
 def test_the_switch_leaves_plain_pytorch(monkeypatch):
