@@ -20,7 +20,7 @@ from cxrfed.client.training.depthwise import convolve
 
 Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
-# Timed on B0 at 224 pixels: with more channels, their covariance costs more than the BatchNorm that it saves.
+# Reckoned from B0's layers at 224 pixels: with more channels, their covariance costs more than the BatchNorm.
 _MAX_COVARIANCE = 128
 
 
