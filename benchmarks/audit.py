@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 from scipy.special import log_softmax
 
-from cxrfed.client.data.lungs import blank_lungs
+from cxrfed.client.images.lungs import blank_lungs
 from cxrfed.client.privacy.dp_scores import noisy_tally
 from cxrfed.client.training.groups import MIN_PATIENTS
 from cxrfed.common.config.settings import ModelSpec, Privacy

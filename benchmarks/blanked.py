@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cxrfed.client.data.film_set import FilmSet
 from cxrfed.client.device import choose_device, to_input
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.scoring import BATCH, score, tally
 from cxrfed.client.training.augment import augment
 from cxrfed.common.config.settings import Simulation

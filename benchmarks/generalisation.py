@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from cxrfed.client.data.film_set import FilmSet, pool
 from cxrfed.client.device import choose_device
+from cxrfed.client.images.film_set import FilmSet, pool
 from cxrfed.client.inference.scoring import score
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation

@@ -25,9 +25,9 @@ import torch
 from scipy.special import logsumexp
 
 import cxrfed
-from cxrfed.client.data.film_set import FilmSet, SiteFilms
+from cxrfed.client.config.policy import Policy
+from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.inference.scoring import score, scored_films
-from cxrfed.client.privacy.policy_settings import Policy
 from cxrfed.client.training.groups import MIN_PATIENTS
 from cxrfed.client.training.handler import PlainHandler
 from cxrfed.common.config.training import LocalTrainConfig

@@ -20,7 +20,7 @@ CASES = [(500, (4248, 3480)), (15_000, (64, 64)), (150_000, (64, 64))]
 START = """
 import sys
 from pathlib import Path
-from cxrfed.client.data.site import Site
+from cxrfed.client.site.site import Site
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.labels import DEFAULT_CLASSES

@@ -8,9 +8,9 @@ import traceback
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from cxrfed.client.data.opt_out import OptOutError
 from cxrfed.client.device import is_out_of_memory
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.patients.opt_out import OptOutError
 from cxrfed.client.privacy.ledger import LedgerError
 from cxrfed.client.privacy.policy import Refuse
 from cxrfed.common.errors import InputError

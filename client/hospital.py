@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from cxrfed.client.data.film_set import SiteFilms
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import release_freed_memory
+from cxrfed.client.images.film_set import SiteFilms
 from cxrfed.client.inference.scoring import score, tally
-from cxrfed.client.premises import Premises
 from cxrfed.client.privacy.dp_handler import DPHandler
 from cxrfed.client.privacy.job_limits import check_request
 from cxrfed.client.privacy.policy import Refuse, check_plan
-from cxrfed.client.privacy.policy_settings import Policy
 from cxrfed.client.privacy.secagg import SecureSum
+from cxrfed.client.site_context import SiteContext
 from cxrfed.client.state import clear_working_files
 from cxrfed.client.training.counting import count_patients
 from cxrfed.client.training.handler import PlainHandler
@@ -75,9 +75,9 @@ class _Run:
 
 
 class Hospital:
-    def __init__(self, name: str, premises: Premises, device: torch.device, *, holds_weights: bool = True) -> None:
+    def __init__(self, name: str, context: SiteContext, device: torch.device, *, holds_weights: bool = True) -> None:
         """With `holds_weights`, the last few weights stay in memory, so that they need not be sent again."""
-        self.name, self._premises, self._device = name, premises, device
+        self.name, self._context, self._device = name, context, device
         self._recent: Recent[Weights] | None = Recent() if holds_weights else None
         self._run: _Run | None = None
 
@@ -86,17 +86,17 @@ class Hospital:
         self._run = None
 
     def _join(self, plan: Plan, policy: Policy) -> _Run:
-        premises, study = self._premises, plan.study
-        films = premises.films(
+        context, study = self._context, plan.study
+        films = context.films(
             plan.model,
             earlier_runs=study.earlier_runs,
             trained_here=self.name in study.trained_at,
             testing=study.job == "evaluate",
         )
-        folder = private_folder(premises.run_folder(plan.run))
+        folder = private_folder(context.run_folder(plan.run))
         if policy.require_secure_aggregation and not plan.secure and not films.test_only:
             raise Refuse(Code.NEEDS_SECURE_SUM)
-        ledger = premises.ledger(plan.run, policy)
+        ledger = context.ledger(plan.run, policy)
         handler: PlainHandler | DPHandler
         if plan.privacy.on:
             handler = DPHandler(self.name, plan, films, policy, ledger, folder)
@@ -104,24 +104,24 @@ class Hospital:
             ledger.record_unbounded(plan.run, self.name)
             handler = PlainHandler(self.name, plan, films, policy, folder)
         if study.job == "train":
-            premises.note_training(plan.run)
+            context.note_training(plan.run)
         return _Run(plan, policy, films, folder, handler)
 
     def _admit(self, plan: Plan) -> Policy:
         """The policy is read for every request, so that a change holds from the next one."""
-        policy = self._premises.policy()
+        policy = self._context.policy()
         check_plan(plan, policy)
-        self._premises.admit(plan, policy)
+        self._context.admit(plan, policy)
         return policy
 
     def _count(self, plan: Plan) -> PatientCounts:
         floor = self._admit(plan).floor
         self._run = None
-        return count_patients(self._premises.labelled_patients(plan.model.classes), plan.model.classes, floor)
+        return count_patients(self._context.labelled_patients(plan.model.classes), plan.model.classes, floor)
 
     def _current_run(self, plan: Plan) -> _Run:
         policy = self._admit(plan)
-        if self._run is None or (self._run.plan, self._run.policy) != (plan, policy) or self._premises.films_changed():
+        if self._run is None or (self._run.plan, self._run.policy) != (plan, policy) or self._context.films_changed():
             self._run = None
             self._run = self._join(plan, policy)
         return self._run

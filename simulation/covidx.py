@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from pathlib import Path, PurePath
 
-from cxrfed.client.data.file_tree import list_files
-from cxrfed.client.data.sheets import is_covidx_list, read_sheet
-from cxrfed.client.data.site_file import named_path, read_site_file
-from cxrfed.client.data.sources import find_sheets
-from cxrfed.client.data.vocabulary import Vocabulary
+from cxrfed.client.config.site_file import named_path, read_site_file
+from cxrfed.client.images.file_tree import list_files
+from cxrfed.client.labels.sheets import is_covidx_list, read_sheet
+from cxrfed.client.labels.sources import find_sheets
+from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.common.errors import InputError
 
 _SOURCES = {

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cxrfed.client.data.findings import Film
-from cxrfed.client.data.sheets import holds_labels, is_covidx_list
-from cxrfed.client.data.site_file import SiteFile
-from cxrfed.client.data.sources import TABLE_SUFFIXES
-from cxrfed.client.data.vocabulary import Vocabulary
+from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.labels.inventory import Film
+from cxrfed.client.labels.sheets import holds_labels, is_covidx_list
+from cxrfed.client.labels.sources import TABLE_SUFFIXES
+from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.labels import SPLITS

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cxrfed.client.data import dedup
-from cxrfed.client.data.site import Site
+from cxrfed.client.images import dedup
+from cxrfed.client.site.site import Site
 from cxrfed.common.errors import InputError
 
 
 def require_distinct_pictures(sites: Sequence[Site]) -> None:
     if len(sites) < 2:
         return
-    films = [(number, film.entry) for number, site in enumerate(sites) for film in site.findings.films]
+    films = [(number, film.entry) for number, site in enumerate(sites) for film in site.inventory.films]
     first_with: dict[bytes, int] = {}
     pairs = {(first_with.setdefault(entry.digest, index), index) for index, (_, entry) in enumerate(films)}
 

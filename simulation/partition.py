@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from cxrfed.client.data.findings import Film
+from cxrfed.client.labels.inventory import Film
 from cxrfed.common.config.settings import Partition
 from cxrfed.common.errors import InputError
 

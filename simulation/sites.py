@@ -10,15 +10,15 @@ import numpy as np
 from flwr.clientapp import ClientApp
 
 from cxrfed.client.app import make_client_app
-from cxrfed.client.data.film_set import FilmSet, SiteFilms, pool
-from cxrfed.client.data.history import History
-from cxrfed.client.data.site import Site
-from cxrfed.client.data.site_file import read_site_file
-from cxrfed.client.data.unseen import unfit_for
+from cxrfed.client.config.policy import Policy
+from cxrfed.client.config.site_file import read_site_file
 from cxrfed.client.device import choose_device
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
+from cxrfed.client.patients.history import History
 from cxrfed.client.privacy.ledger import Ledger
-from cxrfed.client.privacy.policy_settings import Policy
+from cxrfed.client.site.held_out_patients import unfit_for
+from cxrfed.client.site.site import Site
 from cxrfed.client.state import State, clear_working_files
 from cxrfed.common.config.settings import ModelSpec, Simulation
 from cxrfed.common.labels import SPLITS
@@ -92,12 +92,12 @@ class SimulatedSite:
         clear_working_files(self.run_folder(settings, run))
 
     def client_app(self, settings: Simulation) -> ClientApp:
-        premises = _SimulatedPremises(self, settings)
-        return make_client_app(Hospital(self.name, premises, choose_device(settings.device), holds_weights=False))
+        context = _SimulatedContext(self, settings)
+        return make_client_app(Hospital(self.name, context, choose_device(settings.device), holds_weights=False))
 
 
 @dataclass(frozen=True)
-class _SimulatedPremises:
+class _SimulatedContext:
     site: SimulatedSite
     settings: Simulation
 

@@ -3,8 +3,8 @@
 import torch
 
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.premises import SiteFolder
 from cxrfed.client.privacy.ledger import Ledger
+from cxrfed.client.site_context import SiteFolder
 from cxrfed.client.state import State
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
@@ -32,9 +32,9 @@ class Given(SiteFolder):
 
 
 def hospital_at(folder, state, policy=None, device="cpu"):
-    premises = Given(folder, state, policy)
-    premises.ledger("", premises.policy()).create()
-    return Hospital(folder.name, premises, torch.device(device))
+    context = Given(folder, state, policy)
+    context.ledger("", context.policy()).create()
+    return Hospital(folder.name, context, torch.device(device))
 
 
 class Visit:

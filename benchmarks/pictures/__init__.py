@@ -1,1 +1,1 @@
-"""Training and measuring the two small networks that ship in client/data."""
+"""Training and measuring the two small networks that ship in client/images."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from cxrfed.client.data import dedup, lungs
+from cxrfed.client.images import dedup, lungs
 
 Change = Callable[[Image.Image], Image.Image]
 

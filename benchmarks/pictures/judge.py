@@ -25,7 +25,7 @@ from torch.nn import functional
 from benchmarks.pictures import drawings, layers, variation
 from benchmarks.pictures.lung_finder import films_and_masks, read
 from benchmarks.pictures.variation import chance
-from cxrfed.client.data import fixed_point, frontal, lungs
+from cxrfed.client.images import fixed_point, frontal, lungs
 from cxrfed.simulation.phantoms import Scanner, draw
 
 CREDIT = "Trained on films of COVID-QU-Ex, RSNA, Kermany et al., Hannover Medical School and Cohen et al. See lungs.md."

@@ -1,4 +1,4 @@
-"""PyTorch layers for training, and saving them in the fixed point that client/data/fixed_point.py runs."""
+"""PyTorch layers for training, and saving them in the fixed point that client/images/fixed_point.py runs."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +8,7 @@ import safetensors.numpy
 import torch
 from torch import Tensor, nn
 
-from cxrfed.client.data.fixed_point import ACTIVATION_STEPS, CEILING, WEIGHT_STEPS
+from cxrfed.client.images.fixed_point import ACTIVATION_STEPS, CEILING, WEIGHT_STEPS
 
 
 def block(inputs: int, outputs: int, size: int = 3) -> nn.Sequential:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.pictures import layers, variation
-from cxrfed.client.data import lungs
+from cxrfed.client.images import lungs
 
 CREDIT = "Trained on the lung masks of COVID-QU-Ex (Tahir et al. 2021). See lungs.md."
 CHANNELS = {

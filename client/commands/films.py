@@ -23,8 +23,8 @@ def check(
     state: StateFolder = None,
 ) -> None:
     """Count the films, and list everything that is wrong with them."""
-    from cxrfed.client.data.check import check_site
-    from cxrfed.client.data.check_text import print_summary
+    from cxrfed.client.site.check import check_site
+    from cxrfed.client.site.check_text import print_summary
     from cxrfed.client.state import State
 
     summary = check_site(site, State(state), tuple(name.strip() for name in classes.split(",")), previews)

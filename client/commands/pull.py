@@ -24,7 +24,7 @@ def pull(
 
     It only reads from the PACS, and fetches only what is new. Exits with 1 if anything failed.
     """
-    from cxrfed.client.data.pacs import pull as pulling
+    from cxrfed.client.pacs import pull as pulling
     from cxrfed.client.state import State
 
     if erase and dry_run:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cxrfed.client.data.film_set import FilmSet
-from cxrfed.client.data.site import Site
-from cxrfed.client.data.unseen import films_to_adapt
 from cxrfed.client.device import to_input
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.paired import mean_balanced_accuracy, paired_difference
 from cxrfed.client.inference.scoring import BATCH, scored_films
+from cxrfed.client.site.held_out_patients import films_to_adapt
+from cxrfed.client.site.site import Site
 from cxrfed.client.state import State
 from cxrfed.client.training.loss import label_loss
 from cxrfed.client.training.selection import folds_by_patient

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet
-from cxrfed.client.data.findings import Film
-from cxrfed.client.data.site import Site
-from cxrfed.client.data.unseen import films_to_score
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.scoring import BATCH, judge, scored_films
+from cxrfed.client.labels.inventory import Film
+from cxrfed.client.site.held_out_patients import films_to_score
+from cxrfed.client.site.site import Site
 from cxrfed.client.state import State
 from cxrfed.common.figures import describe_limits
 from cxrfed.common.labels import focus_index

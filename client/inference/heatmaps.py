@@ -14,8 +14,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
-from cxrfed.client.data.decode import region
 from cxrfed.client.device import to_input
+from cxrfed.client.images.decode import region
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier, Stage, against_the_rest

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cxrfed.client.data import lungs
-from cxrfed.client.data.fixed_point import ACTIVATION_STEPS, CEILING, packaged
+from cxrfed.client.images import lungs
+from cxrfed.client.images.fixed_point import ACTIVATION_STEPS, CEILING, packaged
 from cxrfed.common.config.settings import Preprocessing
 
 # Pillow rounds its filter to this many steps.

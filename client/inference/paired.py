@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.common.labels import label_members
 from cxrfed.common.metrics.histograms import auroc_from_histograms
 from cxrfed.common.metrics.intervals import Estimate

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cxrfed.client.data import frontal, lungs
-from cxrfed.client.data.decode import READERS, STRAY, prepare, read_film
-from cxrfed.client.data.file_tree import list_files
-from cxrfed.client.data.film import Skipped
+from cxrfed.client.images import frontal, lungs
+from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
+from cxrfed.client.images.file_tree import list_files
+from cxrfed.client.images.film import Skipped
 from cxrfed.client.inference.heatmaps import HeatmapFolder
 from cxrfed.client.inference.ood import UNLIKE
 from cxrfed.client.inference.scoring import BATCH, judge

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cxrfed.client.data.film_set import FilmSet
-from cxrfed.client.data.lungs import blank_lungs
 from cxrfed.client.device import is_out_of_memory, release_freed_memory, to_input
+from cxrfed.client.images.film_set import FilmSet
+from cxrfed.client.images.lungs import blank_lungs
 from cxrfed.client.inference.ood import warnings_for
 from cxrfed.client.training import accelerate
 from cxrfed.common.errors import InputError

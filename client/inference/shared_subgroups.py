@@ -9,7 +9,7 @@ from itertools import combinations
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.training.groups import groups_of
 from cxrfed.common.metrics.subgroups import OTHER, SUBGROUPS
 from cxrfed.common.metrics.tally import ScoredFilms, Tally

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cxrfed.client.data.decode import read_film
+from cxrfed.client.images.decode import read_film
 from cxrfed.client.inference.evaluate import Evaluation
 from cxrfed.common.errors import InputError
 from cxrfed.common.labels import label_members, label_names

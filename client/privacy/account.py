@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from cxrfed.client.activity import OTHER_STATE, has_served
-from cxrfed.client.data.site_file import read_site_file
+from cxrfed.client.config.policy import Policy
+from cxrfed.client.config.site_file import read_site_file
 from cxrfed.client.privacy.ledger import Ledger, LedgerError, summarise
-from cxrfed.client.privacy.policy_settings import Policy
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import private_folder, write_whole

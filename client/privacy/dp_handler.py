@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cxrfed.client.data.film_set import SiteFilms
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import to_input
+from cxrfed.client.images.film_set import SiteFilms
 from cxrfed.client.inference.scoring import BATCH, score
 from cxrfed.client.privacy.dp_budget import RunBudget
 from cxrfed.client.privacy.dp_loss import pooled_loss, within_site_loss
@@ -16,7 +17,6 @@ from cxrfed.client.privacy.dp_scores import noisy_counts, noisy_tally
 from cxrfed.client.privacy.dp_sgd import clipped_sum, per_sample_gradients
 from cxrfed.client.privacy.ledger import Ledger
 from cxrfed.client.privacy.noise import add_noise, uniform
-from cxrfed.client.privacy.policy_settings import Policy
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.privacy.small_groups import representative_films, usable_films
 from cxrfed.common.labels import label_names

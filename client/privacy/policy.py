@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatch
 
-from cxrfed.client.privacy.policy_settings import Policy
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.common.config.loading import named_backbone
 from cxrfed.common.config.settings import MAX_PRIVATE_STEPS

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from filelock import FileLock
 
 from cxrfed.client.activity import OTHER_STATE
-from cxrfed.client.privacy.policy_settings import Policy
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError

@@ -1,6 +1,6 @@
 """A site's answer to `flwr-server count`."""
 
-from cxrfed.client.data.film_set import FilmSet
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.training.groups import Share, groups_of
 from cxrfed.common.labels import label_names
 from cxrfed.common.protocol.messages import PatientCounts

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cxrfed.client.data.film_set import FilmSet
 from cxrfed.client.device import kept_on_device, to_input
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.training import accelerate
 
 # Of the GPU's free memory. The rest is left to the network.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet, SiteFilms, pool
+from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
 from cxrfed.common.config.training import LocalTrainConfig
 
 MIN_PATIENTS = 5  # unless the site's policy says otherwise
@@ -35,7 +35,7 @@ class Share:
 
 def groups_of(films: FilmSet, min_patients: int) -> np.ndarray:
     """[film]: its group's number, or -1 if that is too small. Labels that a run's classes merge stay apart."""
-    findings = films.labels if films.findings is None else films.findings
+    findings = films.labels if films.finest is None else films.finest
     groups = np.unique(np.stack([films.labels, findings], axis=1), axis=0, return_inverse=True)[1].ravel()
     sizes = np.bincount(np.unique(np.stack([groups, films.patients], axis=1), axis=0)[:, 0])
     return np.where(sizes[groups] >= min_patients, groups, -1)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet, SiteFilms
-from cxrfed.client.data.site_file import Policy
+from cxrfed.client.config.site_file import Policy
+from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.inference.scoring import BATCH
 from cxrfed.client.inference.shared_results import SharedResults
 from cxrfed.client.privacy.policy import Refuse

@@ -12,8 +12,8 @@ from timm.models import group_parameters
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cxrfed.client.data.film_set import FilmSet
 from cxrfed.client.device import to_input
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.training import accelerate
 from cxrfed.client.training.augment import augment, move_by
 from cxrfed.client.training.feed import Feed

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet, SiteFilms
+from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.training.groups import shares
 from cxrfed.common.config.settings import Recipe
 from cxrfed.common.protocol.sums import drawn

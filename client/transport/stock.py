@@ -12,12 +12,12 @@ from flwr.clientapp import ClientApp
 from flwr.common.serde import message_to_proto
 
 from cxrfed.client.app import call, make_client_app
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import choose_device
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.premises import SiteFolder
 from cxrfed.client.privacy.audit import AuditLog
 from cxrfed.client.privacy.policy import Refuse
-from cxrfed.client.privacy.policy_settings import Policy
+from cxrfed.client.site_context import SiteFolder
 from cxrfed.client.state import State
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.protocol import wire
@@ -50,8 +50,8 @@ def _answer(message: Message, context: Context) -> Message:
     audit = AuditLog(state.audit_log, name)
     audit.record("in", message, message_to_proto(message).SerializeToString(deterministic=True))
 
-    premises = _SuperNodeSite(folder, state, evaluate_only=config.get("evaluate-only") in (True, "true"))
-    hospital = Hospital(name, premises, choose_device(str(config.get("device", "auto"))), holds_weights=False)
+    site = _SuperNodeSite(folder, state, evaluate_only=config.get("evaluate-only") in (True, "true"))
+    hospital = Hospital(name, site, choose_device(str(config.get("device", "auto"))), holds_weights=False)
     reply = call(make_client_app(hospital), message)
     audit.record("out", reply, message_to_proto(reply).SerializeToString(deterministic=True))
     return reply

@@ -11,9 +11,9 @@ from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.messages import Code, Describe, Plan, Request, Summed, Train
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format, summand, update_part_weights
-from cxrfed.server.federation.abridging import Abridger
 from cxrfed.server.federation.checks import ReplyChecks, declared_weights
 from cxrfed.server.federation.clock import Clock
+from cxrfed.server.federation.held_weights import HeldWeights
 from cxrfed.server.federation.queries import Channel, Query, QuorumPolicy, Sites
 from cxrfed.server.federation.replies import Cause, Failed, Reason, Replies, Sum
 from cxrfed.server.federation.roster import Roster
@@ -44,10 +44,10 @@ class Federation:
         """`opened` is when, by the clock, sites could first connect, if that was before now."""
         self.plan, self.model, self.layout = plan, model, Layout(model)
         self.roster, self.progress, self.clock = Roster(grid, chosen), progress, clock or Clock()
-        self.abridger = Abridger() if sites_hold_weights else None
+        self.held_weights = HeldWeights() if sites_hold_weights else None
         opened = self.clock.now() if opened is None else opened
         checks = ReplyChecks(plan, model, self.layout)
-        self._channel = Channel(grid, self.roster, checks, policy, progress, self.clock, self.abridger, opened)
+        self._channel = Channel(grid, self.roster, checks, policy, progress, self.clock, self.held_weights, opened)
         grid.limit_replies(checks.largest_reply)
 
     def query(self, request: Request, sites: Sites, *, quorum: bool = True, deadline: float | None = None) -> Replies:

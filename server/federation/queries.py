@@ -12,9 +12,9 @@ from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.held_weights import weights_of, with_weights
 from cxrfed.common.protocol.messages import Code, Describe, Description, Refusal, Reply, Request
 from cxrfed.common.terminal import duration
-from cxrfed.server.federation.abridging import Abridger
 from cxrfed.server.federation.checks import ReplyChecks
 from cxrfed.server.federation.clock import Clock
+from cxrfed.server.federation.held_weights import HeldWeights
 from cxrfed.server.federation.replies import Cause, Reason, SiteFailed, explain
 from cxrfed.server.federation.roster import Roster
 from cxrfed.server.progress import Progress
@@ -48,7 +48,7 @@ class Channel:
     policy: QuorumPolicy
     progress: Progress
     clock: Clock
-    abridger: Abridger | None
+    held_weights: HeldWeights | None
     opened: float  # by the clock; no site could connect before
 
     def report(self, site: str, reason: Reason) -> None:
@@ -94,7 +94,7 @@ class Query:
         self._quorum, self._at_least, self._any_order = quorum, at_least, any_order
         self._deadline = min(deadline or channel.policy.deadline, channel.policy.deadline)
         self._weights = weights_of(request)
-        self._fingerprint = self._weights.fingerprint() if self._weights and channel.abridger else ""
+        self._fingerprint = self._weights.fingerprint() if self._weights and channel.held_weights else ""
         self._encoded: dict[object, RecordDict] = {}
         self._open: dict[str, _Open] = {}
         self._ready: dict[str, Reply] = {}
@@ -120,8 +120,8 @@ class Query:
         finally:
             channel.grid.withdraw(each.message_id for each in self._open.values())
         for name in sorted(self._open.keys() & self._asked):
-            if channel.abridger:
-                channel.abridger.forget(name)
+            if channel.held_weights:
+                channel.held_weights.forget(name)
             if name not in self.failures:
                 self._fail(name, Cause.OFFLINE if self._is_silent(name) else Cause.LATE)
         yield from sorted(self._ready.items())
@@ -136,8 +136,8 @@ class Query:
         if request is not self._request:
             return wire.encode(request)
         variant = None
-        if self._weights and self._channel.abridger:
-            abridged = self._channel.abridger.for_site(name, self._weights, self._fingerprint)
+        if self._weights and self._channel.held_weights:
+            abridged = self._channel.held_weights.for_site(name, self._weights, self._fingerprint)
             request, variant = with_weights(request, abridged), abridged.held
         if variant not in self._encoded:
             self._encoded[variant] = wire.encode(request)
@@ -172,11 +172,11 @@ class Query:
         return self._channel.checks.flaw(request, reply, self._roster.descriptions.get(name))
 
     def _take(self, name: str, sent: _Open, reply: Reply) -> None:
-        flaw, abridger = self._flaw(name, sent.request, reply), self._channel.abridger
+        flaw, held_weights = self._flaw(name, sent.request, reply), self._channel.held_weights
         if isinstance(reply, Description) and not flaw:
             self._roster.note(name, sent.member, reply)
-        if isinstance(reply, Refusal) and abridger:
-            abridger.forget(name)
+        if isinstance(reply, Refusal) and held_weights:
+            held_weights.forget(name)
         if name in self._doubted:
             reply = self._doubted.pop(name)
             self._settle(name, reply, flaw or self._flaw(name, self._request, reply))

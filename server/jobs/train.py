@@ -209,9 +209,9 @@ def _smoothed(federation: Federation, arrays: dict[str, np.ndarray], latest: np.
         return latest
     earlier, layout = arrays.get("ema"), federation.layout
     arrays["ema"] = latest if earlier is None else ema(earlier, latest, share, layout)
-    if earlier is not None and federation.abridger:
+    if earlier is not None and federation.held_weights:
         result, before, after = (Weights(layout.digest, each) for each in (arrays["ema"], earlier, latest))
-        federation.abridger.note_ema(result, before, after, share)
+        federation.held_weights.note_ema(result, before, after, share)
     return arrays["ema"]
 
 

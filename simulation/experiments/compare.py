@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet, pool
+from cxrfed.client.images.film_set import FilmSet, pool
 from cxrfed.client.inference.paired import paired_auroc_difference, paired_difference
 from cxrfed.common.config.settings import Comparison
 from cxrfed.common.errors import InputError, Problems

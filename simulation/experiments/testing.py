@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from cxrfed.client.data.film_set import FilmSet, pool
 from cxrfed.client.device import choose_device
+from cxrfed.client.images.film_set import FilmSet, pool
 from cxrfed.client.inference.scoring import score, scored_films
 from cxrfed.common.errors import InputError
 from cxrfed.common.labels import focus_index

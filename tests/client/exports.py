@@ -6,8 +6,8 @@ from functools import cache
 
 from PIL import Image
 
-from cxrfed.client.data.check import check_site
-from cxrfed.client.data.site import Site
+from cxrfed.client.site.check import check_site
+from cxrfed.client.site.site import Site
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.labels import DEFAULT_CLASSES
@@ -65,12 +65,12 @@ def splits(site):
 
 
 def problems(site):
-    return {problem.file: problem.why for problem in site.findings.problems}
+    return {problem.file: problem.why for problem in site.inventory.problems}
 
 
 def causes(site):
-    return {problem.file: problem.cause for problem in site.findings.problems}
+    return {problem.file: problem.cause for problem in site.inventory.problems}
 
 
 def skipped(site):
-    return Counter(finding.why for finding in site.findings.skipped)
+    return Counter(finding.why for finding in site.inventory.skipped)

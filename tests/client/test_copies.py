@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cxrfed.client.data import dedup, lungs
+from cxrfed.client.images import dedup, lungs
 from tests.support import SHARED, film, needs_shared
 
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom import uid
 
-from cxrfed.client.data.cache import FilmCache
-from cxrfed.client.data.decode import read_film
-from cxrfed.client.data.film import LATERAL, OPTED_OUT, Refused, Skipped
+from cxrfed.client.images.cache import FilmCache
+from cxrfed.client.images.decode import read_film
+from cxrfed.client.images.film import LATERAL, OPTED_OUT, Refused, Skipped
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
@@ -145,9 +145,9 @@ def state():
     plugins = pydicom.pixels.get_decoder(pydicom.uid.JPEGLSLossless).available_plugins
     return PIL.Image.MAX_IMAGE_PIXELS, list(warnings.filters), logger.disabled, logger.level, plugins
 before = state()
-import cxrfed.client.data.cache
+import cxrfed.client.images.cache
 assert state() == before
-assert isinstance(cxrfed.client.data.cache.read_film(pathlib.Path(sys.argv[1]))[1], PIL.Image.Image)
+assert isinstance(cxrfed.client.images.cache.read_film(pathlib.Path(sys.argv[1]))[1], PIL.Image.Image)
 assert state() == before and "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, cwd=ROOT)

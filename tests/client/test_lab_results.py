@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.data.dates import AmbiguousDates, read_dates
-from cxrfed.client.data.opt_out import settings_stamp
-from cxrfed.client.data.site_file import read_site_file
-from cxrfed.client.data.wanted import find_wanted
+from cxrfed.client.config.site_file import read_site_file
+from cxrfed.client.labels.dates import AmbiguousDates, read_dates
+from cxrfed.client.pacs.sheet_requests import find_wanted
+from cxrfed.client.patients.opt_out import settings_stamp
 from cxrfed.common.errors import InputError
 from tests.client.exports import causes, check, dicoms, labels, pictures, read, skipped, state_of, write
 from tests.support import command

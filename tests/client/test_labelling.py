@@ -4,8 +4,8 @@ import re
 import pytest
 from PIL import Image
 
-from cxrfed.client.data import file_tree
-from cxrfed.client.data.site import Site
+from cxrfed.client.images import file_tree
+from cxrfed.client.site.site import Site
 from cxrfed.common.errors import InputError
 from cxrfed.common.labels import DEFAULT_CLASSES
 from tests.client.exports import causes, check, dicoms, labels, pictures, problems, read, skipped, splits, state_of
@@ -47,7 +47,7 @@ def test_an_export_whose_folder_was_renamed_is_still_found(folder):
     pictures(folder, "images/a.png", "images/b.png")
     site = read(folder, "file,label\nD:\\export\\a.png,covid\nD:\\export\\b.png,normal\n")
     assert labels(site) == {"images/a.png": COVID, "images/b.png": NORMAL}
-    assert "D:/export is not here" in site.findings.warnings[0]
+    assert "D:/export is not here" in site.inventory.warnings[0]
 
 
 def test_an_accession_labels_every_frontal_film_of_its_study(folder):

@@ -3,9 +3,9 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from cxrfed.client.data import fixed_point, lungs
-from cxrfed.client.data.cache import FilmCache
-from cxrfed.client.data.decode import prepare, region
+from cxrfed.client.images import fixed_point, lungs
+from cxrfed.client.images.cache import FilmCache
+from cxrfed.client.images.decode import prepare, region
 from cxrfed.client.inference.export import export_onnx
 from cxrfed.client.inference.heatmaps import on_film
 from cxrfed.client.inference.lung_crop import LungCrop
@@ -61,7 +61,7 @@ def test_version_one_is_frozen():
     assert lungs.lung_box(lungs.find_lungs(small, 1)) == pytest.approx(
         (0.1210603811, 0.1751260809, 0.8602148061, 0.8346634166), abs=1e-9
     )
-    assert sum(file.stat().st_size for file in (ROOT / "client/data").glob("*.safetensors")) < 1_000_000
+    assert sum(file.stat().st_size for file in (ROOT / "client/images").glob("*.safetensors")) < 1_000_000
 
 
 @pytest.mark.parametrize("name", ["lungs-1", "judge"])

@@ -13,8 +13,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import cxrfed
-from cxrfed.client.data.decode import prepare
-from cxrfed.client.data.demographics import age_between, read_age
+from cxrfed.client.images.decode import prepare
+from cxrfed.client.images.demographics import age_between, read_age
 from cxrfed.client.inference.adapt import adapt
 from cxrfed.client.inference.evaluate import evaluate_site, ppv_at
 from cxrfed.client.inference.heatmaps import grad_cam, on_film

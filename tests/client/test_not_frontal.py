@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
-from cxrfed.client.data import frontal, lungs
-from cxrfed.client.data.cache import FilmCache
-from cxrfed.client.data.contact_sheet import write_contact_sheet
-from cxrfed.client.data.decode import read_film
-from cxrfed.client.data.film import Skipped, why_not_frontal
+from cxrfed.client.images import frontal, lungs
+from cxrfed.client.images.cache import FilmCache
+from cxrfed.client.images.contact_sheet import write_contact_sheet
+from cxrfed.client.images.decode import read_film
+from cxrfed.client.images.film import Skipped, why_not_frontal
 from cxrfed.client.inference.listing import written
 from cxrfed.client.inference.predict import predict
 from cxrfed.client.state import State

@@ -11,10 +11,10 @@ from flwr.app import Message, Metadata
 
 from cxrfed.client import activity
 from cxrfed.client.activity import announced
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.privacy.account import open_ledger
 from cxrfed.client.privacy.audit import AuditLog
 from cxrfed.client.privacy.audit_report import CONTENTS
-from cxrfed.client.privacy.policy_settings import Policy
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.privacy.studies import Studies, read_studies
 from cxrfed.client.state import State

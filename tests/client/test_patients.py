@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.data.identifiers import loose_id, normal_id
+from cxrfed.client.labels.identifiers import loose_id, normal_id
 from cxrfed.common.errors import InputError
 from tests.client.exports import causes, check, dicoms, labels, pictures, read, splits
 
@@ -57,7 +57,7 @@ def test_rounded_ids_join_nobody(folder):
     dicoms(folder, {}, {}, {"PatientID": "1676830000000007"})
     site = read(folder, sheet(*["1.67683E+15"] * 3))
     assert sorted(film.patient for film in site.films()) == ["", "", "1676830000000007"]
-    assert "3 patient ids have lost digits" in site.findings.warnings[0]
+    assert "3 patient ids have lost digits" in site.inventory.warnings[0]
 
 
 def test_one_study_is_one_patient(folder):

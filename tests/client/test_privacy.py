@@ -16,14 +16,14 @@ from opacus.accountants import PRVAccountant
 from scipy.optimize import brentq
 from scipy.stats import kstest, norm
 
-from cxrfed.client.data.site_file import read_site_file
+from cxrfed.client.config.policy import Policy
+from cxrfed.client.config.site_file import read_site_file
 from cxrfed.client.privacy import dp_handler, dp_scores
 from cxrfed.client.privacy.account import open_ledger, read_account
 from cxrfed.client.privacy.dp_handler import DPHandler
 from cxrfed.client.privacy.dp_sgd import clipped_sum, per_sample_gradients
 from cxrfed.client.privacy.ledger import Ledger, LedgerError, Release, spent
 from cxrfed.client.privacy.noise import add_noise
-from cxrfed.client.privacy.policy_settings import Policy
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.privacy.small_groups import representative_films, usable_films
 from cxrfed.client.state import State

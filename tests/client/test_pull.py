@@ -17,10 +17,10 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from pynetdicom import AE
 
-from cxrfed.client.data.pacs import pacing
-from cxrfed.client.data.pacs.search import Search
-from cxrfed.client.data.pacs.store import PulledFilms
-from cxrfed.client.data.pacs.stripping import joined
+from cxrfed.client.pacs import pacing
+from cxrfed.client.pacs.search import Search
+from cxrfed.client.pacs.store import PulledFilms
+from cxrfed.client.pacs.stripping import joined
 from cxrfed.client.state import State
 from tests.orthanc import (
     DICOM_PORT,

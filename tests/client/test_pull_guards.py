@@ -20,14 +20,14 @@ from pydicom.datadict import keyword_dict
 from pynetdicom import AE
 from pynetdicom.association import Association
 
-from cxrfed.client.data.decode import read_film
-from cxrfed.client.data.pacs import dimse, pacing, pull
-from cxrfed.client.data.pacs.archive import RETURN_KEYS, UNIQUE_KEYS, NotServed, Reply
-from cxrfed.client.data.pacs.dicomweb import WebArchive
-from cxrfed.client.data.pacs.questions import Question
-from cxrfed.client.data.pacs.search import Search
-from cxrfed.client.data.pacs.settings import PacsSettings
-from cxrfed.client.data.pacs.stripping import KEPT, stripped
+from cxrfed.client.config.pacs_settings import PacsSettings
+from cxrfed.client.images.decode import read_film
+from cxrfed.client.pacs import dimse, pacing, pull
+from cxrfed.client.pacs.archive import RETURN_KEYS, UNIQUE_KEYS, NotServed, Reply
+from cxrfed.client.pacs.dicomweb import WebArchive
+from cxrfed.client.pacs.questions import Question
+from cxrfed.client.pacs.search import Search
+from cxrfed.client.pacs.stripping import KEPT, stripped
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
 from tests.dicoms import write_dicom
@@ -304,5 +304,5 @@ def test_only_the_command_can_reach_a_pacs():
 
 
 def test_a_pull_loads_neither_torch_nor_flower():
-    code = "import sys, cxrfed.client.data.pacs.pull; sys.exit(bool({'torch', 'flwr'} & sys.modules.keys()))"
+    code = "import sys, cxrfed.client.pacs.pull; sys.exit(bool({'torch', 'flwr'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom import uid
 
-from cxrfed.client.data.decode import read_film
+from cxrfed.client.images.decode import read_film
 from tests.dicoms import item, table, write_dicom
 from tests.support import SHARED, film, needs_shared
 

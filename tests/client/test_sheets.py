@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.data.identifiers import is_rounded
-from cxrfed.client.data.sheets import read_sheet
-from cxrfed.client.data.site_file import SiteFile, read_site_file
+from cxrfed.client.config.site_file import SiteFile, read_site_file
+from cxrfed.client.labels.identifiers import is_rounded
+from cxrfed.client.labels.sheets import read_sheet
 from cxrfed.common.errors import InputError
 from cxrfed.common.labels import DEFAULT_CLASSES, find_label
 from tests.support import SHARED, needs_shared

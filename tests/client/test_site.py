@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cxrfed.client.data import cache
-from cxrfed.client.data.check import check_site
+from cxrfed.client.images import cache
+from cxrfed.client.site.check import check_site
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
 from cxrfed.common.labels import DEFAULT_CLASSES
@@ -36,7 +36,7 @@ def test_rows_find_films_by_path_name_or_number(folder):
         "pacs/IM1": 1,
     }
     assert [(each.patient, each.view) for each in site.films() if each.label == 1] == [("p7", "PA")]
-    assert [(each.file, each.why) for each in site.findings.skipped] == [("pacs/IM2", "lateral view")]
+    assert [(each.file, each.why) for each in site.inventory.skipped] == [("pacs/IM2", "lateral view")]
 
 
 def test_a_missing_film_is_not_replaced_by_its_namesake(folder):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import membership
-from cxrfed.client.data.film_set import FilmSet, SiteFilms
+from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.inference.shared_results import SharedResults
 from cxrfed.client.training.groups import Share, shares
 from cxrfed.common.config.training import LocalTrainConfig
@@ -37,7 +37,7 @@ def test_no_set_of_requests_singles_out_too_few_patients(seed, min_patients, rel
             random.random(len(patients)) < relabelled, random.integers(3, size=len(patients)), first[patients]
         )
         splits[split] = FilmSet(
-            np.zeros(len(labels)), count + np.arange(len(labels)), labels, patients, findings=labels
+            np.zeros(len(labels)), count + np.arange(len(labels)), labels, patients, finest=labels
         )
         count += len(labels)
     merged = {name: dataclasses.replace(each, labels=each.labels // 2) for name, each in splits.items()}

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from cxrfed.client.data.cache import FilmCache
-from cxrfed.client.data.site_file import Policy
+from cxrfed.client.config.site_file import Policy
 from cxrfed.client.device import choose_device, is_out_of_memory, release_freed_memory, to_input
+from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.inference import scoring
 from cxrfed.client.privacy.policy import Refuse
 from cxrfed.client.training import accelerate, feed

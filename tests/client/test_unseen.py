@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from cxrfed.client.data.site import Site
-from cxrfed.client.data.unseen import films_to_adapt, films_to_score
-from cxrfed.client.premises import SiteFolder
+from cxrfed.client.site.held_out_patients import films_to_adapt, films_to_score
+from cxrfed.client.site.site import Site
+from cxrfed.client.site_context import SiteFolder
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.errors import InputError
@@ -152,32 +152,32 @@ def sizes(films):
 
 def test_a_later_job_tests_nobody_whom_the_model_has_seen(export):
     (export / "labels.csv").write_text(sheet(PADDED, NAMED))
-    premises = SiteFolder(export, state_of(export))
-    assert sizes(premises.films(SPEC, earlier_runs=("run",), testing=True)) == [0, 0, COUNT]
-    premises.films(SPEC)
-    premises.note_training("run")
-    assert sizes(premises.films(SPEC, earlier_runs=("run",), testing=True)) == [30, 0, 10]
+    context = SiteFolder(export, state_of(export))
+    assert sizes(context.films(SPEC, earlier_runs=("run",), testing=True)) == [0, 0, COUNT]
+    context.films(SPEC)
+    context.note_training("run")
+    assert sizes(context.films(SPEC, earlier_runs=("run",), testing=True)) == [30, 0, 10]
     assert sizes(SiteFolder(export, state_of(export), evaluate_only=True).films(SPEC, earlier_runs=("run",))) == [
         0,
         0,
         10,
     ]
     read(export, sheet(PADDED, ["test", "val"] * 20), "keep_splits: false")
-    assert sizes(premises.films(SPEC, earlier_runs=("run-adapted-1",))) == [0, 0, 10]
+    assert sizes(context.films(SPEC, earlier_runs=("run-adapted-1",))) == [0, 0, 10]
 
 
 def test_a_running_client_sees_a_new_opt_out_at_its_next_request(export):
     (export / "optout.csv").write_text("")
     read(export, sheet(PADDED, NAMED), "opt_out: optout.csv")
-    premises = SiteFolder(export, state_of(export))
-    assert (sizes(premises.films(SPEC)), premises.films_changed()) == ([30, 0, 10], False)
+    context = SiteFolder(export, state_of(export))
+    assert (sizes(context.films(SPEC)), context.films_changed()) == ([30, 0, 10], False)
     (export / "optout.csv").write_text("4100\n4101\n")
-    assert premises.films_changed()
-    assert premises.labelled_patients(DEFAULT_CLASSES).patient_count == COUNT - 2
-    assert (sizes(premises.films(SPEC)), premises.films_changed()) == ([29, 0, 9], False)
+    assert context.films_changed()
+    assert context.labelled_patients(DEFAULT_CLASSES).patient_count == COUNT - 2
+    assert (sizes(context.films(SPEC)), context.films_changed()) == ([29, 0, 9], False)
     (export / "optout.csv").unlink()
     with pytest.raises(InputError, match="opt-out list cannot be read"):
-        premises.films_changed()
+        context.films_changed()
 
 
 def split_in_0_2_1(patient):

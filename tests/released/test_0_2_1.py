@@ -88,7 +88,7 @@ def test_a_site_that_trained_a_model_is_tested_on_its_test_films_as_in_the_run(s
 
 
 def test_a_site_file_means_what_it_did(stored):
-    from cxrfed.client.data.site_file import read_site_file
+    from cxrfed.client.config.site_file import read_site_file
 
     before = expected("check")
     counts = {key: before[key] for key in ("usable", "classes", "patients", "splits", "problems")}

@@ -18,8 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from torch import nn
 
 from cxrfed.client.app import call, make_client_app
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.privacy.policy_settings import Policy
 from cxrfed.common import plugins
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
@@ -65,7 +65,7 @@ def marking_stage(stage, optimizer, films, loss, request, seed):
 
 @dataclasses.dataclass
 class Site:
-    """A hospital's premises, and the state of its client."""
+    """A hospital's context, and the state of its client."""
 
     name: str
     folder: Path

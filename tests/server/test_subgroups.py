@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.data.film_set import FilmSet
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.shared_subgroups import shareable_subgroups
 from cxrfed.common.metrics.subgroups import OTHER, subgroups_of
 from cxrfed.simulation.phantoms import PhantomSite, write_site

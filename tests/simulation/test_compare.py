@@ -5,7 +5,7 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from cxrfed.client.data.film_set import FilmSet
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.paired import paired_difference
 from cxrfed.common.labels import DEFAULT_CLASSES
 from tests.support import TINY, command, metrics

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from cxrfed.client.data.film_set import FilmSet
-from cxrfed.client.data.sheets import read_sheet
-from cxrfed.client.data.site_file import SiteFile
+from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.images.film_set import FilmSet
+from cxrfed.client.labels.sheets import read_sheet
 from cxrfed.client.training.selection import training_set
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Recipe, Simulation

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.data.film_set import FilmSet
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.training.augment import augment, move_by
 from cxrfed.client.training.loop import cyclic_share
 from cxrfed.client.training.selection import folds_by_patient

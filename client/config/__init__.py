@@ -1,0 +1,1 @@
+"""What a hospital writes in site.yaml."""

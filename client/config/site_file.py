@@ -1,0 +1,135 @@
+"""`site.yaml`: where a hospital's films and labels are, how to read them, and what the coordinator may ask."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from cxrfed.client.config.pacs_settings import PacsSettings
+from cxrfed.client.config.policy import Policy
+from cxrfed.common.config.fields import Checked
+from cxrfed.common.errors import InputError
+from cxrfed.common.storage import complaints
+
+Column = Literal[
+    "file", "accession", "uid", "label", "patient_id", "date", "split", "view", "modality", "sex", "age", "group"
+]
+Split = Literal["train", "val", "test"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
+OneOrMore = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
+_NAMES = ("site.yaml", "site.yml", "site.yaml.txt")
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class SiteFile(Checked):
+    """The keys of site.yaml, which docs/data.md lists."""
+
+    format: Annotated[int, Field(ge=1, le=1)] = 1
+    films: str = "."
+    pacs: PacsSettings | None = None
+    exclude: OneOrMore = ()
+    keep: OneOrMore = ()
+    judge_pictures: bool = True
+
+    sheet: OneOrMore = ()
+    encoding: str | None = None
+    columns: dict[Column, str | tuple[str, ...]] = field(default_factory=dict)
+    only: dict[str, OneOrMore] = field(default_factory=dict)
+    patterns: dict[Literal["film", "patient_id", "split", "date"], str] = field(default_factory=dict)
+    label: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    separator: str = "|"
+    several_rows_per_film: bool = False
+    leave_out_bad_rows: bool = False
+
+    match_days: Annotated[int, Field(ge=0, le=3650)] = 3
+    date_order: DateOrder | None = None
+    prefer: str | None = None
+
+    splits: dict[str, Literal[Split, "draw"]] = field(default_factory=dict)
+    split_lists: dict[Split, OneOrMore] = field(default_factory=dict)
+    keep_splits: bool = True
+    trust_sheet_ids: bool = False
+    one_film_per_patient: bool = False
+    opt_out: str | None = None
+    policy: Policy = field(default_factory=Policy)
+
+    def __post_init__(self) -> None:
+        try:
+            b"text".decode(self.encoding or "utf-8", "ignore")
+        except (LookupError, ValueError):
+            raise ValueError("encoding: unknown; use a name such as cp1252 or gb18030") from None
+        for column, name in self.columns.items():
+            if not name or (column != "label" and not isinstance(name, str)):
+                raise ValueError(f"columns.{column}: name one column; only `label` takes a list")
+        if self.pacs and self.films != ".":
+            raise ValueError("films: and pacs: both say where the films are; keep one")
+        if self.label and "label" in self.columns:
+            raise ValueError("label: gives every film one label, so remove it or columns.label")
+        for key, pattern in self.patterns.items():
+            try:
+                re.compile(pattern)
+            except (re.error, RecursionError, OverflowError):
+                raise ValueError(
+                    f"patterns.{key}: is not a regular expression; write one such as 'person\\d+'"
+                ) from None
+
+    def extract(self, key: Literal["film", "patient_id", "split", "date"], text: str) -> str:
+        """What the pattern's first matching group, or else the whole pattern, finds in the text."""
+        match = re.search(self.patterns[key], text) if key in self.patterns else None
+        if not match:
+            return ""
+        return next((group for group in match.groups() if group), match[0])
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every value as text, since the labels `no` and `01` are not False and 1, and refuses repeated keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
+        return {key: value for key, value in mapping.items() if value not in ("", "null", "~")}
+
+
+def find_site_file(site: Path) -> Path | None:
+    if not os.path.isdir(site):
+        raise InputError(f"{site}: is not a folder. Give the folder that holds the films and their labels.")
+    try:
+        found = sorted(site / name for name in os.listdir(site) if name.lower() in _NAMES)
+    except OSError as error:
+        raise InputError(f"{site}: cannot be read ({error.strerror}). Check its permissions.") from error
+    if len(found) > 1:
+        raise InputError(f"{found[0]}: stands beside {found[1].name}. Keep one of them, as site.yaml.")
+    return found[0] if found else None
+
+
+def read_site_file(site: Path) -> SiteFile:
+    if not (path := find_site_file(site)):
+        return SiteFile()
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path}: is over 1 MB. Keep labels in a sheet, not in this file.")
+        return TypeAdapter(SiteFile).validate_python(yaml.load(path.read_bytes(), _TextLoader) or {})
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}: is not valid YAML at line {line} ({error.problem}). Indent with spaces, and put single quotation "
+            "marks around a value that holds * or a backslash."
+        ) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: is not plain YAML text. Save it as UTF-8, without deep nesting.") from error
+    except ValidationError as error:
+        raise InputError(*(f"{path}: {line}" for line in complaints(error))) from error
+
+
+def named_path(site: Path, name: str) -> Path:
+    """A path in site.yaml, which starts at the site's folder. An unknown `~user` stays as it is, and so is missing."""
+    return site / os.path.expanduser(name.replace("\0", "").replace("\\", "/"))

@@ -1,1 +1,0 @@
-"""From a hospital's folder to checked, cached films."""

@@ -1,0 +1,248 @@
+"""Decoded films on disk: one SQLite file a site, so that a kill loses only the last few."""
+
+import dataclasses
+import errno
+import hashlib
+import json
+import logging
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from rich.progress import MofNCompleteColumn, Progress
+
+from cxrfed.client.images import dedup, frontal, lungs
+from cxrfed.client.images.decode import NO_HEADER, READERS, peek, prepare, read_film
+from cxrfed.client.images.film import OPTED_OUT, Header, Refused, Skipped
+from cxrfed.client.images.library_warnings import quiet_decoders
+from cxrfed.client.state import State
+from cxrfed.common.config.settings import Preprocessing
+from cxrfed.common.errors import InputError
+from cxrfed.common.terminal import notices
+
+log = logging.getLogger(__name__)
+
+# Raise this when decoding changes. A cache of another version is emptied and made again.
+_VERSION = 3
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS files (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB UNIQUE, stamp TEXT, skipped TEXT, refused TEXT, header TEXT,
+    width INTEGER, height INTEGER, digest BLOB, signature BLOB, doubt TEXT, thumbnail BLOB);
+CREATE TABLE IF NOT EXISTS pixels (
+    file INTEGER REFERENCES files ON DELETE CASCADE, form TEXT, pixels BLOB, UNIQUE (file, form));
+"""
+_BATCH = 128
+_CHUNK = 8  # files that a thread takes at once, since handing over a small one costs as much as decoding it
+
+Withhold = Callable[[str, Header], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What is known of one file."""
+
+    id: int
+    name: str
+    skipped: str
+    refused: str
+    header: Header
+    size: tuple[int, int]
+    digest: bytes
+    signature: bytes
+    doubt: str = ""  # why the picture does not look like an upright frontal chest film
+
+
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    """What is kept of a file once its full-size picture is gone."""
+
+    header: Header
+    skipped: str = ""
+    refused: str = ""
+    size: tuple[int, int] = (0, 0)
+    digest: bytes = b""
+    small: np.ndarray | None = None
+    pixels: bytes = b""
+
+
+def _no_film(header: Header, why: Skipped | Refused) -> _Reading:
+    return _Reading(header, skipped=str(why)) if isinstance(why, Skipped) else _Reading(header, refused=str(why))
+
+
+def _peek_at(root: Path, names: list[str], withhold: Withhold | None) -> dict[str, _Reading]:
+    readings = {}
+    with quiet_decoders():
+        for name in names:
+            header, why = peek(root / name)
+            if withhold and withhold(name, header):
+                why = Skipped(OPTED_OUT)
+            # Its name stands in for pixels that nobody has seen.
+            digest = hashlib.sha256(os.fsencode(name)).digest()[:16]
+            readings[name] = _no_film(header, why) if why else _Reading(header, digest=digest)
+    return readings
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    # The change time catches a file replaced by one of the same size and date.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+class FilmCache:
+    def __init__(self, state: State, site: Path, preprocessing: Preprocessing | None) -> None:
+        """Without `preprocessing`, films are examined but their pixels are not kept."""
+        self.preprocessing = preprocessing
+        self._form = f"{preprocessing.side} {preprocessing.crop} {preprocessing.lungs}" if preprocessing else ""
+        self._file = state.cache_file(site)
+        os.close(os.open(self._file, os.O_CREAT | os.O_WRONLY, 0o600))
+        self._database = sqlite3.connect(self._file, timeout=600)
+        with self._transaction() as database:
+            database.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
+            if database.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
+                database.executescript("DROP TABLE IF EXISTS pixels; DROP TABLE IF EXISTS files;")
+                database.executescript(f"{_SCHEMA} PRAGMA user_version = {_VERSION};")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._database:
+                yield self._database
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._file)) from error
+            raise InputError(f"{self._file}: the cache failed ({error}). Run `flwr-client erase-cache`.") from error
+
+    def refresh(
+        self, root: Path, names: Sequence[str], withhold: Withhold | None = None, *, decode: bool = True
+    ) -> list[Entry]:
+        """Make the cache hold exactly these files, as they are now.
+
+        Nothing is decoded or kept of a file for whose name and header `withhold` is true. It is listed as skipped.
+        Without `decode`, a file that is new to the cache is listed by its header alone, and not stored.
+        """
+        stamps = {name: _stamp(os.path.join(root, name)) for name in names}
+        fresh, outdated = set(), []
+        with self._transaction() as database:
+            for number, path, stamp, refused, header, waits in database.execute(
+                "SELECT id, path, stamp, refused, header, skipped = '' AND ?1 != '' "
+                "AND NOT EXISTS (SELECT 1 FROM pixels WHERE file = id AND form = ?1) FROM files",
+                (self._form,),
+            ):
+                name = os.fsdecode(path)
+                # A refusal may have come from a passing fault, such as a network share that was away.
+                if stamps.get(name) != stamp or refused or (withhold and withhold(name, _header(header))):
+                    outdated.append((number,))
+                elif not waits:
+                    fresh.add(name)
+            database.executemany("DELETE FROM files WHERE id = ?", outdated)
+        new = {name: stamp for name, stamp in stamps.items() if name not in fresh}
+        unstored = self._decode(root, new, withhold) if decode else _peek_at(root, list(new), withhold)
+        with self._transaction() as database:
+            rows = database.execute(
+                "SELECT id, path, skipped, refused, header, width, height, digest, signature, doubt "
+                "FROM files ORDER BY path"
+            )
+            entries = [
+                Entry(number, os.fsdecode(path), skipped, refused, _header(header), (width, height), *picture)
+                for number, path, skipped, refused, header, width, height, *picture in rows
+                if not unstored or os.fsdecode(path) not in unstored
+            ]
+        for number, (name, each) in enumerate(unstored.items(), 1):
+            entries.append(Entry(-number, name, each.skipped, each.refused, each.header, each.size, each.digest, b""))
+        return sorted(entries, key=lambda entry: os.fsencode(entry.name)) if unstored else entries
+
+    def _decode(self, root: Path, stamps: dict[str, str], withhold: Withhold | None) -> dict[str, _Reading]:
+        """Read and store the files. Those withheld are returned instead."""
+        names, withheld = list(stamps), {}
+        if len(names) > _BATCH and not notices.is_terminal:
+            log.info(f"Reading {len(names):,} files")
+
+        def read(chunk: list[str]) -> dict[str, _Reading]:
+            return {name: self._read(root / name, partial(withhold, name) if withhold else None) for name in chunk}
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        shown = bool(names) and notices.is_terminal
+        with (
+            Progress(*columns, console=notices, transient=True, disable=not shown) as progress,
+            quiet_decoders(),
+            ThreadPoolExecutor(READERS) as pool,
+        ):
+            task = progress.add_task("Reading films", total=len(names))
+            for start in range(0, len(names), _BATCH):
+                batch, readings = names[start : start + _BATCH], {}
+                for chunk in pool.map(read, [batch[first : first + _CHUNK] for first in range(0, len(batch), _CHUNK)]):
+                    readings.update(chunk)
+                    progress.advance(task, len(chunk))
+                withheld.update({name: each for name, each in readings.items() if each.skipped == OPTED_OUT})
+                self._store({name: each for name, each in readings.items() if name not in withheld}, stamps)
+        return withheld
+
+    def _read(self, path: Path, withhold: Callable[[Header], bool] | None) -> _Reading:
+        header, grey = read_film(path, withhold)
+        if not isinstance(grey, Image.Image):
+            return _no_film(header, grey)
+        digest = hashlib.sha256(repr(grey.size).encode())
+        digest.update(grey.tobytes())
+        small = lungs.shrink(grey)
+        pixels = prepare(grey, self.preprocessing, small).tobytes() if self.preprocessing else b""
+        return _Reading(header, size=grey.size, digest=digest.digest()[:16], small=small, pixels=pixels)
+
+    def _store(self, readings: dict[str, _Reading], stamps: dict[str, str]) -> None:
+        smalls = {name: reading.small for name, reading in readings.items() if reading.small is not None}
+        looks = {}
+        if smalls:
+            stacked = np.stack(list(smalls.values()))
+            thumbnails = dedup.thumbnails(stacked)
+            described = zip(dedup.signatures(thumbnails), frontal.doubts(stacked), map(np.ndarray.tobytes, thumbnails))
+            looks = dict(zip(smalls, described))
+        with self._transaction() as database:
+            for name, reading in readings.items():
+                path, look = os.fsencode(name), looks.get(name, (b"", "", b""))
+                header = "" if reading.header is NO_HEADER else json.dumps(dataclasses.astuple(reading.header))
+                database.execute(
+                    "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    (
+                        path,
+                        stamps[name],
+                        reading.skipped,
+                        reading.refused,
+                        header,
+                        *reading.size,
+                        reading.digest,
+                        *look,
+                    ),
+                )
+                if reading.pixels:
+                    database.execute(
+                        "INSERT OR IGNORE INTO pixels SELECT id, ?, ? FROM files WHERE path = ?",
+                        (self._form, reading.pixels, path),
+                    )
+
+    def _blob(self, query: str, *values: object) -> bytes:
+        with self._transaction() as database:
+            row = database.execute(query, values).fetchone()
+        if row is None:
+            raise InputError(f"{self._file}: a film was changed or removed while in use. Run the command again.")
+        return row[0]
+
+    def thumbnail(self, entry_id: int) -> bytes:
+        return self._blob("SELECT thumbnail FROM files WHERE id = ?", entry_id)
+
+    def pixels(self, entry_id: int) -> np.ndarray:
+        assert self.preprocessing
+        blob = self._blob("SELECT pixels FROM pixels WHERE file = ? AND form = ?", entry_id, self._form)
+        return np.frombuffer(blob, np.uint8).reshape(self.preprocessing.side, -1)
+
+
+def _header(fields: str) -> Header:
+    return Header(*json.loads(fields)) if fields else NO_HEADER

@@ -1,0 +1,64 @@
+"""Films as training and scoring see them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class FilmSet:
+    """One element a film in each array. The pixels stay in the cache until a batch needs them."""
+
+    caches: np.ndarray
+    ids: np.ndarray
+    labels: np.ndarray  # [film, topic]; see common.task
+    patients: np.ndarray
+    moves: np.ndarray | None = None  # how each film is turned, zoomed and flipped for training
+    finest: np.ndarray | None = None  # each film's finest label whatever the run's classes, or -1
+    subgroups: np.ndarray | None = None  # [film, attribute]; see common.metrics.subgroups
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, which: np.ndarray | slice) -> "FilmSet":
+        fields: dict[str, Any] = {name: None if each is None else each[which] for name, each in vars(self).items()}
+        return FilmSet(**fields)
+
+    @property
+    def patient_count(self) -> int:
+        return len(np.unique(self.patients))
+
+    def pixels(self) -> np.ndarray:
+        """[film, row, column] in 8 bits."""
+        return np.stack([cache.pixels(int(number)) for cache, number in zip(self.caches, self.ids)])
+
+    def batches(self, size: int) -> Iterator["FilmSet"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+
+def _joined(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+    present = [each for each in arrays if each is not None]
+    return np.concatenate(present) if len(present) == len(arrays) else None
+
+
+def pool(sets: Sequence[FilmSet]) -> FilmSet:
+    """Join sets that have no patient in common."""
+    return FilmSet(
+        np.concatenate([films.caches for films in sets]),
+        np.concatenate([films.ids for films in sets]),
+        np.concatenate([films.labels for films in sets]),
+        np.concatenate([films.patients * len(sets) + index for index, films in enumerate(sets)]),
+        finest=_joined([films.finest for films in sets]),
+        subgroups=_joined([films.subgroups for films in sets]),
+    )
+
+
+@dataclass(frozen=True)
+class SiteFilms:
+    splits: dict[str, FilmSet]
+    left_out: int = 0
+    test_only: bool = False
+    knows_patients: bool = True
+    division: str = ""  # a hash of which patient is in which split

@@ -1,0 +1,1 @@
+"""From sheets and folders to labelled films."""

@@ -1,0 +1,172 @@
+"""From rows and files to labelled films."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.images.cache import Entry
+from cxrfed.client.images.decode import STRAY
+from cxrfed.client.images.demographics import read_age, read_sex
+from cxrfed.client.images.film import why_not_frontal
+from cxrfed.client.labels.identifiers import is_rounded, normal_id
+from cxrfed.client.labels.inventory import Film, Inventory, Problem, Remark
+from cxrfed.client.labels.matching import Match, Matcher, tidy_path
+from cxrfed.client.labels.sheets import Row
+from cxrfed.client.labels.tables import read_text
+from cxrfed.client.labels.vocabulary import DRAW, Vocabulary, word_key
+from cxrfed.common.labels import label_names
+
+
+def rows_from_folders(entries: Iterable[Entry], site_file: SiteFile, vocabulary: Vocabulary) -> Iterator[Row]:
+    meanings: dict[str, tuple[str, str, bool]] = {}
+    for entry in entries:
+        parent = entry.name.rpartition("/")[0]
+        if parent not in meanings:
+            folders = parent.split("/") if parent else []
+            meanings[parent] = (*vocabulary.folder_meaning(folders), any(map(vocabulary.skips, folders)))
+        label, split, skipped = meanings[parent]
+        if (site_file.label or label) and not entry.skipped:
+            skip = "label mapped to skip" if skipped else ""
+            yield Row("", entry.name, label=site_file.label or label, split=split, skip=skip, may_validate=True)
+
+
+class Labeller:
+    """Fills `inventory`: each file ends up as a film, as skipped, or as a problem."""
+
+    def __init__(self, inventory: Inventory, entries: Sequence[Entry], site_file: SiteFile, vocabulary: Vocabulary):
+        self._inventory, self._entries = inventory, entries
+        self._site_file, self._vocabulary = site_file, vocabulary
+        self._matcher = Matcher(entries)
+        self._listed_splits: dict[str, set[str]] = defaultdict(set)
+        self.claimed: set[str] = set()
+
+    def take_split_list(self, path: Path, split: str) -> None:
+        names = [line.strip(' \t"') for line in read_text(path, self._site_file.encoding).splitlines()]
+        matches = [self._matcher.find(Row("", name)) for name in names if name]
+        found = [entry for match in matches if not match.is_ambiguous for entry in match.entries]
+        for entry in found:
+            self._listed_splits[entry.name].add(split)
+        if not found:
+            self._inventory.warnings.append(f"{path.name} was read as the list of {split} films, and names none here.")
+
+    def take_rows(self, rows: Sequence[Row]) -> None:
+        matches, dropped = self._matcher.find_all(rows)
+        if dropped:
+            self._inventory.warnings.append(
+                f"The sheet's folder {dropped} is not here, so its films were found by the rest of their paths."
+            )
+        contested = _contested(rows, matches)
+        for row, match in zip(rows, matches):
+            self.claimed.update(entry.name for entry in match.entries)
+            if row.flaw:
+                self._inventory.report(row.film or row.where, row, "malformed row", row.flaw)
+            else:
+                self._take_row(row, match, contested)
+
+    def _take_row(self, row: Row, match: Match, contested: set[str]) -> None:
+        pictures = [entry for entry in match.entries if not entry.skipped or entry.skipped == STRAY]
+        if match.entries and not pictures:
+            return
+        reading = self._vocabulary.read(row.words)
+        skip = row.skip or why_not_frontal(row.view, row.modality) or reading.skip
+        if skip:
+            # A study's frontal film may have a row of its own.
+            names = [entry.name for entry in pictures] if len(match.entries) == 1 else []
+            self._inventory.skipped += [Remark(name, skip) for name in names or [row.film]]
+            return
+        flaws = [*self._match_flaws(row, match, contested)]
+        if reading.flaw:
+            flaws.append((reading.cause, reading.flaw))
+        for cause, why in flaws:
+            self._inventory.report(
+                pictures[0].name if len(match.entries) == 1 else row.film or row.where, row, cause, why
+            )
+        if reading.label is not None and not flaws:
+            for entry in pictures:
+                self.add(entry, row, reading.label)
+
+    def _match_flaws(self, row: Row, match: Match, contested: set[str]) -> Iterator[tuple[str, str]]:
+        if not row.film:
+            yield "row without a film", "names no film. Fill in the file, or remove the row."
+        elif not match.entries and is_rounded(row.film):
+            yield "rounded number", "has lost digits in a spreadsheet. Export that column as text."
+        elif not match.entries:
+            remedy = "Run `flwr-client pull`" if self._site_file.pacs else "Add the film"
+            why = f"is missing: no file matches the row. {remedy}, or correct or remove the row."
+            if namesake := row.file and self._matcher.namesake(row):
+                why += f" {namesake.name} has the same name, but in another folder."
+            yield "missing film", why
+        elif match.is_ambiguous:
+            first, second = (entry.name for entry in match.entries[:2])
+            yield (
+                "ambiguous row",
+                f"is ambiguous: it matches {first} and {second}. Give the film's path or its own UID.",
+            )
+        elif match.entries[0].name in contested:
+            yield "ambiguous row", "is ambiguous: rows with other folders end in this path too. Correct the rows."
+        elif row.file and row.accession:
+            own = match.entries[0].header.accession
+            if own and normal_id(own) != normal_id(row.accession) and self._matcher.has_accession(row.accession):
+                why = f"gives the accession number of another study; the film's is {own}. Correct the row."
+                yield "another study's number", why
+
+    def add(self, entry: Entry, row: Row, label: int) -> None:
+        """A file that has its label becomes a film, unless something else is wrong with it."""
+        inventory, header = self._inventory, entry.header
+        if entry.refused or entry.skipped:
+            why = entry.refused or "is not a DICOM, PNG, JPEG or TIfindings file. Export it again, or remove the row."
+            inventory.report(entry.name, row, "unreadable film", why)
+            return
+        if entry.doubt:
+            inventory.doubted[entry.name] = label_names(self._vocabulary.classes)[label], entry.doubt
+            return
+        words = {row.split} if row.split else self._listed_splits.get(entry.name)
+        words = words or {self._site_file.extract("split", entry.name)}
+        if len(words) > 1:
+            why = f"is in the lists for {' and '.join(sorted(words))}. Keep it in one."
+            inventory.report(entry.name, row, "film in two split lists", why)
+            return
+        (word,) = words
+        split = self._vocabulary.split(word) if word else ""
+        if split is None:
+            why = f"has the unknown split {word!r}. Use train, val or test, or set `splits:` in site.yaml."
+            inventory.report(entry.name, row, "unknown split", why)
+            return
+        patient = normal_id(row.patient_id) or normal_id(self._site_file.extract("patient_id", entry.name))
+        film = Film(
+            entry,
+            row,
+            label,
+            patient,
+            view=word_key(row.view or header.view).upper().replace(".", ""),
+            split="" if split == DRAW else split,
+            may_validate=row.may_validate or not row.split,
+            sex=read_sex(row.sex or header.sex),
+            age=read_age(row.age or header.age),
+        )
+        inventory.films.append(film)
+
+    def account_for_the_rest(self, *, labels_were_read: bool) -> None:
+        named = {finding.file for finding in self._inventory.skipped}
+        for entry in self._entries:
+            if entry.skipped or (entry.doubt and entry.name not in named):
+                self._inventory.skipped.append(Remark(entry.name, entry.skipped or entry.doubt))
+            elif entry.name in self.claimed:
+                continue
+            elif entry.refused:
+                self._inventory.problems.append(Problem(entry.name, entry.refused, False, "unreadable file"))
+            elif labels_were_read:
+                why = "has no label, so it is not used. Label it, move it out of the site, or list it under `exclude:`."
+                self._inventory.problems.append(Problem(entry.name, why, False, "film without a label"))
+
+
+def _contested(rows: Sequence[Row], matches: Sequence[Match]) -> set[str]:
+    """Files that paths through different folders lead to, such as IM1 for both PT1/IM1 and PT2/IM1."""
+    folders = defaultdict(set)
+    for row, match in zip(rows, matches):
+        if len(match.entries) == 1 and row.file != match.entries[0].name:
+            folder = tidy_path(row.file).casefold().rpartition("/")[0]
+            if folder.count("/") + bool(folder) > match.entries[0].name.count("/"):
+                folders[match.entries[0].name].add(folder)
+    return {name for name, each in folders.items() if len(each) > 1}

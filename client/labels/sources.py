@@ -1,0 +1,100 @@
+"""Which files of a site hold its labels and splits."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cxrfed.client.config.site_file import SiteFile, named_path
+from cxrfed.client.labels.sheets import LIST_NAME, holds_labels, is_covidx_list
+from cxrfed.client.labels.vocabulary import Vocabulary
+from cxrfed.common.errors import InputError
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".xlsm", ".ods")
+
+
+@dataclass(frozen=True)
+class Sources:
+    """No sheet means that the folders name the labels."""
+
+    sheets: list[Path] = field(default_factory=list)
+    passed_over: list[Path] = field(default_factory=list)  # tables that were there, but not chosen
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(child for child in folder.iterdir() if not child.name.startswith((".", "~$")))
+    except OSError:
+        return []  # listing the films reports it
+
+
+def _named(site: Path, name: str) -> list[Path]:
+    """A name with `*` in it stands for all the files that fit. One that fits none is reported as missing."""
+    path = named_path(site, name)
+    pattern = glob.escape(str(path)).replace("[*]", "*")
+    return [Path(found) for found in sorted(glob.glob(pattern))] or [path]
+
+
+def folders_name_labels(root: Path, vocabulary: Vocabulary) -> bool:
+    for folder in filter(os.path.isdir, _children(root)):
+        inner = _children(folder) if vocabulary.split(folder.name) else []
+        for names in ([folder.name], *([folder.name, child.name] for child in inner if os.path.isdir(child))):
+            label, _ = vocabulary.folder_meaning(names)
+            if label and vocabulary.knows(label):
+                return True
+    return False
+
+
+def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sources:
+    if site_file.sheet:
+        return Sources(list(dict.fromkeys(path for name in site_file.sheet for path in _named(site, name))))
+    opt_out = site_file.opt_out and named_path(site, site_file.opt_out)
+    children = _children(site)
+    files = [file for file in children if os.path.isfile(file) and file != opt_out]
+    if named := [file for file in files if re.fullmatch(r"labels\.(csv|tsv|txt|xlsx?)", file.name.lower())]:
+        return Sources(_only_one(site, named))
+    if lists := [file for file in files if is_covidx_list(file)]:
+        one_for_each_split = len({file.name[:3].lower() for file in lists}) == len(lists)
+        return Sources(lists if one_for_each_split else _only_one(site, lists))
+
+    tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
+    if not tables:
+        return Sources()
+    if site_file.columns.keys() - {"group"}:
+        by_folder = False
+    else:
+        by_folder = folders_name_labels(named_path(site, site_file.films), vocabulary)
+    if len(tables) == 1 and not by_folder and not site_file.label:
+        return Sources(tables)
+    usable = [table for table in tables if holds_labels(table, site_file)]
+    has_class_folders = by_folder and site_file.films == "." and sum(map(os.path.isdir, children)) > 1
+    if (has_class_folders and not site_file.columns) or (not usable and (by_folder or site_file.label)):
+        return Sources(passed_over=usable)
+    if not usable:
+        raise InputError(
+            f"{site}: has sheets ({_listed(tables)}), but none with film and label columns that cxrfed knows. Name the "
+            "right one as `sheet:` in site.yaml, and its columns under `columns:`."
+        )
+    return Sources(_only_one(site, usable))
+
+
+def _listed(files: list[Path]) -> str:
+    return ", ".join(file.name for file in files[:10]) + (", ..." if len(files) > 10 else "")
+
+
+def _only_one(site: Path, sheets: list[Path]) -> list[Path]:
+    if len(sheets) > 1:
+        raise InputError(
+            f"{site}: has several label sheets ({_listed(sheets)}). Name the right one as `sheet:` in site.yaml."
+        )
+    return sheets
+
+
+def find_split_lists(site: Path, site_file: SiteFile, sheets: list[Path]) -> dict[Path, str]:
+    """Files of film names, one a line, with the split of each."""
+    if site_file.split_lists:
+        named = site_file.split_lists.items()
+        return {path: split for split, names in named for name in names for path in _named(site, name)}
+    matches = ((file, LIST_NAME.fullmatch(file.name)) for file in _children(site) if file not in sheets)
+    return {file: match[1].lower() for file, match in matches if match and not is_covidx_list(file)}

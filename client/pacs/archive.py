@@ -1,0 +1,100 @@
+"""What a pull needs of a PACS, whichever protocol reaches it. Nothing here can store, change or delete."""
+
+import re
+import ssl
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from pydicom import Dataset
+
+from cxrfed.client.config.pacs_settings import PacsSettings
+from cxrfed.client.config.site_file import named_path
+from cxrfed.common.errors import InputError
+
+Level = Literal["STUDY", "SERIES", "IMAGE"]
+Match = dict[str, str]  # by keyword; several values are joined by backslashes
+Keys = Mapping[str, str | Sequence[str]]  # a sequence is a list of UIDs
+# Study, series and instance UID, or only the first of them to mean all that they hold.
+Place = tuple[str, ...]
+
+UNIQUE_KEYS: dict[Level, str] = {"STUDY": "StudyInstanceUID", "SERIES": "SeriesInstanceUID", "IMAGE": "SOPInstanceUID"}
+RETURN_KEYS: dict[Level, tuple[str, ...]] = {
+    "STUDY": (
+        *("StudyInstanceUID", "PatientID", "IssuerOfPatientID", "AccessionNumber", "StudyDate", "StudyTime"),
+        *("ModalitiesInStudy", "NumberOfStudyRelatedSeries", "NumberOfStudyRelatedInstances"),
+    ),
+    "SERIES": (
+        *("StudyInstanceUID", "SeriesInstanceUID", "Modality", "BodyPartExamined"),
+        "NumberOfSeriesRelatedInstances",
+    ),
+    "IMAGE": ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID", "ViewPosition"),
+}
+# Far more studies than a patient has. A longer reply means that the PACS ignored the question.
+MAX_MATCHES = 10_000
+TOO_MANY = f"the PACS gave over {MAX_MATCHES:,} matches for one question"
+# Wider than PS3.5 9.1, which real UIDs break, but safe in a URL and as a file name.
+_UID = re.compile(r"[0-9][0-9A-Za-z.\-]{0,127}")
+
+
+class NotServed(Exception):
+    """The PACS will not answer this request. The text says why, and quotes nothing that the PACS sent."""
+
+
+class Faulted(NotServed):
+    """It failed on this request, and may not the next time."""
+
+
+class Unavailable(NotServed):
+    """It is busy, or cannot be reached."""
+
+    def __init__(self, why: str, retry_after: float = 0) -> None:
+        super().__init__(why)
+        self.retry_after = retry_after
+
+
+@dataclass(frozen=True)
+class Reply:
+    matches: list[Match]
+    capped: bool = False  # the PACS said that there is more. Many do not say.
+
+
+class Archive(Protocol):
+    """Each method raises NotServed for its own request, and Failure if no request can succeed."""
+
+    def find(self, level: Level, keys: Keys) -> Reply: ...
+
+    def retrieve(self, place: Place, take: Callable[[Dataset], None]) -> None:
+        """Calls `take` with each instance that arrives."""
+
+    def close(self) -> None: ...
+
+
+def is_uid(text: str) -> bool:
+    return _UID.fullmatch(text) is not None
+
+
+def tls_context(site: Path, settings: PacsSettings, *, listening: bool = False) -> ssl.SSLContext:
+    """Trusts `ca` alone if it is given, and otherwise the machine's authorities."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if listening else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.verify_mode = ssl.CERT_REQUIRED
+    if settings.ca:
+        path = named_path(site, settings.ca)
+        try:
+            context.load_verify_locations(path)
+        except OSError as error:
+            raise InputError(f"{path}: is not a readable PEM certificate. Correct `pacs.ca` in site.yaml.") from error
+    else:
+        context.load_default_certs(ssl.Purpose.CLIENT_AUTH if listening else ssl.Purpose.SERVER_AUTH)
+    if settings.certificate:
+        path = named_path(site, settings.certificate)
+        try:
+            context.load_cert_chain(path, named_path(site, settings.key) if settings.key else None, password="")
+        except OSError as error:
+            raise InputError(
+                f"{path}: cannot be used. `pacs.certificate` and `pacs.key` in site.yaml must name a PEM certificate "
+                "and its key, without a passphrase."
+            ) from error
+    return context

@@ -1,0 +1,228 @@
+"""A PACS by DIMSE, in the Study Root model: C-FIND (PS3.4 C.4.1), and C-GET (C.4.3) or C-MOVE (C.4.2)."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydicom import Dataset
+from pynetdicom import AE, _config, build_context, build_role, evt, sop_class
+from pynetdicom.association import Association
+from pynetdicom.pdu_primitives import SOPClassExtendedNegotiation
+
+from cxrfed.client.config.pacs_settings import PacsSettings
+from cxrfed.client.images import tags
+from cxrfed.client.images.film import MAX_FILE_BYTES
+from cxrfed.client.pacs.archive import (
+    MAX_MATCHES,
+    RETURN_KEYS,
+    TOO_MANY,
+    UNIQUE_KEYS,
+    Faulted,
+    Keys,
+    Level,
+    NotServed,
+    Place,
+    Reply,
+    Unavailable,
+    tls_context,
+)
+from cxrfed.client.pacs.receiving import MAX_PDU, STORAGE_CLASSES, SYNTAXES, Inbox, MovePort, tune
+from cxrfed.client.pacs.stripping import joined
+from cxrfed.common.errors import InputError
+
+FIND, GET, MOVE = (
+    getattr(sop_class, f"StudyRootQueryRetrieveInformationModel{verb}") for verb in ("Find", "Get", "Move")
+)
+
+# PS3.4 tables C.4-1 to C.4-3.
+_SUCCESS, _CANCELLED, _SOME_FAILED, _ALL_FAILED, _UNKNOWN_DESTINATION = 0x0000, 0xFE00, 0xB000, 0xA702, 0xA801
+_PENDING = (0xFF00, 0xFF01)
+_OUT_OF_RESOURCES = range(0xA700, 0xA800)
+_UNABLE_TO_PROCESS = range(0xC000, 0xD000)
+_LOW_PRIORITY = 2
+_REJECTED_FOR_GOOD = 1  # PS3.8 9.3.4
+_CUT = "the connection was cut, or it did not answer in time"
+
+
+class DimseArchive:
+    def __init__(self, site: Path, settings: PacsSettings, pace: Callable[[], None]) -> None:
+        # pynetdicom would format every message for its log, patients' ids included.
+        _config.LOG_HANDLER_LEVEL = "none"
+        _config.LOG_REQUEST_IDENTIFIERS = _config.LOG_RESPONSE_IDENTIFIERS = False
+        self._site, self._settings, self._pace = site, settings, pace
+        self._tls = tls_context(site, settings) if settings.tls else None
+        self._entity = AE(str(settings.our_aet))
+        self._entity.acse_timeout = self._entity.dimse_timeout = self._entity.connection_timeout = settings.timeout
+        self._entity.network_timeout = None
+        self._inbox = Inbox()
+        self._association: Association | None = None
+        self._port: MovePort | None = None
+        self._has_answered = False
+
+    def close(self) -> None:
+        if self._port:
+            self._port.close()
+        if self._association:
+            self._association.release()
+
+    def _associate(self) -> Association:
+        if self._association and self._association.is_established:
+            return self._association
+        settings = self._settings
+        # Only a sheet of series or instance UIDs needs relational queries (PS3.4 C.5.1).
+        relational = SOPClassExtendedNegotiation()
+        relational.sop_class_uid = FIND
+        relational.service_class_application_information = b"\x01"
+        contexts = [build_context(FIND), build_context(MOVE if settings.move_port else GET)]
+        negotiation: list[Any] = [relational]
+        handlers: list[Any] = [(evt.EVT_CONN_OPEN, tune, [settings.timeout]), (evt.EVT_DATA_RECV, self._inbox.count)]
+        if not settings.move_port:
+            # A context for each syntax lets the PACS send a film as it is stored.
+            contexts += [build_context(kind, syntax) for kind in STORAGE_CLASSES for syntax in SYNTAXES]
+            negotiation += [build_role(kind, scp_role=True) for kind in STORAGE_CLASSES]
+            handlers.append((evt.EVT_C_STORE, self._inbox.store))
+        self._inbox.reset()
+        try:
+            association = self._entity.associate(
+                str(settings.host),
+                settings.port or 0,
+                contexts,
+                str(settings.aet),
+                MAX_PDU,
+                negotiation,
+                tls_args=(self._tls, str(settings.host)) if self._tls else None,
+                evt_handlers=handlers,
+            )
+        except (socket.gaierror, UnicodeError):
+            raise Unavailable("its host name is unknown") from None
+        self._association = association
+        _keep_replies_for_requests(association)
+        self._check(association)
+        return association
+
+    def _check(self, association: Association) -> None:
+        settings, answer = self._settings, association.acceptor.primitive
+        if association.is_rejected and answer and answer.result == _REJECTED_FOR_GOOD:
+            raise InputError(
+                f"{settings.name}: rejects {settings.our_aet} ({answer.reason_str}). Check `aet` and `our_aet` under "
+                "`pacs:` in site.yaml, and that the PACS knows this machine by that title."
+            )
+        if association.is_rejected:
+            raise Unavailable("it takes no more associations")
+        if not association.is_established and not association.rejected_contexts:
+            if settings.tls:
+                raise Unavailable("no TLS connection was made; see `host`, `ca` and `certificate` under `pacs:`")
+            raise Unavailable("no connection was made")
+        offered = {context.abstract_syntax for context in association.accepted_contexts}
+        if FIND not in offered:
+            raise InputError(
+                f"{settings.name}: offers {settings.our_aet} no Study Root C-FIND. Have the PACS allow it."
+            )
+        if settings.move_port and MOVE not in offered:
+            raise InputError(f"{settings.name}: offers no C-MOVE. Remove `pacs.move_port` from site.yaml to use C-GET.")
+        if not settings.move_port and GET not in offered:
+            raise InputError(
+                f"{settings.name}: offers no C-GET. For C-MOVE, give `pacs.move_port` in site.yaml, and register "
+                f"{settings.our_aet} at the PACS with this machine's address and that port."
+            )
+
+    @contextmanager
+    def _request(self) -> Iterator[Association]:
+        self._pace()
+        association = self._associate()
+        self._inbox.reset()
+        try:
+            yield association
+        except BaseException as error:
+            # Replies that are still on their way would be taken for those of the next request.
+            association.abort()
+            if isinstance(error, RuntimeError):  # pynetdicom's word for an association that has just ended
+                raise Unavailable(_CUT) from None
+            raise
+
+    def find(self, level: Level, keys: Keys) -> Reply:
+        identifier = _identifier(level, dict.fromkeys(RETURN_KEYS[level], "") | dict(keys))
+        matches, code = {}, None
+        with self._request() as association:
+            for count, (status, found) in enumerate(association.send_c_find(identifier, FIND, priority=_LOW_PRIORITY)):
+                code = status.get("Status")
+                if count > MAX_MATCHES:
+                    raise NotServed(TOO_MANY)
+                if code in _PENDING and found is not None:
+                    match = {keyword: joined(found, keyword) for keyword in RETURN_KEYS[level]}
+                    matches[match[UNIQUE_KEYS[level]]] = match
+                elif code in _PENDING:
+                    matches[""] = dict.fromkeys(RETURN_KEYS[level], "")
+        self._has_answered |= code is not None
+        # No status means "too many matches", so each PACS ends a capped reply in its own way.
+        if code == _SUCCESS or (code is not None and matches):
+            return Reply(list(matches.values()), capped=code != _SUCCESS)
+        if code in _OUT_OF_RESOURCES:
+            raise Unavailable(f"it is out of resources (status {code:04X})")
+        raise self._fault("C-FIND", code)
+
+    def retrieve(self, place: Place, take: Callable[[Dataset], None]) -> None:
+        settings, level = self._settings, list(UNIQUE_KEYS)[len(place) - 1]
+        identifier = _identifier(level, dict(zip(UNIQUE_KEYS.values(), place)))
+        status = Dataset()
+        with self._request() as association:
+            if settings.move_port and not self._port:
+                self._port = MovePort(self._site, settings, association.requestor.address, self._inbox)
+            with self._inbox.expecting(take):
+                if settings.move_port:
+                    replies = association.send_c_move(identifier, str(settings.our_aet), MOVE, priority=_LOW_PRIORITY)
+                else:
+                    replies = association.send_c_get(identifier, GET, priority=_LOW_PRIORITY)
+                for status, _ in replies:  # noqa: B007 - the last one counts
+                    pass
+        code = status.get("Status")
+        if code == _UNKNOWN_DESTINATION:
+            raise InputError(f"{settings.name}: does not know where to send films. {self._registration}")
+        if code == _SOME_FAILED and not tags.number(status, "NumberOfFailedSuboperations"):
+            return  # only warnings
+        if code != _SUCCESS:
+            raise self._fault("C-MOVE" if settings.move_port else "C-GET", code)
+
+    @property
+    def _registration(self) -> str:
+        assert self._port
+        return f"Register {self._settings.our_aet} at the PACS as {self._port.address}, and let it through firewalls."
+
+    def _fault(self, operation: str, code: int | None) -> NotServed:
+        if self._inbox.overflowed:
+            return NotServed(f"the reply is over the limit of {MAX_FILE_BYTES:,} bytes")
+        if code is None and not self._has_answered:
+            return Unavailable(f"{_CUT}; it may not know this machine as `our_aet`")
+        if code is None:
+            return Unavailable(_CUT)
+        why = f"{operation} ended with status {code:04X}"
+        if operation == "C-MOVE" and self._port and not self._inbox.has_received:
+            why += f", and no film has ever arrived. {self._port.last_refusal or self._registration}".rstrip(".")
+        may_pass = code in (_CANCELLED, _ALL_FAILED) or code in _OUT_OF_RESOURCES or code in _UNABLE_TO_PROCESS
+        return Faulted(why) if may_pass else NotServed(why)
+
+
+def _keep_replies_for_requests(association: Association) -> None:
+    """pynetdicom's reactor thread also polls for messages, and pauses during a request only by a flag that races.
+
+    On a busy machine it takes a reply and drops it: a match is then lost without a trace, or the request times out.
+    The PACS has nothing to send unasked, so the reactor, which alone polls without blocking, is given nothing.
+    """
+    get_message = association.dimse.get_msg
+
+    def if_awaited(block: bool = False) -> Any:
+        return get_message(block=True) if block else (None, None)
+
+    association.dimse.get_msg = if_awaited  # type: ignore[method-assign]
+
+
+def _identifier(level: Level, keys: Keys) -> Dataset:
+    identifier = Dataset()
+    identifier.QueryRetrieveLevel = level
+    if not all(value.isascii() for value in keys.values() if isinstance(value, str)):
+        identifier.SpecificCharacterSet = "ISO_IR 192"
+    for keyword, value in keys.items():
+        setattr(identifier, keyword, value if isinstance(value, str) else list(value))
+    return identifier

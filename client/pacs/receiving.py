@@ -1,0 +1,184 @@
+"""The C-STORE sub-operations by which a C-GET or C-MOVE delivers films, and the port that C-MOVE needs."""
+
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import pydicom
+from pydicom import Dataset, uid
+from pynetdicom import AE, evt
+from pynetdicom.events import Event
+from pynetdicom.transport import ThreadedAssociationServer
+
+from cxrfed.client.config.pacs_settings import PacsSettings
+from cxrfed.client.images.film import MAX_FILE_BYTES
+from cxrfed.client.pacs.archive import tls_context
+from cxrfed.common.errors import Failure, InputError
+
+STORAGE_CLASSES = (
+    uid.ComputedRadiographyImageStorage,
+    uid.DigitalXRayImageStorageForPresentation,
+    uid.DigitalXRayImageStorageForProcessing,
+    uid.SecondaryCaptureImageStorage,
+)
+# Lossless ones first: where the PACS offers a choice, the first that it has is taken.
+SYNTAXES = (
+    *(uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.RLELossless),
+    *(uid.JPEGLosslessSV1, uid.JPEGLossless, uid.JPEGLSLossless, uid.JPEG2000Lossless),
+    *(uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K),
+    *(uid.JPEGExtended12Bit, uid.JPEGBaseline8Bit),
+)
+MAX_PDU = 1 << 17  # the most that DCMTK, on which many archives are built, sends at once
+# PS3.4 table B.2-1, and PS3.7 C.5.
+_STORED, _NOT_AUTHORISED, _OUT_OF_RESOURCES, _CANNOT_UNDERSTAND = 0x0000, 0x0124, 0xA700, 0xC000
+
+
+def _socket_of(event: Event) -> Any:
+    return event.assoc.dul.socket.socket if event.assoc.dul.socket else None
+
+
+def tune(event: Event, timeout: float) -> None:
+    """pynetdicom would wait for ever for the rest of a PDU, and Nagle's algorithm would delay each request."""
+    connection = _socket_of(event)
+    connection.settimeout(timeout)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+class Inbox:
+    """Takes films only while one of our own requests is open. pynetdicom calls it from its threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._take: Callable[[Dataset], None] | None = None
+        self._error: Exception | None = None
+        self._bytes = 0
+        self.has_received = False
+
+    def reset(self) -> None:
+        self._bytes = 0
+
+    @property
+    def overflowed(self) -> bool:
+        return self._bytes > MAX_FILE_BYTES
+
+    def count(self, event: Event) -> None:
+        self._bytes += len(event.data)
+        if self.overflowed:
+            with suppress(OSError, AttributeError):
+                _socket_of(event).shutdown(socket.SHUT_RDWR)
+        elif hasattr(socket, "TCP_QUICKACK"):
+            # A PACS that writes a PDU in two parts holds back the second until the first is acknowledged.
+            with suppress(OSError, AttributeError):
+                _socket_of(event).setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+
+    @contextmanager
+    def expecting(self, take: Callable[[Dataset], None]) -> Iterator[None]:
+        """What `take` raises, such as for a full disk, is raised here: pynetdicom would swallow it."""
+        self._take, self._error = take, None
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._take = None
+        if self._error:
+            raise self._error
+
+    def store(self, event: Event) -> int:
+        with self._lock:
+            if not self._take:
+                return _NOT_AUTHORISED
+            self.has_received = True
+            self.reset()
+            try:
+                dataset = pydicom.dcmread(BytesIO(event.encoded_dataset()))
+            except Exception:  # pydicom raises many kinds
+                return _CANNOT_UNDERSTAND
+            try:
+                self._take(dataset)
+            except Exception as error:
+                self._error = error
+                return _OUT_OF_RESOURCES
+            return _STORED
+
+
+class _Server(ThreadedAssociationServer):
+    peers: frozenset[str] = frozenset()
+    stranger = ""
+
+    def get_request(self) -> tuple[socket.socket, tuple[str, int]]:
+        """Another address is cut off before a byte is read from it, even of a TLS handshake."""
+        assert self.socket
+        connection, address = self.socket.accept()
+        if address[0] not in self.peers:
+            self.stranger = address[0]
+            connection.close()
+            raise ConnectionRefusedError
+        connection.settimeout(self.ae.acse_timeout)
+        if self.ssl_context:
+            connection = self.ssl_context.wrap_socket(connection, server_side=True)
+        return connection, address
+
+
+class MovePort:
+    """Listens on the one address by which this machine reaches the PACS, and to the PACS alone."""
+
+    def __init__(self, site: Path, settings: PacsSettings, own_address: str, inbox: Inbox) -> None:
+        self.address = f"{own_address} port {settings.move_port}"
+        self._rejected_title = ""
+        peers = frozenset(peer for host in (str(settings.host), *settings.move_from) for peer in _addresses(site, host))
+        self._entity = AE(str(settings.our_aet))
+        self._entity.require_called_aet = True
+        self._entity.require_calling_aet = [str(settings.move_aet or settings.aet)]
+        self._entity.maximum_pdu_size = MAX_PDU
+        self._entity.acse_timeout = self._entity.dimse_timeout = self._entity.network_timeout = settings.timeout
+        for kind in STORAGE_CLASSES:
+            self._entity.add_supported_context(kind, list(SYNTAXES))
+        handlers: list[Any] = [
+            (evt.EVT_CONN_OPEN, tune, [settings.timeout]),
+            (evt.EVT_DATA_RECV, inbox.count),
+            (evt.EVT_C_STORE, inbox.store),
+            (evt.EVT_REJECTED, self._note_rejection),
+        ]
+        context = tls_context(site, settings, listening=True) if settings.tls else None
+        try:
+            server = self._entity.make_server(
+                (own_address, settings.move_port or 0), ssl_context=context, evt_handlers=handlers, server_class=_Server
+            )
+        except OSError as error:
+            raise Failure(
+                f"Cannot listen on {self.address} ({error.strerror}). Free it, or give another `pacs.move_port` in "
+                "site.yaml and at the PACS."
+            ) from error
+        assert isinstance(server, _Server)
+        server.peers = peers
+        self._server = server
+        threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+
+    def _note_rejection(self, event: Event) -> None:
+        self._rejected_title = event.assoc.requestor.ae_title
+
+    @property
+    def last_refusal(self) -> str:
+        if self._rejected_title:
+            return f"{self._rejected_title} was turned away: if that is the PACS, give it as `pacs.move_aet`."
+        if self._server.stranger:
+            return f"{self._server.stranger} was turned away: if that is the PACS, list it under `pacs.move_from`."
+        return ""
+
+    def close(self) -> None:
+        # pynetdicom's own shutdown serves only the servers that it started itself.
+        socketserver.BaseServer.shutdown(self._server)
+        self._server.server_close()
+        self._entity.shutdown()
+
+
+def _addresses(site: Path, host: str) -> set[str]:
+    try:
+        return {str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
+    except (socket.gaierror, UnicodeError):
+        raise InputError(f"{site / 'site.yaml'}: the host {host} under `pacs:` is unknown. Correct it.") from None

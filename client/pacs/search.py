@@ -1,0 +1,284 @@
+"""Finding studies and their radiographs, without taking a capped reply for a whole one.
+
+Many archives cut a reply at a fixed length and do not say so. A reply counts as whole if it has as many matches as the
+level above announced, or is shorter than one that the PACS has given. Any other is checked by narrower questions.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import date, timedelta
+from itertools import islice
+
+from pydicom import Dataset, FileMetaDataset
+
+from cxrfed.client.images import tags
+from cxrfed.client.images.film import OTHER_MODALITY
+from cxrfed.client.labels.dates import read_date
+from cxrfed.client.pacs.archive import UNIQUE_KEYS, Archive, Keys, Level, Match, NotServed, Place, Reply, is_uid
+from cxrfed.client.pacs.pacing import Pacer
+from cxrfed.client.pacs.questions import Question, as_pattern, is_same
+
+# How many known studies are asked for at once, to learn how long a reply can be. Their UIDs must fit in a URL.
+_PROBE = 25
+_LAST_SECOND = 24 * 3600 - 1
+
+
+@dataclass
+class Studies:
+    matches: dict[str, Match] = field(default_factory=dict)  # by UID
+    may_be_more: bool = False
+
+
+@dataclass
+class Contents:
+    """What a study holds."""
+
+    films: list[Place] = field(default_factory=list)  # instances that may be frontal chest films
+    unlisted: list[Place] = field(default_factory=list)  # series, or the study, to be retrieved whole
+    passed_over: dict[str, str] = field(default_factory=dict)  # by series or instance UID: why
+
+
+def count_in(match: Match, keyword: str) -> int | None:
+    """These counts are optional, and some archives give 0 for unknown."""
+    text = match[keyword]
+    return (int(text) or None) if text.isdecimal() and len(text) < 10 else None
+
+
+class Search:
+    def __init__(self, archive: Archive, pacer: Pacer, modalities: tuple[str, ...], earlier: list[str]) -> None:
+        """`earlier` are UIDs of studies that an earlier pull found."""
+        self._archive, self._pacer, self._modalities = archive, pacer, modalities
+        self._earlier = earlier
+        self._known: dict[str, None] = {}  # studies that this pull has seen
+        self._probed = 0
+        self._longest: Counter[Level] = Counter()
+        self._caps_silently = False
+        self._uid_level: Level = "STUDY"
+
+    @property
+    def knows_a_study(self) -> bool:
+        return bool(self._known or self._earlier)
+
+    def finds_known_study(self) -> bool:
+        """The control for empty replies: whether the PACS, just now, finds a study that it is known to hold."""
+        return any(self.study(uid) for uid in [*islice(self._known, 3), *self._earlier])
+
+    def answers(self) -> bool:
+        """One question without retries, to tell a PACS that is away from one that fails on a single film."""
+        try:
+            uid = next(iter([*self._known, *self._earlier]), None)
+            return bool(uid and self._archive.find("STUDY", {"StudyInstanceUID": uid}).matches)
+        except NotServed:
+            return False
+
+    def _find(self, level: Level, keys: Keys) -> Reply:
+        reply = self._pacer.retrying(lambda: self._archive.find(level, keys))
+        uids = [match[UNIQUE_KEYS[level]] for match in reply.matches]
+        if not all(map(is_uid, uids)):
+            raise NotServed(f"the PACS gave a match without a usable {UNIQUE_KEYS[level]}")
+        self._longest[level] = max(self._longest[level], len(uids))
+        if level == "STUDY":
+            self._known.update(dict.fromkeys(uids[: max(_PROBE - len(self._known), 0)]))
+        return reply
+
+    def _is_whole(self, level: Level, reply: Reply, announced: int | None = None) -> bool:
+        length = len(reply.matches)
+        if announced is not None and length >= announced:
+            return True
+        if reply.capped or announced is not None:
+            return False
+        if level == "STUDY" and self._longest[level] <= length < len(self._known) > self._probed:
+            self._probe()
+        return length == 0 or length < self._longest[level]
+
+    def _probe(self) -> None:
+        """List of UID matching (PS3.4 C.2.2.2.2) gives a long reply without touching another patient."""
+        self._probed = len(self._known)
+        try:
+            reply = self._find("STUDY", {"StudyInstanceUID": list(self._known)})
+            # A PACS that ignores lists gives one match, or none.
+            self._caps_silently |= 1 < len(reply.matches) < self._probed and not reply.capped
+        except NotServed:
+            self._probed = _PROBE
+
+    def study(self, uid: str) -> Match | None:
+        matches = self._find("STUDY", {"StudyInstanceUID": uid}).matches
+        return next((match for match in matches if match["StudyInstanceUID"] == uid), None)
+
+    def studies(self, question: Question) -> Studies:
+        found = Studies()
+        if question.keyword == "StudyInstanceUID":
+            study = self._study_holding(question.uid)
+            return Studies({study["StudyInstanceUID"]: study} if study else {})
+        for value in question.values:
+            keys = {question.keyword: as_pattern(value)}
+            if question.windows:
+                some = self._between(keys, question.windows[0][0], question.windows[-1][1])
+            else:
+                some = self._between(keys, None, None)
+            found.may_be_more |= some.may_be_more
+            for uid, match in some.matches.items():
+                if is_same(match[question.keyword], value) and question.covers(read_date(match["StudyDate"])):
+                    found.matches[uid] = match
+        return found
+
+    def days_of_patient(self, question: Question) -> list[date | None]:
+        """Asked without a date, as a second opinion on an empty reply. The list may be capped."""
+        return [
+            read_date(match["StudyDate"])
+            for value in question.values
+            for match in self._find("STUDY", {"PatientID": as_pattern(value)}).matches
+            if is_same(match["PatientID"], value)
+        ]
+
+    def _study_holding(self, uid: str) -> Match | None:
+        """A sheet does not say whether its UIDs are of studies, series or instances, but it keeps to one kind."""
+        if not is_uid(uid):
+            raise NotServed("it is no UID")
+        for level in sorted(UNIQUE_KEYS, key=lambda level: level != self._uid_level):
+            try:
+                matches = self._find(level, {UNIQUE_KEYS[level]: uid}).matches
+            except NotServed as fault:
+                if level == "STUDY" or type(fault) is not NotServed:
+                    raise
+                raise NotServed(
+                    f"it is no study's UID, and the PACS does not search by other UIDs alone ({fault}). Add a column "
+                    "of accession numbers"
+                ) from None
+            for match in matches:
+                if match[UNIQUE_KEYS[level]] == uid and is_uid(match["StudyInstanceUID"]):
+                    self._uid_level = level
+                    return match if level == "STUDY" else self.study(match["StudyInstanceUID"])
+        return None
+
+    def _between(self, keys: dict[str, str], first: date | None, last: date | None) -> Studies:
+        """A doubtful reply is split at one of its days: before it, on it, and after it."""
+        if first and last and first > last:
+            return Studies()
+        dated = keys | {"StudyDate": _range(_day(first), _day(last))} if first or last else keys
+        reply = self._find("STUDY", dated)
+        if self._is_whole("STUDY", reply):
+            return _studies(reply)
+        if first and first == last:
+            return self._split_day(dated, reply, 0, _LAST_SECOND)
+        days = filter(None, (read_date(match["StudyDate"]) for match in reply.matches))
+        inside = sorted(day for day in days if (first or day) <= day <= (last or day))
+        if not inside:
+            return self._indivisible(reply)
+        day, one = inside[len(inside) // 2], timedelta(1)
+        parts = [(first, day - one), (day + one, last), (day, day)]
+        return self._merged(reply, [self._between(keys, *part) for part in parts])
+
+    def _during(self, keys: dict[str, str], first: int, last: int) -> Studies:
+        if first > last:
+            return Studies()
+        reply = self._find("STUDY", keys | {"StudyTime": f"{_time(first)}-{_time(last)}.999999"})
+        return _studies(reply) if self._is_whole("STUDY", reply) else self._split_day(keys, reply, first, last)
+
+    def _split_day(self, keys: dict[str, str], reply: Reply, first: int, last: int) -> Studies:
+        seconds = (_second(match["StudyTime"]) for match in reply.matches)
+        inside = sorted(second for second in seconds if second is not None and first <= second <= last)
+        if not inside or first == last:
+            return self._indivisible(reply)
+        second = inside[len(inside) // 2]
+        parts = [(first, second - 1), (second + 1, last), (second, second)]
+        return self._merged(reply, [self._during(keys, *part) for part in parts])
+
+    def _indivisible(self, reply: Reply) -> Studies:
+        return _studies(reply, may_be_more=reply.capped or self._caps_silently)
+
+    def _merged(self, reply: Reply, parts: list[Studies]) -> Studies:
+        merged = _studies(reply)
+        for part in parts:
+            merged.matches |= part.matches
+            merged.may_be_more |= part.may_be_more
+        if len(merged.matches) > len(reply.matches):
+            self._caps_silently |= not reply.capped
+        elif reply.capped:
+            merged.may_be_more = True  # what the PACS held back has no date or time to be found by
+        return merged
+
+    def contents(self, study: Match) -> Contents:
+        uid, contents = study["StudyInstanceUID"], Contents()
+        modalities = set(study["ModalitiesInStudy"].upper().replace(",", "\\").split("\\")) - {""}
+        # Some archives give one modality for a study of several, so only a study of one series is judged by it.
+        if (
+            modalities
+            and modalities.isdisjoint(self._modalities)
+            and count_in(study, "NumberOfStudyRelatedSeries") == 1
+        ):
+            return Contents(passed_over={uid: OTHER_MODALITY})
+        all_series, is_whole = self._series(study)
+        if not is_whole:
+            return Contents(unlisted=[(uid,)])
+        for series in all_series:
+            place = (uid, series["SeriesInstanceUID"])
+            if why := self._why_passed_over(series):
+                contents.passed_over[place[1]] = why
+                continue
+            reply = self._children("IMAGE", dict(zip(UNIQUE_KEYS.values(), place)))
+            announced = count_in(series, "NumberOfSeriesRelatedInstances")
+            if not reply.matches or not self._is_whole("IMAGE", reply, announced):
+                contents.unlisted.append(place)
+                continue
+            for instance in reply.matches:
+                if why := self._why_passed_over(series | instance):
+                    contents.passed_over[instance["SOPInstanceUID"]] = why
+                else:
+                    contents.films.append((*place, instance["SOPInstanceUID"]))
+        return contents
+
+    def _series(self, study: Match) -> tuple[list[Match], bool]:
+        """And whether every series of radiographs is among them."""
+        keys = {"StudyInstanceUID": study["StudyInstanceUID"]}
+        reply = self._children("SERIES", keys)
+        if not reply.matches:
+            raise NotServed("the PACS lists the study, but no series in it")
+        if self._is_whole("SERIES", reply, count_in(study, "NumberOfStudyRelatedSeries")):
+            return reply.matches, True
+        narrower = [self._children("SERIES", keys | {"Modality": modality}) for modality in self._modalities]
+        found = {match["SeriesInstanceUID"]: match for each in (reply, *narrower) for match in each.matches}
+        return list(found.values()), all(self._is_whole("SERIES", each) for each in narrower)
+
+    def _children(self, level: Level, keys: dict[str, str]) -> Reply:
+        reply = self._find(level, keys)
+        for keyword in keys.keys() & UNIQUE_KEYS.values():
+            if any(match[keyword] not in ("", keys[keyword]) for match in reply.matches):
+                raise NotServed("the PACS answered with parts of another study")
+        return reply
+
+    def _why_passed_over(self, match: Match) -> str:
+        """By the rules for a file's header, as far as a reply gives its tags."""
+        if match["Modality"] and match["Modality"].upper() not in self._modalities:
+            return OTHER_MODALITY
+        header = Dataset()
+        header.file_meta = FileMetaDataset()
+        header.Rows = 1
+        for key in ("BodyPartExamined", "ViewPosition", "SOPClassUID"):
+            setattr(header, key, match.get(key, ""))
+        return tags.why_skipped(header)
+
+
+def _studies(reply: Reply, *, may_be_more: bool = False) -> Studies:
+    return Studies({match["StudyInstanceUID"]: match for match in reply.matches}, may_be_more)
+
+
+def _range(first: str, last: str) -> str:
+    """PS3.4 C.2.2.2.5: either end may be open."""
+    return first if first == last else f"{first}-{last}"
+
+
+def _day(day: date | None) -> str:
+    return day.isoformat().replace("-", "") if day else ""
+
+
+def _time(second: int) -> str:
+    return f"{second // 3600:02}{second // 60 % 60:02}{second % 60:02}"
+
+
+def _second(text: str) -> int | None:
+    digits = text.replace(":", "").partition(".")[0]
+    if not digits.isdecimal() or len(digits) not in (2, 4, 6):
+        return None
+    digits = digits.ljust(6, "0")
+    return int(digits[:2]) * 3600 + int(digits[2:4]) * 60 + int(digits[4:])

@@ -1,0 +1,78 @@
+"""What a site's sheets ask for, known without any film."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import date, timedelta
+from pathlib import Path
+
+from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.images.film import why_not_frontal
+from cxrfed.client.labels.identifiers import is_rounded, normal_id
+from cxrfed.client.labels.sheets import Row, read_sheet
+from cxrfed.client.labels.sources import find_sheets
+from cxrfed.client.labels.vocabulary import Vocabulary
+from cxrfed.client.patients.opt_out import OptOutList, read_opt_out
+from cxrfed.client.state import State
+from cxrfed.common.labels import DEFAULT_CLASSES
+
+
+@dataclass(frozen=True)
+class WantedPatient:
+    id: str  # as `normal_id` spells it
+    spellings: tuple[str, ...]  # as the sheet has it
+    windows: tuple[tuple[date, date], ...]  # first and last day, in order and apart
+
+
+@dataclass(frozen=True)
+class Wanted:
+    patients: list[WantedPatient]  # of sheets by patient and date
+    studies: list[Row]  # rows that name an accession number or a UID
+    unusable: list[str]  # where a row is, and why nothing can be asked for it
+    opted_out: OptOutList  # a study may still turn out to be of such a patient
+
+
+def find_wanted(site: Path, site_file: SiteFile, state: State | None = None) -> Wanted:
+    """Leaves out patients who opted out, and rows that would be skipped."""
+    opted_out = read_opt_out(site, site_file, state)
+    vocabulary = Vocabulary(site_file, DEFAULT_CLASSES)
+    rows = [row for sheet in find_sheets(site, site_file, vocabulary).sheets for row in read_sheet(sheet, site_file)]
+    results, studies, unusable = defaultdict(list), [], []
+    for row in rows:
+        skipped = row.skip or why_not_frontal(row.view, row.modality) or vocabulary.read(row.words).skip
+        if row.patient_id in opted_out or (skipped and not row.flaw):
+            continue
+        if flaw := _flaw(row):
+            unusable.append(f"{row.where}: {flaw}")
+        elif row.is_result:
+            results[normal_id(row.patient_id)].append(row)
+        else:
+            studies.append(row)
+    patients = [
+        WantedPatient(patient, tuple(dict.fromkeys(row.patient_id for row in own)), _windows(own, site_file.match_days))
+        for patient, own in results.items()
+    ]
+    return Wanted(patients, studies, unusable, opted_out)
+
+
+def _flaw(row: Row) -> str:
+    if row.flaw:
+        return row.flaw
+    number = row.patient_id if row.is_result else row.uid or row.accession
+    if is_rounded(number):
+        return f"{number} has lost digits in a spreadsheet. Export that column as text."
+    if not normal_id(number):
+        return "has no patient id." if row.is_result else "has no accession number or UID."
+    if row.is_result and not row.day:
+        return f"has {row.date!r}, which is no date. Write it as 2021-03-31."
+    return ""
+
+
+def _windows(rows: list[Row], match_days: int) -> tuple[tuple[date, date], ...]:
+    reach = timedelta(match_days)
+    windows: list[tuple[date, date]] = []
+    for day in sorted({row.day for row in rows if row.day}):
+        if windows and day - reach <= windows[-1][1] + timedelta(1):
+            windows[-1] = (windows[-1][0], day + reach)
+        else:
+            windows.append((day - reach, day + reach))
+    return tuple(windows)

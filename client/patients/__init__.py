@@ -1,0 +1,1 @@
+"""Who a film belongs to: identity, opt-outs, splits and history."""

@@ -1,0 +1,119 @@
+"""Keeping training, validation and test apart: by patient, and by picture."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Container
+
+from cxrfed.client.images import dedup
+from cxrfed.client.labels.identifiers import normal_id
+from cxrfed.client.labels.inventory import Film, Inventory
+from cxrfed.client.patients.history import film_keys, picture_key
+from cxrfed.common.labels import SPLITS, label_members, label_names
+
+_VALIDATION, _TEST = 0.15, 0.15
+
+
+def drawn_split(person: bytes, given: str, *, may_validate: bool) -> str:
+    """Depends on the patient alone, so adding films moves nobody."""
+    draw = int.from_bytes(hashlib.sha256(person).digest()[:8]) / 2**64
+    if given:
+        return "val" if may_validate and given == "train" and draw < _VALIDATION else given
+    return "val" if draw < _VALIDATION else "test" if draw >= 1 - _TEST else "train"
+
+
+def _by_person(films: list[Film]) -> list[list[Film]]:
+    groups = defaultdict(list)
+    for film in films:
+        groups[film.person].append(film)
+    return list(groups.values())
+
+
+def _same_pictures(films: list[Film], thumbnail: Callable[[int], bytes]) -> list[list[Film]]:
+    copies = defaultdict(list)
+    for film in films:
+        copies[film.entry.digest].append(film)
+    groups = list(copies.values())
+    entries = [group[0].entry for group in groups]
+    merged_into = list(range(len(groups)))
+
+    def root(index: int) -> int:
+        while merged_into[index] != index:
+            index = merged_into[index] = merged_into[merged_into[index]]
+        return index
+
+    for pair in dedup.near_copies([entry.signature for entry in entries], lambda index: thumbnail(entries[index].id)):
+        first, second = sorted(map(root, pair))
+        if first != second:
+            merged_into[second] = first
+            groups[first] += groups[second]
+            groups[second] = []
+    return [group for group in groups if len(group) > 1]
+
+
+def remove_leaks(
+    inventory: Inventory, classes: tuple[str, ...], thumbnail: Callable[[int], bytes], used: Container[int]
+) -> None:
+    """Take out repeats, pictures with two labels, and pictures or patients in two splits.
+
+    Of copies, the one that a run has `used` stays, so that the picture keeps its split.
+    """
+    dropped: set[int] = set()
+    names, members = label_names(classes), label_members(classes)
+    for group in _same_pictures(inventory.films, thumbnail):
+        mixed = set()
+        if not members[[film.label for film in group]].all(axis=0).any():
+            why = "is labelled {mine}, but the same picture is labelled {theirs} as {other}. Correct one label."
+            mixed |= inventory.report_mixed(group, lambda film: names[film.label], "one picture with two labels", why)
+        why = "is in {mine}, but the same picture is in {theirs} as {other}. Keep it in one split."
+        mixed |= inventory.report_mixed(group, lambda film: film.split, "one picture in two splits", why)
+        dropped |= mixed
+        kept, *repeats = sorted(
+            group, key=lambda film: (picture_key(film) not in used, film.label, not film.split, film.person)
+        )
+        if not mixed:
+            for film in repeats:
+                how = "is listed twice, also" if film.entry is kept.entry else "is the same picture"
+                why = f"{how} as {kept.name}. It counts once; remove one of the two."
+                inventory.report(film.entry.name, film.row, "repeated picture", why, stops=False)
+                dropped.add(id(film))
+
+    why = "is in {mine}, but the same patient is in {theirs} with {other}. Keep each patient in one split."
+    for group in _by_person(inventory.films):
+        if len(group) > 1 and (group[0].patient or group[0].study):
+            dropped |= inventory.report_mixed(group, lambda film: film.split, "one patient in two splits", why)
+            given = next((film.split for film in group if film.split), "")
+            for film in group:
+                film.split = given
+    inventory.films = [film for film in inventory.films if id(film) not in dropped]
+
+
+def _as_written(group: list[Film]) -> bytes:
+    """What the draw is made from: the id as it is spelt, so that every release divides a folder alike."""
+    spellings = {(film.row.patient_id or film.entry.header.patient).casefold() for film in group}
+    if group[0].patient and len(spellings) == 1 and normal_id(spelling := spellings.pop()) == group[0].patient:
+        return b"id " + spelling.encode(errors="surrogatepass")
+    return group[0].person
+
+
+def assign_splits(inventory: Inventory, used: dict[int, int], drawn: dict[int, int]) -> dict[int, int]:
+    """A split that a run has used comes first, then the site's own, then the one first drawn, then a draw.
+
+    Takes what `History.splits` gives, and returns the new draws.
+    """
+    has_validation = any(film.split == "val" for film in inventory.films)
+    newly_drawn, held = {}, 0
+    for group in _by_person(inventory.films):
+        first, given = group[0], group[0].split
+        keys = [key for film in group for key in film_keys(film)]
+        split = drawn_split(_as_written(group), given, may_validate=first.may_validate and not has_validation)
+        if earlier := [used[key] for key in keys if key in used]:
+            split = SPLITS[min(earlier)]
+            held += given not in ("", split) and not (first.may_validate and (given, split) == ("train", "val"))
+        elif not given and keys[0] in drawn:
+            split = SPLITS[drawn[keys[0]]]
+        elif not given and first.patient:
+            newly_drawn[keys[0]] = SPLITS.index(split)
+        for film in group:
+            film.split = split
+    inventory.held_in_earlier_split = held
+    return newly_drawn

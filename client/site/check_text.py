@@ -1,0 +1,90 @@
+"""The summary of `flwr-client check`, for a person to read."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from cxrfed.client.labels.inventory import Problem, by_cause
+from cxrfed.common.labels import SPLITS
+from cxrfed.common.terminal import one_line, print_table
+
+_EXAMPLES = 10
+_GAPS_SHOWN = 15
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    print(f"{summary['usable']} usable films of {summary['patients']} patients")
+    if summary["usable"]:
+        print_table(
+            ["films (patients)", *SPLITS],
+            (
+                [label, *("{films} ({patients})".format(**summary["splits"][split][label]) for split in SPLITS)]
+                for label in summary["classes"]
+            ),
+        )
+    for line in _lines(summary):
+        print(one_line(line))
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    for why, count in Counter(finding["why"] for finding in summary["skipped"]).items():
+        yield f"skipped {count}: {why}"
+    if left_out := summary["not_frontal"]:
+        counts = ", ".join(f"{label} {count}" for label, count in left_out["classes"].items())
+        yield f"Labelled films left out by their look: {counts}. See them in {left_out['contact_sheet']}"
+        yield "To use some after all, list them under `keep:` in site.yaml; to use all, set `judge_pictures: false`."
+    if summary["by_date"]:
+        yield from _pairing(summary["by_date"])
+    if summary["opt_out"]:
+        yield from _opt_out(summary["opt_out"])
+    for warning in summary["warnings"]:
+        yield f"warning: {warning}"
+    yield from _problems([Problem(**problem) for problem in summary["problems"]], summary["usable"])
+    if "connection" in summary:
+        yield f"Connection: {summary['connection']['why']}"
+
+
+def _gaps(films: dict[int, int]) -> str:
+    shown = sorted(sorted(films, key=abs)[:_GAPS_SHOWN])
+    further = sum(films.values()) - sum(films[days] for days in shown)
+    counts = [f"{days:+} days: {films[days]}" if days else f"same day: {films[days]}" for days in shown]
+    return ", ".join(counts) + (f", further: {further}" if further else "")
+
+
+def _pairing(pairing: dict[str, Any]) -> Iterator[str]:
+    yield (
+        "By patient and date, within {match_days} days: {films_labelled} films labelled, {films_without_result} "
+        "without a result, {films_disagreeing} with results that disagree; {results_without_film} of {results} "
+        "results without a film."
+    ).format(**pairing)
+    if pairing["gaps"]:
+        yield f"  From study to result, in labelled films: {_gaps(pairing['gaps'])}"
+    if pairing["missed_gaps"]:
+        yield f"  To the nearest result, in films without one: {_gaps(pairing['missed_gaps'])}"
+    if pairing["films_disagreeing"]:
+        yield "  `prefer:` in site.yaml says which result wins: nearest, earliest, latest, or a label."
+
+
+def _opt_out(opt_out: dict[str, Any]) -> Iterator[str]:
+    yield "Opt-out: {listed} patients listed; {patients} of them have files here ({files}), none in use.".format(
+        **opt_out
+    )
+    for run, patients in opt_out["earlier_runs"].items():
+        counts = ", ".join(f"{count} in {split}" for split, count in patients.items() if count)
+        yield f"  The earlier run {run} used patients who are now listed: {counts}."
+
+
+def _problems(problems: list[Problem], usable: int) -> Iterator[str]:
+    for cause, group in by_cause(problems).items():
+        yield f"{cause[0].upper()}{cause[1:]}: {len(group)}" + (" (stops training)" if group[0].stops_training else "")
+        # One example of each wording comes first, so that every unknown label is named.
+        distinct = {problem.why.partition(": ")[2] or problem.why: problem for problem in reversed(group)}
+        examples = list(dict.fromkeys([*reversed(distinct.values()), *group[:_EXAMPLES]]))[:_EXAMPLES]
+        for problem in examples:
+            yield f"  problem: {problem.file}: {problem.why}"
+        if len(group) > len(examples):
+            yield f"  and {len(group) - len(examples)} more, which --json lists."
+    stopping = sum(problem.stops_training for problem in problems)
+    yield f"Problems: {len(problems)}, of which {stopping} stop training."
+    if stopping and usable:
+        yield "Mend them, or put `leave_out_bad_rows: true` in site.yaml to train without those films."
