@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import write_whole
+from cxrfed.common.task.task import Task
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Kit:
     evaluate_only: bool
     authority: str  # the certificate that signs the coordinator's
     private_key: str | None  # None if the hospital made its own
+    task: Task | None = None  # what the federation means to predict, if its coordinator has said
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:

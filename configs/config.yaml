@@ -4,3 +4,4 @@ defaults:
   - recipe: default
   - privacy: "off"
   - partition: folder
+task: covid

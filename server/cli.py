@@ -37,9 +37,15 @@ def init(
     host: Annotated[str, Option(metavar="NAME", help="The name or address that hospitals will dial.")],
     port: Annotated[int, Option(min=1, max=65535, metavar="N")],
     bind: Annotated[str | None, Option(metavar="ADDRESS", help="Listen here, not on every interface.")] = None,
+    task: Annotated[
+        str | None,
+        Option(metavar="NAME", help="What to predict: a task's name or YAML file. It goes into the kits."),
+    ] = None,
 ) -> None:
     """Make a federation and its certificates."""
-    FederationFolder(fed).create(host, port, bind)
+    from cxrfed.common.task.catalogue import choose_task
+
+    FederationFolder(fed).create(host, port, bind, choose_task(task) if task else None)
     print(printable(f"Made {fed}. Keep it private, and back it up. Next: flwr-server invite"))
 
 

@@ -64,6 +64,7 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
         values = _compose(list(by_key.values()), user_folder)
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise InputError(*found.lines, f"settings: {' '.join(str(error).split())}") from error
+    values.pop("task", None)
     values.setdefault("recipe", {}).setdefault("name", by_key.get("recipe", "").removeprefix("recipe="))
     for key, text in typed.items():
         _assign(values, key, text)

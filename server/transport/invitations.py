@@ -13,6 +13,7 @@ from filelock import FileLock
 from cxrfed.common.errors import InputError
 from cxrfed.common.kit import Kit, new_key, parse_private, private_text, public_text, read_public
 from cxrfed.common.storage import private_folder, read_record, write_record, write_whole
+from cxrfed.common.task.task import Task
 from cxrfed.server.transport import certificates
 
 
@@ -31,6 +32,7 @@ class Register:
     port: int
     bind: str
     invitations: list[Invitation] = field(default_factory=list)
+    task: Task | None = None  # of the jobs that name none
 
     @property
     def members(self) -> dict[str, Invitation]:
@@ -57,8 +59,8 @@ class FederationFolder:
         self._register = path / "federation.json"
         self._known: tuple[object, Register] | None = None
 
-    def create(self, host: str, port: int, bind: str | None) -> None:
-        register = Register(host, port, _default_bind(host))
+    def create(self, host: str, port: int, bind: str | None, task: Task | None = None) -> None:
+        register = Register(host, port, _default_bind(host), task=task)
         register.bind = bind or register.bind
         if self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
             raise InputError(f"{self.path}: exists and is not empty, so it was kept. Choose another folder.")
@@ -101,7 +103,9 @@ class FederationFolder:
             if any(invitation.public_key == public for invitation in register.invitations):
                 raise InputError(f"{public_key}: this key was invited before. Ask the hospital for a new one.")
             private = None if public_key else private_text(key)
-            kit = Kit(site, register.host, register.port, evaluate_only, self._authority.read_text(), private)
+            kit = Kit(
+                site, register.host, register.port, evaluate_only, self._authority.read_text(), private, register.task
+            )
             write_record(out, kit, private=True)
             register.invitations.append(Invitation(site, public, 2 + secrets.randbits(52), evaluate_only))
 
