@@ -10,6 +10,7 @@ from cxrfed.client.labels.sheets import is_covidx_list, read_sheet
 from cxrfed.client.labels.sources import find_sheets
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.common.errors import InputError
+from cxrfed.common.task.task import Task
 
 _SOURCES = {
     r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.png": "kaggle.com/c/rsna-pneumonia-detection-challenge",
@@ -21,10 +22,10 @@ _SOURCES = {
 }
 
 
-def require_sources(folder: Path, classes: tuple[str, ...]) -> None:
+def require_sources(folder: Path, task: Task) -> None:
     """Before any film is decoded, say which collections a COVIDx list still needs."""
     site_file = read_site_file(folder)
-    lists = list(filter(is_covidx_list, find_sheets(folder, site_file, Vocabulary(site_file, classes)).sheets))
+    lists = list(filter(is_covidx_list, find_sheets(folder, site_file, Vocabulary(site_file, task)).sheets))
     root = named_path(folder, site_file.films)
     if not lists or not root.is_dir() or site_file.leave_out_bad_rows:
         return

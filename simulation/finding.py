@@ -10,9 +10,10 @@ from cxrfed.client.labels.inventory import Film
 from cxrfed.client.labels.sheets import holds_labels, is_covidx_list
 from cxrfed.client.labels.sources import TABLE_SUFFIXES
 from cxrfed.client.labels.vocabulary import Vocabulary
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.labels import SPLITS
+from cxrfed.common.task.task import Task
 from cxrfed.simulation.covidx import require_sources
 from cxrfed.simulation.overlap import require_distinct_pictures
 from cxrfed.simulation.partition import deal
@@ -28,21 +29,22 @@ def _names_itself_a_site(folder: Path) -> bool:
     return any(file.stem.lower() in ("labels", "site") or is_covidx_list(file) for file in files)
 
 
-def _holds_sheet(folder: Path) -> bool:
-    return any(file.suffix.lower() in TABLE_SUFFIXES and holds_labels(file, SiteFile()) for file in _children(folder))
+def _holds_sheet(folder: Path, vocabulary: Vocabulary) -> bool:
+    return any(file.suffix.lower() in TABLE_SUFFIXES and holds_labels(file, vocabulary) for file in _children(folder))
 
 
-def _site_folders(setting: str, parent: Path, classes: tuple[str, ...]) -> list[Path]:
+def _site_folders(setting: str, parent: Path, task: Task) -> list[Path]:
     if not parent.is_dir():
         raise InputError(f"{parent}: {setting}= names no folder. Give a folder that holds one folder a site.")
     folders = [child for child in _children(parent) if child.is_dir()]
-    vocabulary = Vocabulary(SiteFile(), classes)
+    vocabulary = Vocabulary(SiteFile(), task)
     named_by_class = (
         vocabulary.split(f.name) or vocabulary.knows(vocabulary.folder_meaning([f.name])[0]) for f in folders
     )
     if _names_itself_a_site(parent) or (folders and all(named_by_class)):
         return [parent]
-    if _holds_sheet(parent) and not any(_names_itself_a_site(folder) or _holds_sheet(folder) for folder in folders):
+    are_sites = (_names_itself_a_site(folder) or _holds_sheet(folder, vocabulary) for folder in folders)
+    if _holds_sheet(parent, vocabulary) and not any(are_sites):
         return [parent]
     if not folders:
         raise InputError(f"{parent}: holds no site. Put each site's films and labels in a folder of its own.")
@@ -61,7 +63,10 @@ def _partitioned(sites: list[SimulatedSite], settings: Simulation) -> list[Simul
         for film in open_site(folder, settings, settings.spec, settings.partition.column).films():
             patients[folder, film.person].append(film)
             owners[film.split].append((folder, film.person))
-    place, datasets = dict(zip(patients, deal(list(patients.values()), settings.partition))), DatasetCache()
+    place, datasets = (
+        dict(zip(patients, deal(list(patients.values()), settings.partition, settings.task))),
+        DatasetCache(),
+    )
     names = {split: np.array([place[owner] for owner in each], str) for split, each in owners.items()}
     return [
         SimulatedSite(
@@ -80,12 +85,12 @@ def find_sites(settings: Simulation, problems: Problems) -> list[SimulatedSite]:
     opened = []
     for setting, parent in (("data", settings.data), ("external", settings.external)):
         with problems:
-            for folder in _site_folders(setting, Path(parent), settings.classes) if parent else []:
+            for folder in _site_folders(setting, Path(parent), settings.task) if parent else []:
                 with problems:
                     if folder.name in sites:
                         raise InputError(f"{folder}: has the name of a training site. Rename one of the two.")
                     if not settings.leave_out_bad_rows:
-                        require_sources(folder, settings.classes)
+                        require_sources(folder, settings.task)
                     sites[folder.name] = SimulatedSite(folder.name, (folder,), setting == "external")
                     opened.append(open_site(folder, settings, settings.spec))
                     if settings.privacy.on and not opened[-1].knows_patients:

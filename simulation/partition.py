@@ -11,6 +11,7 @@ import numpy as np
 from cxrfed.client.labels.inventory import Film
 from cxrfed.common.config.settings import Partition
 from cxrfed.common.errors import InputError
+from cxrfed.common.task.task import UNKNOWN, Task
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,23 @@ def _by_column(patients: Sequence[list[Film]], column: str) -> list[str]:
     return names
 
 
-def _by_chance(patients: Sequence[list[Film]], partition: Partition) -> list[str]:
+def _main_labels(patients: Sequence[list[Film]], task: Task) -> list[int]:
+    """Each patient's commonest. A film with several findings counts for the rarest, which is the hardest to spread."""
+    totals = Counter(label for films in patients for film in films for label in film.labels)
+
+    def main(film: Film) -> int:
+        known = [label for label in film.labels if label != UNKNOWN]
+        present = [label for label in known if label in task.named]
+        return min(present, key=totals.__getitem__) if present else known[0]
+
+    return [_commonest([main(film) for film in films]) for films in patients]
+
+
+def _by_chance(patients: Sequence[list[Film]], partition: Partition, task: Task) -> list[str]:
     """Each label is spread evenly, or by shares drawn for it. Every split gets the same shares."""
     count, strata = partition.sites, defaultdict(list)
-    for index, films in enumerate(patients):
-        strata[_commonest([film.label for film in films]), films[0].split].append(index)
+    for index, (films, label) in enumerate(zip(patients, _main_labels(patients, task))):
+        strata[label, films[0].split].append(index)
     places, dealt = np.zeros(len(patients), int), 0
     for (label, _), members in sorted(strata.items()):
         members.sort(key=lambda index: hashlib.sha256(b"%d " % partition.seed + patients[index][0].person).digest())
@@ -53,11 +66,11 @@ def _by_chance(patients: Sequence[list[Film]], partition: Partition) -> list[str
     return [f"site-{place + 1:0{len(str(count))}}" for place in places]
 
 
-def deal(patients: Sequence[list[Film]], partition: Partition) -> list[str]:
+def deal(patients: Sequence[list[Film]], partition: Partition, task: Task) -> list[str]:
     """The name of each patient's site."""
     if partition.column:
         return _by_column(patients, partition.column)
-    names = _by_chance(patients, partition)
+    names = _by_chance(patients, partition, task)
     if empty := partition.sites - len(set(names)):
         log.info(f"{empty} of the {partition.sites} sites got no patient, and are left out.")
     return names

@@ -15,19 +15,30 @@ app = typer.Typer()
 @app.command()
 def check(
     site: SiteFolder,
-    kit: Annotated[Path | None, Option(help="Also test the connection to the coordinator.")] = None,
+    kit: Annotated[Path | None, Option(help="Check against the kit's task, and test the connection.")] = None,
     as_json: AsJson = False,
     previews: Annotated[Path | None, Option(metavar="DIR", help="Write each film as it was decoded.")] = None,
-    classes: Annotated[str, Option(help="The federation's classes.")] = "normal,pneumonia,covid-19",
+    task: Annotated[str | None, Option(metavar="NAME", help="The study's task: a name, or a YAML file.")] = None,
+    classes: Annotated[str | None, Option(metavar="A,B", help="The study's classes, of which a film has one.")] = None,
+    healthy: Annotated[str | None, Option(metavar="A", help="Which of those classes is healthy, or none.")] = None,
+    findings: Annotated[
+        str | None, Option(metavar="A,B", help="The study's findings; a film may have several.")
+    ] = None,
     key: OwnKey = None,
     state: StateFolder = None,
 ) -> None:
     """Count the films, and list everything that is wrong with them."""
     from cxrfed.client.site.check import check_site
     from cxrfed.client.site.check_text import print_summary
+    from cxrfed.client.site.tasks import expected_task
     from cxrfed.client.state import State
+    from cxrfed.common.task.catalogue import choose_task, names_in
 
-    summary = check_site(site, State(state), tuple(name.strip() for name in classes.split(",")), previews)
+    if any(option is not None for option in (task, classes, healthy, findings)):
+        chosen, source = choose_task(task, names_in(classes), names_in(findings), healthy), "the options"
+    else:
+        chosen, source = expected_task(site, State(state), kit)
+    summary = check_site(site, State(state), chosen, previews, source)
     if kit:
         from cxrfed.client.transport.fleet import diagnose
 

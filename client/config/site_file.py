@@ -16,8 +16,9 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.storage import complaints
 
 Column = Literal[
-    "file", "accession", "uid", "label", "patient_id", "date", "split", "view", "modality", "sex", "age", "group"
-]
+    "file", "accession", "uid", "label", "reader", "patient_id", "date", "split", "view", "modality", "sex", "age",
+    "group",
+]  # fmt: skip
 Split = Literal["train", "val", "test"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 OneOrMore = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
@@ -43,6 +44,7 @@ class SiteFile(Checked):
     patterns: dict[Literal["film", "patient_id", "split", "date"], str] = field(default_factory=dict)
     label: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    findings: OneOrMore = ()
     separator: str = "|"
     several_rows_per_film: bool = False
     leave_out_bad_rows: bool = False

@@ -1,11 +1,12 @@
 """What a site holds, and what is wrong with it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cxrfed.client.images.cache import Entry
+from cxrfed.client.labels.reading import Reading
 from cxrfed.client.labels.sheets import Row
 
 
@@ -13,7 +14,7 @@ from cxrfed.client.labels.sheets import Row
 class Film:
     entry: Entry
     row: Row
-    label: int
+    labels: tuple[int, ...]  # one for each topic of the task, or UNKNOWN
     patient: str  # as `normal_id` spells it; empty if unknown
     view: str
     split: str  # empty until it is assigned
@@ -64,10 +65,15 @@ class Inventory:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     doubted: dict[str, tuple[str, str]] = field(default_factory=dict)  # labelled, but left out: the label, and why
+    unknown_words: Counter[str] = field(default_factory=Counter)  # with how many rows or files have each
     held_in_earlier_split: int = 0  # patients whom the labels would move
 
     def report(self, file: str, row: Row, cause: str, why: str, *, stops: bool = True) -> None:
         self.problems.append(Problem(file, f"{row.where}: {why}" if row.where not in ("", file) else why, stops, cause))
+
+    def report_reading(self, file: str, row: Row, reading: Reading) -> None:
+        self.unknown_words.update(reading.unknown_words)
+        self.report(file, row, reading.cause, reading.flaw)
 
     def report_mixed(self, group: list[Film], value: Callable[[Film], str], cause: str, why: str) -> set[int]:
         """If films that should agree do not, report each beside one that differs. Returns the `id` of each."""

@@ -12,10 +12,11 @@ from cxrfed.client.images.film import why_not_frontal
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.inventory import Film, Inventory, Problem, Remark
 from cxrfed.client.labels.matching import Match, Matcher, tidy_path
+from cxrfed.client.labels.reading import MAPPED_TO_SKIP, LabelReader
 from cxrfed.client.labels.sheets import Row
 from cxrfed.client.labels.tables import read_text
-from cxrfed.client.labels.vocabulary import DRAW, Vocabulary, word_key
-from cxrfed.common.labels import label_names
+from cxrfed.client.labels.vocabulary import DRAW, Vocabulary
+from cxrfed.client.labels.words import Statement, word_key
 
 
 def rows_from_folders(entries: Iterable[Entry], site_file: SiteFile, vocabulary: Vocabulary) -> Iterator[Row]:
@@ -27,16 +28,17 @@ def rows_from_folders(entries: Iterable[Entry], site_file: SiteFile, vocabulary:
             meanings[parent] = (*vocabulary.folder_meaning(folders), any(map(vocabulary.skips, folders)))
         label, split, skipped = meanings[parent]
         if (site_file.label or label) and not entry.skipped:
-            skip = "label mapped to skip" if skipped else ""
-            yield Row("", entry.name, label=site_file.label or label, split=split, skip=skip, may_validate=True)
+            word, skip = site_file.label or label, MAPPED_TO_SKIP if skipped else ""
+            said = (Statement((word,), is_list=False),)
+            yield Row("", entry.name, label=word, statements=said, split=split, skip=skip, may_validate=True)
 
 
 class Labeller:
     """Fills `inventory`: each file ends up as a film, as skipped, or as a problem."""
 
-    def __init__(self, inventory: Inventory, entries: Sequence[Entry], site_file: SiteFile, vocabulary: Vocabulary):
+    def __init__(self, inventory: Inventory, entries: Sequence[Entry], reader: LabelReader) -> None:
         self._inventory, self._entries = inventory, entries
-        self._site_file, self._vocabulary = site_file, vocabulary
+        self._reader, self._vocabulary, self._site_file = reader, reader.vocabulary, reader.vocabulary.site_file
         self._matcher = Matcher(entries)
         self._listed_splits: dict[str, set[str]] = defaultdict(set)
         self.claimed: set[str] = set()
@@ -68,7 +70,7 @@ class Labeller:
         pictures = [entry for entry in match.entries if not entry.skipped or entry.skipped == STRAY]
         if match.entries and not pictures:
             return
-        reading = self._vocabulary.read(row.words)
+        reading = self._reader.read(row.said)
         skip = row.skip or why_not_frontal(row.view, row.modality) or reading.skip
         if skip:
             # A study's frontal film may have a row of its own.
@@ -76,15 +78,14 @@ class Labeller:
             self._inventory.skipped += [Remark(name, skip) for name in names or [row.film]]
             return
         flaws = [*self._match_flaws(row, match, contested)]
-        if reading.flaw:
-            flaws.append((reading.cause, reading.flaw))
+        name = pictures[0].name if len(match.entries) == 1 else row.film or row.where
         for cause, why in flaws:
-            self._inventory.report(
-                pictures[0].name if len(match.entries) == 1 else row.film or row.where, row, cause, why
-            )
-        if reading.label is not None and not flaws:
+            self._inventory.report(name, row, cause, why)
+        if reading.flaw:
+            self._inventory.report_reading(name, row, reading)
+        elif not flaws:
             for entry in pictures:
-                self.add(entry, row, reading.label)
+                self.add(entry, row, reading.labels)
 
     def _match_flaws(self, row: Row, match: Match, contested: set[str]) -> Iterator[tuple[str, str]]:
         if not row.film:
@@ -111,15 +112,15 @@ class Labeller:
                 why = f"gives the accession number of another study; the film's is {own}. Correct the row."
                 yield "another study's number", why
 
-    def add(self, entry: Entry, row: Row, label: int) -> None:
+    def add(self, entry: Entry, row: Row, labels: tuple[int, ...]) -> None:
         """A file that has its label becomes a film, unless something else is wrong with it."""
         inventory, header = self._inventory, entry.header
         if entry.refused or entry.skipped:
-            why = entry.refused or "is not a DICOM, PNG, JPEG or TIfindings file. Export it again, or remove the row."
+            why = entry.refused or "is not a DICOM, PNG, JPEG or TIFF file. Export it again, or remove the row."
             inventory.report(entry.name, row, "unreadable film", why)
             return
         if entry.doubt:
-            inventory.doubted[entry.name] = label_names(self._vocabulary.classes)[label], entry.doubt
+            inventory.doubted[entry.name] = self._reader.task.describe(labels), entry.doubt
             return
         words = {row.split} if row.split else self._listed_splits.get(entry.name)
         words = words or {self._site_file.extract("split", entry.name)}
@@ -137,7 +138,7 @@ class Labeller:
         film = Film(
             entry,
             row,
-            label,
+            labels,
             patient,
             view=word_key(row.view or header.view).upper().replace(".", ""),
             split="" if split == DRAW else split,

@@ -1,8 +1,8 @@
 """Label sheets to rows: tables by film or by patient and date, and the COVIDx lists."""
 
-import dataclasses
 import datetime
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -12,9 +12,11 @@ from typing import Any
 from cxrfed.client.config.site_file import Column, SiteFile
 from cxrfed.client.labels.dates import AmbiguousDates, read_dates
 from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, Table, is_workbook, read_tables, read_text
-from cxrfed.client.labels.vocabulary import word_filter, word_key
+from cxrfed.client.labels.vocabulary import Vocabulary
+from cxrfed.client.labels.words import MARKS, Statement, word_filter, word_key
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import squash
+from cxrfed.common.task.catalogue import default_task
+from cxrfed.common.task.task import squash
 
 # In the order of preference.
 COLUMN_NAMES: dict[Column, tuple[str, ...]] = {
@@ -22,6 +24,7 @@ COLUMN_NAMES: dict[Column, tuple[str, ...]] = {
     "uid": ("sopinstanceuid", "uid", "seriesinstanceuid", "studyinstanceuid"),
     "accession": ("accession", "accessionnumber", "accessionno"),
     "label": ("label", "labels", "class", "diagnosis", "finding", "findinglabels", "findings", "result"),
+    "reader": ("reader", "readerid", "radid", "radiologist", "radiologistid", "annotator", "annotatorid", "rater"),
     "patient_id": ("patientid", "patient", "mrn"),
     "date": ("collectiondate", "collected", "specimendate", "sampledate", "testdate", "date"),
     "split": ("split", "set", "subset"),
@@ -32,12 +35,6 @@ COLUMN_NAMES: dict[Column, tuple[str, ...]] = {
     "group": (),  # only by name: the column by which a simulation makes sites
 }
 _FILM_COLUMNS: tuple[Column, ...] = ("file", "uid", "accession")
-# What a column for one finding may hold. -1 is CheXpert's mark for an uncertain finding.
-_PRESENT = {"1", "yes", "y", "true", "x", "positive", "pos"}
-_ABSENT = {"0", "no", "n", "false", "negative", "neg", "", "na", "n/a", "nan"}
-_UNCERTAIN = {"-1", "?", "uncertain"}
-# The label of a row in which no listed column is marked. Such rows are skipped unless site.yaml maps it.
-NO_FINDING = "none"
 
 LIST_NAME = re.compile(r"(train|val|test)\w*\.txt", re.IGNORECASE)
 _COVIDX_ROW = re.compile(r"(.+?)\s+(\S+\.(?:png|jpe?g|dcm))\s+(\S+)(?:\s+\S+)?", re.IGNORECASE)
@@ -51,6 +48,7 @@ class Row:
     uid: str = ""
     accession: str = ""
     label: str = ""
+    reader: str = ""
     patient_id: str = ""
     date: str = ""
     split: str = ""
@@ -59,7 +57,7 @@ class Row:
     sex: str = ""
     age: str = ""
     group: str = ""
-    findings: tuple[str, ...] = ()  # in place of `label`, when they come from several columns or rows
+    statements: tuple[Statement, ...] = ()  # in place of `label`, when they come from several columns or rows
     is_result: bool = False  # of a sheet by patient and date
     day: datetime.date | None = None
     skip: str = ""
@@ -72,8 +70,8 @@ class Row:
         return self.file or self.uid or self.accession
 
     @property
-    def words(self) -> tuple[str, ...]:
-        return self.findings or (self.label,)
+    def said(self) -> tuple[Statement, ...]:
+        return self.statements or (Statement((self.label,)),)
 
 
 @dataclass(frozen=True)
@@ -106,19 +104,22 @@ def is_covidx_list(path: Path) -> bool:
     return "covidx" in path.name.lower() or _COVIDX_START.search(start) is not None
 
 
-def holds_labels(path: Path, site_file: SiteFile) -> bool:
-    """Whether a table has the header of a label sheet."""
+def holds_labels(path: Path, vocabulary: Vocabulary) -> bool:
+    """Whether a table has the header of a label sheet for this task."""
+    site_file = vocabulary.site_file
     try:
-        headers = [_find_header(table, site_file) for table in read_tables(path, site_file.encoding)]
+        headers = [_find_header(table, vocabulary) for table in read_tables(path, site_file.encoding)]
     except InputError:
         return False
-    return any(header and not header.lacks for header in headers)
+    is_told = site_file.label or "label" in site_file.columns or vocabulary.task.findings
+    return any(header and not header.lacks and (is_told or "label" in header.columns) for header in headers)
 
 
-def read_sheet(path: Path, site_file: SiteFile) -> list[Row]:
+def read_sheet(path: Path, site_file: SiteFile, vocabulary: Vocabulary | None = None) -> list[Row]:
+    """The vocabulary tells which columns are for findings."""
     if is_covidx_list(path):
         return list(_covidx_rows(path, read_text(path, site_file.encoding)))
-    table, header = _label_table(path, site_file)
+    table, header = _label_table(path, vocabulary or Vocabulary(site_file, default_task()))
     rows = list(_rows(path, table, header, site_file))
     if "date" in header.columns:
         try:
@@ -131,9 +132,9 @@ def read_sheet(path: Path, site_file: SiteFile) -> list[Row]:
     return _merged(rows) if site_file.several_rows_per_film else rows
 
 
-def _label_table(path: Path, site_file: SiteFile) -> tuple[Table, _Header]:
-    tables = read_tables(path, site_file.encoding)
-    found = [(table, header) for table in tables if (header := _find_header(table, site_file))]
+def _label_table(path: Path, vocabulary: Vocabulary) -> tuple[Table, _Header]:
+    tables = read_tables(path, vocabulary.site_file.encoding)
+    found = [(table, header) for table in tables if (header := _find_header(table, vocabulary))]
     if not found:
         raise InputError(
             f"{path}: has no header row with a film column (file, accession or uid) and a label column in its first "
@@ -151,11 +152,11 @@ def _label_table(path: Path, site_file: SiteFile) -> tuple[Table, _Header]:
     return table, header
 
 
-def _find_header(table: Table, site_file: SiteFile) -> _Header | None:
+def _find_header(table: Table, vocabulary: Vocabulary) -> _Header | None:
     """The first row that will do as the header, or else the one that comes nearest."""
     nearest = None
     for number, cells in islice(table(MAX_COLUMNS), HEADER_WITHIN):
-        header = _as_header(number, cells[:MAX_COLUMNS], site_file)
+        header = _as_header(number, cells[:MAX_COLUMNS], vocabulary)
         if not header.lacks:
             return header
         if len(header.used) > (len(nearest.used) if nearest else 0):
@@ -163,7 +164,8 @@ def _find_header(table: Table, site_file: SiteFile) -> _Header | None:
     return nearest
 
 
-def _as_header(number: int, cells: list[str], site_file: SiteFile) -> _Header:
+def _as_header(number: int, cells: list[str], vocabulary: Vocabulary) -> _Header:
+    site_file, task = vocabulary.site_file, vocabulary.task
     places = {column_key(cell): index for index, cell in reversed(list(enumerate(cells))) if cell}
     chosen = {column: name for column, name in site_file.columns.items() if isinstance(name, str)}
     listed = [name for names in site_file.columns.values() if not isinstance(names, str) for name in names]
@@ -173,8 +175,17 @@ def _as_header(number: int, cells: list[str], site_file: SiteFile) -> _Header:
         wanted = [column_key(chosen[column])] if column in chosen else [name for name in usual if name not in taken]
         if present := [places[name] for name in wanted if name in places]:
             columns[column] = present[0]
-    if listed or site_file.label:
+    findings = {name: places[column_key(name)] for name in listed if column_key(name) in places}
+    if not site_file.label and "label" not in site_file.columns:
+        heads = {
+            cells[index].strip("\ufeff#:*.? "): index for index in places.values() if index not in columns.values()
+        }
+        if "label" not in columns or any(map(vocabulary.names_finding, heads)):
+            findings = {name: index for name, index in heads.items() if vocabulary.heads_column(name)}
+    if listed or site_file.label or (findings and len(task.findings) == len(task.topics)):
         columns.pop("label", None)
+    if not site_file.several_rows_per_film:
+        columns.pop("reader", None)
     # A laboratory has accession numbers of its own, so naming the date outweighs a film column found by its name.
     by_date = "date" in chosen and not chosen.keys() & set(_FILM_COLUMNS)
     for column in _FILM_COLUMNS if by_date else ():
@@ -191,12 +202,11 @@ def _as_header(number: int, cells: list[str], site_file: SiteFile) -> _Header:
             "has no header row with a film column (file, accession or uid), or with a patient and a date. Name yours "
             "under `columns:` in site.yaml."
         )
-    elif "label" not in columns and not listed and not site_file.label:
+    elif "label" not in columns and not findings and not site_file.label:
         lacks = (
             "has no header row with a label column. Name it under `columns:` in site.yaml, or give all its films one "
-            "label there, as in `label: covid-19`."
+            f"label there, as in `label: {task.classes[task.focus[0]]}`."
         )
-    findings = {name: places[column_key(name)] for name in listed if column_key(name) in places}
     filters = [
         (places[column_key(name)], [word_filter(value) for value in values])
         for name, values in site_file.only.items()
@@ -207,6 +217,7 @@ def _as_header(number: int, cells: list[str], site_file: SiteFile) -> _Header:
 
 def _rows(path: Path, table: Table, header: _Header, site_file: SiteFile) -> Iterator[Row]:
     width, name = max(header.used) + 1, path.name
+    known: dict[Statement, tuple[Statement]] = {}  # rows that say the same share one copy
     for number, cells in table(width):
         if number <= header.number or not any(cells):
             continue
@@ -218,7 +229,9 @@ def _rows(path: Path, table: Table, header: _Header, site_file: SiteFile) -> Ite
         row = Row(f"{name} row {number}", **values)
         row.label = site_file.label or row.label
         if header.findings:
-            _read_findings(row, {finding: cells[index] for finding, index in header.findings.items()}, site_file)
+            marks = tuple((finding, cells[index]) for finding, index in header.findings.items())
+            statement = Statement((row.label,) if "label" in values else (), marks)
+            row.statements = known.setdefault(statement, (statement,))
         if "film" in site_file.patterns and row.film:
             column = next(column for column in _FILM_COLUMNS if values.get(column))
             setattr(row, column, site_file.extract("film", row.film) or row.film)
@@ -229,30 +242,25 @@ def _rows(path: Path, table: Table, header: _Header, site_file: SiteFile) -> Ite
         yield row
 
 
-def _read_findings(row: Row, cells: dict[str, str], site_file: SiteFile) -> None:
-    marks = {finding: word_key(cell) for finding, cell in cells.items()}
-    row.findings = tuple(finding for finding, mark in marks.items() if mark in _PRESENT)
-    for finding, mark in marks.items():
-        if mark in _UNCERTAIN:
-            row.skip = "uncertain finding"
-        elif mark not in _PRESENT and mark not in _ABSENT:
-            row.flaw = f"has {mark!r} in the column {finding!r}. Use 1, 0, -1 for uncertain, or leave it empty."
-    if not row.findings:
-        row.label = NO_FINDING
-        if not row.skip and NO_FINDING not in site_file.labels:
-            row.skip = "none of the listed findings"
-
-
 def _merged(rows: list[Row]) -> list[Row]:
-    """One row for each film, with the findings of all its rows."""
-    merged: dict[object, Row] = {}
+    """One row for each film, with a statement for each reader."""
+    films: dict[object, list[Row]] = defaultdict(list)
     for row in rows:
-        if row.flaw or row.skip or not row.film:
-            merged[row.where] = row
-            continue
-        first = merged.setdefault((row.film, row.patient_id, row.split), dataclasses.replace(row))
-        first.findings = tuple(dict.fromkeys(first.words + row.words))
-    return list(merged.values())
+        films[row.where if row.flaw or row.skip or not row.film else (row.film, row.patient_id, row.split)].append(row)
+    for group in films.values():
+        by_reader: dict[str, list[Statement]] = defaultdict(list)
+        for row in group:
+            # A row that denies findings is a whole reading, and not one finding of several.
+            is_whole = any(MARKS.get(word_key(cell)) == "absent" for _, cell in row.said[0].marks)
+            by_reader[row.reader or (row.where if is_whole else "")] += row.said
+        group[0].statements = tuple(
+            Statement(
+                tuple(dict.fromkeys(cell for each in own for cell in each.cells)),
+                tuple(dict.fromkeys(mark for each in own for mark in each.marks)),
+            )
+            for own in by_reader.values()
+        )
+    return [group[0] for group in films.values()]
 
 
 def _covidx_rows(path: Path, text: str) -> Iterator[Row]:

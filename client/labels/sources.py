@@ -67,7 +67,7 @@ def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sour
         by_folder = folders_name_labels(named_path(site, site_file.films), vocabulary)
     if len(tables) == 1 and not by_folder and not site_file.label:
         return Sources(tables)
-    usable = [table for table in tables if holds_labels(table, site_file)]
+    usable = [table for table in tables if holds_labels(table, vocabulary)]
     has_class_folders = by_folder and site_file.films == "." and sum(map(os.path.isdir, children)) > 1
     if (has_class_folders and not site_file.columns) or (not usable and (by_folder or site_file.label)):
         return Sources(passed_over=usable)

@@ -1,125 +1,151 @@
-"""A site's words for labels and splits."""
+"""What each of a site's words for labels and splits means under a task."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from cxrfed.client.config.site_file import SiteFile
-from cxrfed.common.labels import COVID, find_label, label_members, label_names, squash
+from cxrfed.client.labels.words import MARKS, Mark, listed_words, word_filter, word_key
+from cxrfed.common.errors import InputError
+from cxrfed.common.task.catalogue import default_task, packaged_tasks
+from cxrfed.common.task.task import UNKNOWN, Task, squash
 
-SKIP = "skip"
 DRAW = "draw"
+NO_FINDING = "none"
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_HEDGED = re.compile(r"(?:\?|uncertain |possible |suspected )(.+)|(.+)\?", re.IGNORECASE)
+# CheXpert marks these beside "No Finding", since they are no disease.
+_BESIDE_NO_FINDING = "support devices"
 
 
-@lru_cache(maxsize=4096)
-def word_key(word: str) -> str:
-    """`squash`, and 1.0 as 1: programs write a column with blanks in it either way."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", squash(word))
+class LabelsDoNotFit(InputError):
+    """A site has words that are no labels of the task. The lines quote its cells, so they must not leave it."""
 
 
-def word_filter(pattern: str) -> Callable[[str], bool]:
-    """Whether a word fits the pattern, in which `*` stands for any text."""
-    parts = (re.escape(word_key(part.strip("_- "))) for part in pattern.split("*"))
-    expression = re.compile(".*".join(parts) if "*" in pattern else re.escape(word_key(pattern)), re.DOTALL)
-    return lambda word: expression.fullmatch(word_key(word)) is not None
+class Sense(NamedTuple):
+    """`none`: no finding at all. `other`: a finding that the task does not ask about. `doubt`: perhaps this label."""
+
+    kind: Literal["label", "none", "other", "doubt", "skip", "unknown"]
+    label: int = UNKNOWN
+    is_disease: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """What a row's findings come to: a label, a reason to skip the film, or a flaw."""
-
-    label: int | None = None
-    skip: str = ""
-    cause: str = ""
-    flaw: str = ""
+def _says_no_finding(word: str) -> bool:
+    return word_key(word) == NO_FINDING or default_task().find_label(word) == default_task().healthy
 
 
 class Vocabulary:
-    def __init__(self, site_file: SiteFile, classes: tuple[str, ...]) -> None:
-        self.classes = classes
-        self._separator = site_file.separator
-        self._labels = {word_key(word): label for word, label in site_file.labels.items()}
-        self._patterns = [(word_filter(word), label) for word, label in site_file.labels.items() if "*" in word]
+    def __init__(self, site_file: SiteFile, task: Task) -> None:
+        self.site_file, self.task = site_file, task
+        # Each finding's label, with that of its absence.
+        self.absence = {task.labels.index(name): task.labels.index(f"no {name}") for name in task.findings}
+        self._mapped = {word_key(word): meaning for word, meaning in site_file.labels.items()}
+        if "blank" in self._mapped:
+            self._mapped.setdefault("", self._mapped["blank"])
+        self._patterns = {word: word_filter(word) for word in site_file.labels if "*" in word}
         self._splits = _SPLITS | {word_key(word): split for word, split in site_file.splits.items()}
-        self._members = label_members(classes)
-        self._readings: dict[tuple[str, ...], Reading] = {}
+        self._senses: dict[str, list[Sense]] = {}
 
-    def _meaning(self, word: str, *, by_pattern: bool = True) -> str | None:
-        """The word's own mapping, else a usual spelling, else the first pattern that fits."""
-        if word_key(word) in self._labels:
-            return self._labels[word_key(word)]
-        if find_label(word, self.classes) is not None:
-            return word
-        return next((label for fits, label in self._patterns if by_pattern and word and fits(word)), None)
+    def _usual(self, word: str) -> Sense | None:
+        """What a word means without site.yaml."""
+        if (label := self.task.find_label(word)) is not None:
+            return Sense("label", label, label in self.absence and squash(word) != squash(_BESIDE_NO_FINDING))
+        if not self.absence:
+            return None
+        if _says_no_finding(word):
+            return Sense("none")
+        if word_key(word) == "other":
+            return Sense("other", is_disease=True)
+        if MARKS.get(word_key(word)) == "uncertain":
+            return Sense("doubt")
+        if (hedged := _HEDGED.fullmatch(word)) and (sense := self._unhedged(hedged[1] or hedged[2])):
+            return sense
+        return self._of_another_task(word)
+
+    def _unhedged(self, word: str) -> Sense | None:
+        sense = None if _HEDGED.fullmatch(word) else self._usual(word)
+        return sense and (Sense("other") if sense.kind == "other" else Sense("doubt", sense.label))
+
+    def _of_another_task(self, word: str) -> Sense | None:
+        for other in packaged_tasks().values():
+            if (label := other.find_label(word)) is None:
+                continue
+            name = other.labels[label]
+            if self.task.find_label(name) is not None:
+                return self._usual(name)
+            if label not in other.named or label == other.healthy:
+                return Sense("skip")
+            included = (self.task.find_label(each) for each in other.includes.get(name, ()))
+            if (doubted := next((each for each in included if each is not None), None)) is not None:
+                return Sense("doubt", doubted, is_disease=True)
+            return Sense("other", is_disease=name != _BESIDE_NO_FINDING)
+        return None
 
     def knows(self, word: str) -> bool:
         """Whether the word is a label, or is mapped by name."""
-        return self._meaning(word, by_pattern=False) is not None
+        return word_key(word) in self._mapped or self._usual(word) is not None
+
+    def pattern_for(self, word: str) -> str | None:
+        """The first pattern that fits, unless the word has a mapping of its own or a usual meaning."""
+        if not word or self.knows(word):
+            return None
+        return next((pattern for pattern, fits in self._patterns.items() if fits(word)), None)
+
+    def mapping(self, word: str) -> str | None:
+        """What site.yaml makes of the word."""
+        pattern = self.pattern_for(word)
+        return self.site_file.labels[pattern] if pattern else self._mapped.get(word_key(word))
+
+    def senses(self, word: str) -> list[Sense]:
+        if word not in self._senses:
+            meaning = self.mapping(word)
+            self._senses[word] = [
+                Sense("skip") if meaning and squash(each) == "skip" else self._usual(each) or Sense("unknown")
+                for each in (listed_words(meaning, "|") if meaning else [word])
+            ]
+        return self._senses[word]
+
+    def words(self, cell: str) -> list[str]:
+        return [cell] if self.knows(cell) else listed_words(cell, self.site_file.separator)
+
+    def mark(self, column: str, cell: str) -> Mark | None:
+        """What a cell in a finding's column says. None if that is unknown."""
+        usual = MARKS.get(word_key(cell))
+        meaning = self._mapped.get("" if usual == "blank" else word_key(cell))
+        if meaning is None:
+            return usual
+        if word_key(meaning) in MARKS:
+            return MARKS[word_key(meaning)]
+        if usual in ("present", "absent"):
+            return usual
+        # As in `-1: a|no b`, which counts an uncertain a as present and an uncertain b as absent.
+        named, own = self.senses(cell), {sense.label for sense in self.senses(column)} - {UNKNOWN}
+        if any(sense.label in own for sense in named):
+            return "present"
+        if any(sense.label == self.absence.get(label) for sense in named for label in own):
+            return "absent"
+        return "skip" if named == [Sense("skip")] else usual
+
+    def names_finding(self, word: str) -> bool:
+        """Whether the word is one of the task's findings, by name."""
+        return self.knows(word) and any(
+            each.kind == "label" and each.label in self.absence for each in self.senses(word)
+        )
+
+    def heads_column(self, word: str) -> bool:
+        """Whether a column of this name is one for a class or finding, of this task or of a packaged one."""
+        tasks = (self.task, *packaged_tasks().values())
+        return self.names_finding(word) or any(task.find_label(word) in task.named for task in tasks)
 
     def skips(self, word: str) -> bool:
-        return squash(self._labels.get(word_key(word), "")) == SKIP
+        return squash(self._mapped.get(word_key(word), "")) == "skip"
 
     def split(self, word: str) -> str | None:
         return self._splits.get(word) or self._splits.get(word_key(word))
-
-    def read(self, cells: tuple[str, ...]) -> Reading:
-        """Each cell holds one finding or a list of them."""
-        if cells not in self._readings:
-            self._readings[cells] = self._read([word for cell in cells for word in self._words(cell)])
-        return self._readings[cells]
-
-    def _words(self, cell: str) -> list[str]:
-        if self.knows(cell):
-            return [cell]
-        # Programs write a list as ['a', 'b'].
-        words = [word.strip(" []'\"") for word in cell.split(self._separator)] if self._separator in cell else [cell]
-        return [word for word in words if word] or [""]
-
-    def _read(self, words: list[str]) -> Reading:
-        labels = set()
-        for word in words:
-            meaning = self._meaning(word)
-            if squash(meaning or "") == SKIP:
-                continue
-            if meaning is None and not word:
-                return Reading(cause="empty label", flaw="has an empty label. Fill it in, or remove the row.")
-            label = find_label(meaning or word, self.classes)
-            if label is None:
-                return Reading(cause="unknown label", flaw=self._unknown(word, meaning))
-            labels.add(label)
-        if not labels:
-            return Reading(skip="label mapped to skip")
-        covid = find_label(COVID, self.classes)
-        # In one film's list, pneumonia beside COVID-19 is the same disease.
-        if covid in labels and len(self.classes) > 2:
-            labels -= {find_label("pneumonia", self.classes)}
-        label = self.agree(labels)
-        if label is None:
-            names = " and ".join(label_names(self.classes)[label] for label in sorted(labels))
-            flaw = f"has findings that exclude each other ({names}). Correct one, or map one to skip in site.yaml."
-            return Reading(cause="findings that exclude each other", flaw=flaw)
-        return Reading(label)
-
-    def agree(self, labels: Iterable[int]) -> int | None:
-        """The label that says what all of these say together, if there is one."""
-        allowed = self._members[list(labels)].all(axis=0)
-        return next((int(label) for label in np.flatnonzero((self._members == allowed).all(axis=1))), None)
-
-    def _unknown(self, word: str, meaning: str | None) -> str:
-        known = ", ".join(self.classes)
-        if meaning:
-            return f"has the label {word!r}, which site.yaml maps to the unknown label {meaning!r}. Use one of {known}."
-        return f"has the unknown label {word!r}. Use one of {known}, or map it under `labels:` in site.yaml." + (
-            "" if word.isascii() else " If its letters look wrong, set `encoding:` there."
-        )
 
     def folder_meaning(self, folders: Sequence[str]) -> tuple[str, str]:
         """The words for label and split in `CLASS/...`, `SPLIT/CLASS/...` or `CLASS/.../SPLIT/...`."""

@@ -8,12 +8,13 @@ from pathlib import Path
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.film import why_not_frontal
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
+from cxrfed.client.labels.reading import MAPPED_TO_SKIP, LabelReader
 from cxrfed.client.labels.sheets import Row, read_sheet
 from cxrfed.client.labels.sources import find_sheets
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.patients.opt_out import OptOutList, read_opt_out
 from cxrfed.client.state import State
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.task.catalogue import default_task, task_of_findings
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,21 @@ class Wanted:
 def find_wanted(site: Path, site_file: SiteFile, state: State | None = None) -> Wanted:
     """Leaves out patients who opted out, and rows that would be skipped."""
     opted_out = read_opt_out(site, site_file, state)
-    vocabulary = Vocabulary(site_file, DEFAULT_CLASSES)
-    rows = [row for sheet in find_sheets(site, site_file, vocabulary).sheets for row in read_sheet(sheet, site_file)]
+    vocabulary = Vocabulary(site_file, task_of_findings(site_file.findings) if site_file.findings else default_task())
+    sheets = find_sheets(site, site_file, vocabulary).sheets
+    rows = [row for sheet in sheets for row in read_sheet(sheet, site_file, vocabulary)]
+    reader = LabelReader(vocabulary, (row.said for row in rows))
+    # No study has named its task yet. A row that these classes have no use for may serve one of findings.
+    is_for_classes = "label" in site_file.columns and not site_file.findings and not reader.fitting_tasks
     results, studies, unusable = defaultdict(list), [], []
     for row in rows:
-        skipped = row.skip or why_not_frontal(row.view, row.modality) or vocabulary.read(row.words).skip
+        unused = reader.read(row.said).skip
+        skipped = (
+            row.skip
+            or why_not_frontal(row.view, row.modality)
+            or unused == MAPPED_TO_SKIP
+            or (unused and is_for_classes)
+        )
         if row.patient_id in opted_out or (skipped and not row.flaw):
             continue
         if flaw := _flaw(row):

@@ -14,7 +14,7 @@ from pathlib import Path
 from cxrfed.client.database import transaction
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.state import State, site_key
-from cxrfed.common.labels import SPLITS
+from cxrfed.common.config.fields import SPLITS
 
 _VERSION = 1
 _SCHEMA = """

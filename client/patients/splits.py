@@ -4,11 +4,14 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Container
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from cxrfed.client.images import dedup
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film, Inventory
 from cxrfed.client.patients.history import film_keys, picture_key
-from cxrfed.common.labels import SPLITS, label_members, label_names
+from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.task.task import UNKNOWN, Task
 
 _VALIDATION, _TEST = 0.15, 0.15
 
@@ -34,48 +37,51 @@ def _same_pictures(films: list[Film], thumbnail: Callable[[int], bytes]) -> list
         copies[film.entry.digest].append(film)
     groups = list(copies.values())
     entries = [group[0].entry for group in groups]
-    merged_into = list(range(len(groups)))
-
-    def root(index: int) -> int:
-        while merged_into[index] != index:
-            index = merged_into[index] = merged_into[merged_into[index]]
-        return index
-
+    same = DisjointSet(range(len(groups)))
     for pair in dedup.near_copies([entry.signature for entry in entries], lambda index: thumbnail(entries[index].id)):
-        first, second = sorted(map(root, pair))
-        if first != second:
-            merged_into[second] = first
-            groups[first] += groups[second]
-            groups[second] = []
-    return [group for group in groups if len(group) > 1]
+        same.merge(*pair)
+    merged = ([film for index in sorted(subset) for film in groups[index]] for subset in same.subsets())
+    return [group for group in merged if len(group) > 1]
 
 
-def remove_leaks(
-    inventory: Inventory, classes: tuple[str, ...], thumbnail: Callable[[int], bytes], used: Container[int]
-) -> None:
+def _report_two_labels(inventory: Inventory, task: Task, group: list[Film]) -> set[int]:
+    known = ({film.labels[topic] for film in group} - {UNKNOWN} for topic in range(len(task.topics)))
+    topic = next((topic for topic, each in enumerate(known) if not task.members[list(each)].all(axis=0).any()), None)
+    if topic is None:
+        return set()
+    why = "is labelled {mine}, but the same picture is labelled {theirs} as {other}. Correct one label."
+    if len({film.entry.name for film in group}) == 1:
+        why += " If a film has a row for each finding or reader, put `several_rows_per_film: true` in site.yaml."
+    names = dict(enumerate(task.labels))
+    return inventory.report_mixed(
+        group, lambda film: names.get(film.labels[topic], ""), "one picture with two labels", why
+    )
+
+
+def remove_leaks(inventory: Inventory, task: Task, thumbnail: Callable[[int], bytes], used: Container[int]) -> None:
     """Take out repeats, pictures with two labels, and pictures or patients in two splits.
 
     Of copies, the one that a run has `used` stays, so that the picture keeps its split.
     """
     dropped: set[int] = set()
-    names, members = label_names(classes), label_members(classes)
     for group in _same_pictures(inventory.films, thumbnail):
-        mixed = set()
-        if not members[[film.label for film in group]].all(axis=0).any():
-            why = "is labelled {mine}, but the same picture is labelled {theirs} as {other}. Correct one label."
-            mixed |= inventory.report_mixed(group, lambda film: names[film.label], "one picture with two labels", why)
+        mixed = _report_two_labels(inventory, task, group)
         why = "is in {mine}, but the same picture is in {theirs} as {other}. Keep it in one split."
         mixed |= inventory.report_mixed(group, lambda film: film.split, "one picture in two splits", why)
         dropped |= mixed
         kept, *repeats = sorted(
-            group, key=lambda film: (picture_key(film) not in used, film.label, not film.split, film.person)
+            group, key=lambda film: (picture_key(film) not in used, film.labels, not film.split, film.person)
         )
         if not mixed:
             for film in repeats:
-                how = "is listed twice, also" if film.entry is kept.entry else "is the same picture"
-                why = f"{how} as {kept.name}. It counts once; remove one of the two."
-                inventory.report(film.entry.name, film.row, "repeated picture", why, stops=False)
                 dropped.add(id(film))
+                labels = tuple(new if old == UNKNOWN else old for old, new in zip(kept.labels, film.labels))
+                # A film with two findings is rightly in two class folders.
+                if labels == kept.labels:
+                    how = "is listed twice, also" if film.entry is kept.entry else "is the same picture"
+                    why = f"{how} as {kept.name}. It counts once; remove one of the two."
+                    inventory.report(film.entry.name, film.row, "repeated picture", why, stops=False)
+                kept.labels = labels
 
     why = "is in {mine}, but the same patient is in {theirs} with {other}. Keep each patient in one split."
     for group in _by_person(inventory.films):

@@ -7,29 +7,27 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from cxrfed.client.images.contact_sheet import write_contact_sheet
 from cxrfed.client.labels.inventory import Film, Problem
 from cxrfed.client.patients.history import name_key, patient_key
 from cxrfed.client.site.previews import write_previews
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import Site, load_site
+from cxrfed.client.site.tasks import task_options
 from cxrfed.client.state import State
-from cxrfed.common.config.fields import Classes
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import SPLITS, label_names
-from cxrfed.common.storage import complaints
+from cxrfed.common.task.task import UNKNOWN, Task
 
 _MIN_FILMS = 5
 
 
-def _predicts_label(films: list[Film], clue: Callable[[Film], Hashable]) -> float | None:
+def _predicts_label(films: list[Film], topic: int, clue: Callable[[Film], Hashable]) -> float | None:
     """The balanced accuracy of the clue alone, judging each film by the others, if it is halfway to perfect."""
-    totals = Counter(film.label for film in films)
-    labels = [label for label, count in totals.items() if count >= _MIN_FILMS]
+    totals = Counter(film.labels[topic] for film in films)
+    labels = [label for label, count in totals.items() if count >= _MIN_FILMS and label != UNKNOWN]
     groups: dict[Hashable, Counter[int]] = defaultdict(Counter)
     for film in films:
-        groups[clue(film)][film.label] += 1
+        groups[clue(film)][film.labels[topic]] += 1
     if len(labels) < 2:
         return None
     score = 0.0
@@ -43,22 +41,67 @@ def _predicts_label(films: list[Film], clue: Callable[[Film], Hashable]) -> floa
     return score if score >= (1 + 1 / len(labels)) / 2 else None
 
 
-def _shortcut_warnings(films: list[Film]) -> list[str]:
+def _shortcut_warnings(films: list[Film], task: Task) -> list[str]:
     clues: list[tuple[str, Callable[[Film], Hashable]]] = [
         ("view", lambda film: film.view),
         ("image size", lambda film: film.entry.size),
         ("image size", lambda film: (film.entry.size[0] * film.entry.size[1]).bit_length()),
     ]
-    scores = {name: score for name, clue in clues if (score := _predicts_label(films, clue))}
+    scores = {
+        (name, "the label" if len(task.topics) == 1 else task.title(question)): score
+        for topic, question in enumerate(task.topics)
+        for name, clue in clues
+        if (score := _predicts_label(films, topic, clue))
+    }
     return [
-        f"The {name} alone predicts the label (balanced accuracy {score:.2f}), so a model may learn it instead of "
+        f"The {name} alone predicts {what} (balanced accuracy {score:.2f}), so a model may learn it instead of "
         "the disease. Add films in which the two do not go together."
-        for name, score in scores.items()
+        for (name, what), score in scores.items()
     ]
 
 
+def _findings(site: Site) -> dict[str, dict[str, int]]:
+    counts = Counter(label for film in site.inventory.films for label in film.labels)
+    return {
+        site.task.labels[label]: {
+            "present": counts[label],
+            "absent": counts[absence],
+            "unknown": len(site.inventory.films) - counts[label] - counts[absence],
+        }
+        for label, absence in site.reader.vocabulary.absence.items()
+    }
+
+
+def _not_recorded(site: Site) -> list[str]:
+    return [name for name, films in _findings(site).items() if films["unknown"] == len(site.inventory.films) > 0]
+
+
+def _finding_warnings(site: Site) -> list[str]:
+    warnings, reader = [], site.reader
+    by_choice = [site.task.labels[label] for label in sorted(reader.left_out)]
+    if by_choice:
+        warnings.append(
+            f"Not recorded here, by `findings:` in site.yaml: {', '.join(by_choice)}. Unknown in every film."
+        )
+    if unnamed := [name for name in _not_recorded(site) if name not in by_choice]:
+        warnings.append(
+            f"Not recorded here, since no column or label says present or absent: {', '.join(unnamed)}. Unknown in "
+            "every film, not absent. If your readers look for one and never found it, list all that they look for "
+            "under `findings:` in site.yaml."
+        )
+    if site.task.findings and reader.has_blanks:
+        warnings.append(
+            "An empty cell counts as absent, since the findings' columns hold only ticks. If it means that nobody "
+            "looked, put `labels: {blank: unknown}` in site.yaml."
+            if reader.has_ticks_only
+            else "An empty cell counts as unknown, unless its row is marked No Finding. If it means absent, as is "
+            "usual for CheXpert, put `labels: {blank: absent}` in site.yaml."
+        )
+    return warnings
+
+
 def _warnings(site: Site) -> list[str]:
-    warnings = _shortcut_warnings(site.inventory.films) + site.inventory.warnings
+    warnings = _shortcut_warnings(site.inventory.films, site.task) + _finding_warnings(site) + site.inventory.warnings
     if site.inventory.held_in_earlier_split:
         warnings.append(site.held_splits_notice)
     if not site.site_file.opt_out:
@@ -105,15 +148,22 @@ def _opt_out(site: Site) -> dict[str, Any] | None:
 
 
 def summarise(site: Site) -> dict[str, Any]:
-    films, names = site.inventory.films, label_names(site.classes)
+    films, task, names = site.inventory.films, site.task, site.task.labels
     groups = defaultdict(list)
     for film in films:
-        groups[film.label, film.split].append(film.person)
-    counts = Counter(film.label for film in films)
-    labels = sorted({*range(len(site.classes)), *counts})
+        for label in film.labels:
+            groups[label, film.split].append(film.person)
+    counts = Counter(label for film in films for label in film.labels)
+    labels = [*task.named, *sorted(label for label in counts if label >= len(task.classes))]
     return {
         "usable": len(films),
         "classes": {names[label]: counts[label] for label in labels},
+        "findings": _findings(site),
+        "not_recorded": _not_recorded(site),
+        "unknown_labels": dict(site.inventory.unknown_words.most_common()),
+        "advice": site.reader.advice if site.inventory.unknown_words else None,
+        "fitting_tasks": site.reader.fitting_tasks,
+        "patterns": site.reader.taken_by_patterns(),
         "patients": len({film.person for film in films}),
         "splits": {
             split: {
@@ -131,26 +181,19 @@ def summarise(site: Site) -> dict[str, Any]:
     }
 
 
-def check_site(folder: Path, state: State, classes: tuple[str, ...], previews: Path | None) -> dict[str, Any]:
+def check_site(folder: Path, state: State, task: Task, previews: Path | None, source: str = "") -> dict[str, Any]:
+    """`source` says where the task came from."""
+    summary: dict[str, Any] = {
+        "task": {"options": task_options(task, state), "from": source},
+        **dict.fromkeys(("usable", "patients"), 0),
+        **{key: {} for key in ("classes", "findings", "splits", "unknown_labels", "patterns")},
+        **{key: [] for key in ("not_recorded", "fitting_tasks", "skipped", "problems", "warnings")},
+        **dict.fromkeys(("advice", "not_frontal", "by_date", "opt_out")),
+    }
     try:
-        classes = TypeAdapter(Classes).validate_python(classes)
-    except ValidationError as error:
-        raise InputError(*(f"--classes: {line}" for line in complaints(error))) from error
-    try:
-        site = Site(folder, state, classes, None)
+        site = load_site(folder, state, task, None)
     except InputError as error:
-        return {
-            "usable": 0,
-            "classes": {},
-            "patients": 0,
-            "splits": {},
-            "skipped": [],
-            "problems": [asdict(Problem.from_line(line, folder)) for line in error.lines],
-            "warnings": [],
-            "not_frontal": None,
-            "by_date": None,
-            "opt_out": None,
-        }
+        return summary | {"problems": [asdict(Problem.from_line(line, folder)) for line in error.lines]}
     if previews:
         write_previews(site, previews)
-    return summarise(site)
+    return summary | summarise(site)

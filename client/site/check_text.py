@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from cxrfed.client.labels.inventory import Problem, by_cause
-from cxrfed.common.labels import SPLITS
+from cxrfed.client.labels.reading import UNKNOWN_LABEL
+from cxrfed.client.labels.words import quoted
+from cxrfed.client.site.site import WORDS_SHOWN
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.terminal import one_line, print_table
 
 _EXAMPLES = 10
@@ -15,18 +18,28 @@ _GAPS_SHOWN = 15
 def print_summary(summary: dict[str, Any]) -> None:
     print(f"{summary['usable']} usable films of {summary['patients']} patients")
     if summary["usable"]:
+        others = ["absent", "unknown"] if summary["findings"] else []
         print_table(
-            ["films (patients)", *SPLITS],
-            (
-                [label, *("{films} ({patients})".format(**summary["splits"][split][label]) for split in SPLITS)]
-                for label in summary["classes"]
-            ),
+            ["films (patients)", *SPLITS, *others], (_counts(summary, name, others) for name in summary["classes"])
         )
     for line in _lines(summary):
         print(one_line(line))
 
 
+def _counts(summary: dict[str, Any], name: str, others: list[str]) -> list[str]:
+    by_split = ("{films} ({patients})".format(**summary["splits"][split][name]) for split in SPLITS)
+    return [name, *by_split, *(str(summary["findings"].get(name, {}).get(other, "")) for other in others)]
+
+
+def _counted(words: dict[str, int]) -> str:
+    shown = [f"{quoted(word)} ({count:,})" for word, count in list(words.items())[:WORDS_SHOWN]]
+    return ", ".join(shown) + (f", and {len(words) - len(shown):,} more in --json" if len(words) > len(shown) else "")
+
+
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    yield "Checked against `{options}`, from {from}.".format_map(summary["task"])
+    for pattern, words in summary["patterns"].items():
+        yield f"The pattern {pattern!r} took {_counted(words) or 'no word'}."
     for why, count in Counter(finding["why"] for finding in summary["skipped"]).items():
         yield f"skipped {count}: {why}"
     if left_out := summary["not_frontal"]:
@@ -39,7 +52,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield from _opt_out(summary["opt_out"])
     for warning in summary["warnings"]:
         yield f"warning: {warning}"
-    yield from _problems([Problem(**problem) for problem in summary["problems"]], summary["usable"])
+    yield from _problems(summary)
     if "connection" in summary:
         yield f"Connection: {summary['connection']['why']}"
 
@@ -74,10 +87,15 @@ def _opt_out(opt_out: dict[str, Any]) -> Iterator[str]:
         yield f"  The earlier run {run} used patients who are now listed: {counts}."
 
 
-def _problems(problems: list[Problem], usable: int) -> Iterator[str]:
+def _problems(summary: dict[str, Any]) -> Iterator[str]:
+    problems = [Problem(**problem) for problem in summary["problems"]]
     for cause, group in by_cause(problems).items():
         yield f"{cause[0].upper()}{cause[1:]}: {len(group)}" + (" (stops training)" if group[0].stops_training else "")
-        # One example of each wording comes first, so that every unknown label is named.
+        if cause == UNKNOWN_LABEL:
+            yield f"  problem: {_counted(summary['unknown_labels'])}; the first is {group[0].file}."
+            yield f"  {summary['advice']}"
+            continue
+        # One example of each wording comes first.
         distinct = {problem.why.partition(": ")[2] or problem.why: problem for problem in reversed(group)}
         examples = list(dict.fromkeys([*reversed(distinct.values()), *group[:_EXAMPLES]]))[:_EXAMPLES]
         for problem in examples:
@@ -86,5 +104,5 @@ def _problems(problems: list[Problem], usable: int) -> Iterator[str]:
             yield f"  and {len(group) - len(examples)} more, which --json lists."
     stopping = sum(problem.stops_training for problem in problems)
     yield f"Problems: {len(problems)}, of which {stopping} stop training."
-    if stopping and usable:
+    if stopping and summary["usable"] and not summary["fitting_tasks"]:
         yield "Mend them, or put `leave_out_bad_rows: true` in site.yaml to train without those films."

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.patients.history import film_keys, picture_key
 from cxrfed.client.site.site import Site, Unfit
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import SPLITS, label_names
 from cxrfed.common.models.folder import ModelRecord
+from cxrfed.common.task.task import UNKNOWN
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +64,11 @@ def _is_divided_as_on_card(site: Site, record: ModelRecord) -> bool:
     """Whether the site's training and test films number exactly those of a training site on the model's card."""
     if not record.provenance:
         return False
-    names = label_names(site.classes)
-    training = Counter(names[film.label] for film in site.films("train"))
+    names = site.task.labels
+    training = Counter(names[label] for film in site.films("train") for label in film.labels if label != UNKNOWN)
     # A site leaves labels with few patients out of its test figures.
     test_sizes = {0}
-    for count in Counter(film.label for film in site.films("test")).values():
+    for count in Counter(film.labels for film in site.films("test")).values():
         test_sizes |= {size + count for size in test_sizes}
     tested = {row.name: row.films for row in record.provenance.results}
     for name, listed in record.provenance.training_films.items():

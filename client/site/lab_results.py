@@ -8,16 +8,16 @@ from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
-from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.cache import Entry
 from cxrfed.client.labels.dates import read_date
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.inventory import Inventory, Remark
 from cxrfed.client.labels.labelling import Labeller
+from cxrfed.client.labels.reading import LabelReader, Reading, agree
 from cxrfed.client.labels.sheets import Row
-from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.patients.identity import Headers
 from cxrfed.common.errors import InputError
+from cxrfed.common.task.task import UNKNOWN
 
 _BY_TIME = ("nearest", "earliest", "latest")
 
@@ -40,22 +40,22 @@ class Pairing:
 
 class _Result(NamedTuple):
     day: int
-    label: int | None  # None if the row is flawed
+    reading: Reading
     row: Row
 
 
 class ResultMatcher:
-    def __init__(
-        self, site: Path, inventory: Inventory, labeller: Labeller, site_file: SiteFile, vocabulary: Vocabulary
-    ) -> None:
-        self._inventory, self._labeller = inventory, labeller
-        self._site_file, self._vocabulary = site_file, vocabulary
-        self._pairing = Pairing(site_file.match_days)
-        self._preferred = None
-        if site_file.prefer and site_file.prefer not in _BY_TIME:
-            self._preferred = vocabulary.read((site_file.prefer,)).label
-            if self._preferred is None:
-                why = f"prefer: {site_file.prefer!r} is unknown. Give {', '.join(_BY_TIME)}, or a label."
+    def __init__(self, site: Path, inventory: Inventory, labeller: Labeller, reader: LabelReader) -> None:
+        self._inventory, self._labeller, self._reader = inventory, labeller, reader
+        self._site_file = reader.vocabulary.site_file
+        self._pairing = Pairing(self._site_file.match_days)
+        self._preferred: set[int] = set()
+        if (prefer := self._site_file.prefer) == "present":
+            self._preferred = set(reader.task.positives)
+        elif prefer and prefer not in _BY_TIME:
+            self._preferred = {sense.label for sense in reader.vocabulary.senses(prefer)} - {UNKNOWN}
+            if not self._preferred:
+                why = f"prefer: {prefer!r} is unknown. Give {', '.join(_BY_TIME)}, present, or a label."
                 raise InputError(f"{site / 'site.yaml'}: {why}")
 
     def match(self, rows: Sequence[Row], entries: Sequence[Entry], headers: Headers) -> Pairing:
@@ -67,7 +67,7 @@ class ResultMatcher:
                 films[patient].append(entry)
         by_patient = defaultdict(list)
         for row in rows:
-            if not row.skip and (row.flaw or not self._vocabulary.read(row.words).skip):
+            if not row.skip and (row.flaw or not self._reader.read(row.said).skip):
                 by_patient[normal_id(row.patient_id)].append(row)
                 self._pairing.results += 1
         for row in by_patient.pop("", []):
@@ -103,9 +103,11 @@ class ResultMatcher:
                 )
                 self._inventory.report(row.where, row, "unreadable result", row.flaw or why)
             for entry in entries:
-                self._leave_out(entry, "a result of its patient is unreadable")
+                self._leave_out(
+                    entry, "a result of its patient has no date, or is in a malformed row; see the problems"
+                )
             return 0
-        results = [_Result(row.day.toordinal(), self._vocabulary.read(row.words).label, row) for row in rows if row.day]
+        results = [_Result(row.day.toordinal(), self._reader.read(row.said), row) for row in rows if row.day]
         results.sort(key=lambda result: result.day)
         days, reach = [result.day for result in results], self._site_file.match_days
         partnered: set[int] = set()
@@ -124,20 +126,17 @@ class ResultMatcher:
                 neighbours = days[max(start - 1, 0) : start + 1]
                 self._pairing.missed_gaps[min((other - day for other in neighbours), key=abs)] += 1
         for result in (results[index] for index in sorted(partnered)):
-            if result.label is None:
-                reading = self._vocabulary.read(result.row.words)
-                self._inventory.report(result.row.where, result.row, reading.cause, reading.flaw)
+            if result.reading.flaw:
+                self._inventory.report_reading(result.row.where, result.row, result.reading)
         return len(partnered)
 
     def _label(self, entry: Entry, day: int, results: list[_Result]) -> None:
-        if any(result.label is None for result in results):
-            self._leave_out(entry, "a result of its patient is unreadable")
+        if flawed := next((result.reading for result in results if result.reading.flaw), None):
+            self._leave_out(entry, f"a lab result {flawed.flaw}")
             return
-        label = self._agreed(results)
-        if label is None:
-            results = self._winners(day, results)
-            label = self._agreed(results)
-        if label is None:
+        decided = [self._decide(day, results, topic) for topic in range(len(self._reader.task.topics))]
+        results = [result for label, own in decided if label != UNKNOWN for result in own]
+        if not results:
             self._pairing.films_disagreeing += not entry.doubt
             self._inventory.skipped.append(Remark(entry.name, entry.doubt or "results disagree"))
             return
@@ -145,18 +144,23 @@ class ResultMatcher:
         if not entry.doubt:
             self._pairing.films_labelled += 1
             self._pairing.gaps[nearest.day - day] += 1
-        self._labeller.add(entry, nearest.row, label)
+        self._labeller.add(entry, nearest.row, tuple(label for label, _ in decided))
 
-    def _agreed(self, results: list[_Result]) -> int | None:
-        labels = {result.label for result in results if result.label is not None}
-        return labels.pop() if len(labels) == 1 else self._vocabulary.agree(labels)
+    def _decide(self, day: int, results: list[_Result], topic: int) -> tuple[int, list[_Result]]:
+        """The label on one topic, and the results that gave it."""
+        results = [result for result in results if result.reading.labels[topic] != UNKNOWN]
+        label = agree(self._reader.task, [result.reading.labels[topic] for result in results])
+        if label is None:
+            results = self._winners(day, results, topic)
+            label = agree(self._reader.task, [result.reading.labels[topic] for result in results])
+        return UNKNOWN if label is None else label, results
 
-    def _winners(self, day: int, results: list[_Result]) -> list[_Result]:
+    def _winners(self, day: int, results: list[_Result], topic: int) -> list[_Result]:
         """The results that `prefer:` keeps. A tie keeps them all."""
 
         def rank(result: _Result) -> int:
             by_time = {"nearest": abs(result.day - day), "earliest": result.day, "latest": -result.day}
-            return by_time.get(self._site_file.prefer or "", result.label != self._preferred)
+            return by_time.get(self._site_file.prefer or "", result.reading.labels[topic] not in self._preferred)
 
         best = min(map(rank, results))
         return [result for result in results if rank(result) == best]

@@ -2,111 +2,93 @@
 
 import hashlib
 import logging
-import os
-import re
-from collections.abc import Mapping, Set
-from dataclasses import replace
+import shlex
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from cxrfed.client.config.site_file import named_path, read_site_file
-from cxrfed.client.images.cache import Entry, FilmCache, Withhold
-from cxrfed.client.images.file_tree import list_files, path_filter
-from cxrfed.client.images.film import OPTED_OUT
+from cxrfed.client.config.site_file import SiteFile, read_site_file
+from cxrfed.client.images.cache import Entry, FilmCache
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.labels.identifiers import normal_id
-from cxrfed.client.labels.inventory import Film, Inventory, Problem, Remark, by_cause
+from cxrfed.client.labels.inventory import Film, Inventory, Problem, by_cause
 from cxrfed.client.labels.labelling import Labeller, rows_from_folders
-from cxrfed.client.labels.matching import EXCLUDED, tidy_path, unread_entry
+from cxrfed.client.labels.reading import NOTHING_KNOWN, UNKNOWN_LABEL, LabelReader
 from cxrfed.client.labels.sheets import Row, read_sheet
 from cxrfed.client.labels.sources import Sources, find_sheets, find_split_lists
-from cxrfed.client.labels.vocabulary import Vocabulary
+from cxrfed.client.labels.vocabulary import LabelsDoNotFit, Vocabulary
+from cxrfed.client.labels.words import quoted
 from cxrfed.client.pacs.store import PulledFilms
-from cxrfed.client.patients.history import History, cohort_splits, name_key
+from cxrfed.client.patients.history import History, cohort_splits
 from cxrfed.client.patients.identity import Headers, identify_patients
 from cxrfed.client.patients.migrations import OlderRuns
-from cxrfed.client.patients.opt_out import OptedOut, find_opted_out, first_guess, read_opt_out
+from cxrfed.client.patients.opt_out import OptedOut, OptOutList, read_opt_out
 from cxrfed.client.patients.splits import assign_splits, remove_leaks
+from cxrfed.client.site.files import NOT_PULLED, SiteFiles, films_root
 from cxrfed.client.site.lab_results import Pairing, ResultMatcher
+from cxrfed.client.site.tasks import task_options
 from cxrfed.client.state import State
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.labels import DEFAULT_CLASSES, SPLITS
 from cxrfed.common.metrics.subgroups import subgroups_of
+from cxrfed.common.task.catalogue import default_task
+from cxrfed.common.task.task import UNKNOWN, Task
 
 log = logging.getLogger(__name__)
 
 Unfit = Mapping[str, Set[bytes]]  # by split: the people who may not be in it
 _EXAMPLES = 5
-_NOT_PULLED = "has no pulled films. Run `flwr-client pull` first, with the same --state."
-_LEAVES_FOLDER = re.compile(r"[/\\]|[A-Za-z]:|.*\.\.[/\\]")
+WORDS_SHOWN = 30
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Site:
-    def __init__(
-        self,
-        folder: Path,
-        state: State,
-        classes: tuple[str, ...],
-        preprocessing: Preprocessing | None,
-        group_column: str | None = None,
-        *,
-        decode: bool = True,
-    ) -> None:
-        """Without `decode`, new files are known by their headers alone: enough to count, but not to split or train."""
-        self.folder = folder
-        self.classes = classes
-        self.state = state
-        self.site_file = read_site_file(folder)
-        if group_column:
-            self.site_file = replace(self.site_file, columns=self.site_file.columns | {"group": group_column})
-        self.opt_out_list = read_opt_out(folder, self.site_file, state)
-        self.pulled = PulledFilms(state, folder)
-        self.pulled.erase_patients(self.opt_out_list.ids)
-        self.root = self.pulled.root if self.site_file.pacs else named_path(folder, self.site_file.films)
-        if not os.path.isdir(self.root):
-            if self.site_file.pacs:
-                raise InputError(f"{folder}: {_NOT_PULLED}")
-            raise InputError(f"{self.root}: is not a folder. Correct `films:` in site.yaml.")
-        self.history = History(state, folder)
-        older_runs = OlderRuns(state, folder, self.history)
-        self._decode = decode or older_runs.pending
-        self.cache = FilmCache(state, folder, preprocessing)
-        self.inventory = Inventory()
-        self.opted_out = OptedOut()
-        self.pairing: Pairing | None = None
-        self._vocabulary = Vocabulary(self.site_file, classes)
-        self._unreadable = Problems()
+    """What `load_site` found."""
 
-        sources, rows = self._read_sheets()
-        split_lists = find_split_lists(folder, self.site_file, sources.sheets)
-        self.entries = self._read_files(rows, [*sources.sheets, *split_lists])
-        headers = Headers(self.entries)
-        self._label(sources, rows, split_lists, headers)
-        identify_patients(self.inventory, headers, trust_sheet=self.site_file.trust_sheet_ids)
-        self.names_test_split = any(film.split == "test" for film in self.inventory.films)
-        if not self._unreadable.lines and older_runs.pending:
-            older_runs.record(self.inventory.films, self.opted_out.ids, self._vocabulary)
-        if self._decode:
-            self._divide()
-        if not self.inventory.films and not any(problem.stops_training for problem in self.inventory.problems):
-            self.inventory.problems.append(Problem(".", self._why_empty(), cause="no films"))
+    folder: Path
+    state: State
+    task: Task
+    site_file: SiteFile
+    root: Path  # of the films
+    pulled: PulledFilms
+    history: History
+    cache: FilmCache
+    entries: list[Entry]
+    inventory: Inventory
+    reader: LabelReader
+    pairing: Pairing | None
+    opt_out_list: OptOutList
+    opted_out: OptedOut
+    names_test_split: bool
+    labels_were_read: bool  # if not, leaving rows out is no remedy
 
     def require_usable(self, *, leave_out_bad_rows: bool = False) -> None:
         lenient = leave_out_bad_rows or self.site_file.leave_out_bad_rows
         stopping = [problem for problem in self.inventory.problems if problem.stops_training]
-        if stopping and (self._unreadable.lines or not lenient or not self.inventory.films):
-            lines = []
-            for cause, problems in by_cause(stopping).items():
-                lines += [f"{self.root / problem.file}: {problem.why}" for problem in problems[:_EXAMPLES]]
-                if (more := len(problems) - _EXAMPLES) > 0:
-                    lines.append(
-                        f"{self.folder}: {more:,} more of this kind ({cause}). `flwr-client check` lists them."
-                    )
-            raise InputError(*lines)
+        if stopping and not (lenient and self.labels_were_read and self.inventory.films):
+            raise (LabelsDoNotFit if self.inventory.unknown_words else InputError)(*self._why_unusable(stopping))
         if self.inventory.held_in_earlier_split:
             log.warning(f"{self.folder}: {self.held_splits_notice}")
+
+    def _why_unusable(self, stopping: list[Problem]) -> Iterator[str]:
+        options = f"{task_options(self.task, self.state)} --state {shlex.quote(str(self.state.folder))}"
+        check = f"`flwr-client check {shlex.quote(str(self.folder))} {options}`"
+        for cause, problems in by_cause(stopping).items():
+            if cause == UNKNOWN_LABEL:
+                words = self.inventory.unknown_words
+                for word, count in words.most_common(WORDS_SHOWN):
+                    yield f"{self.folder}: has the unknown label {quoted(word)}, {count:,} times."
+                if len(words) > WORDS_SHOWN:
+                    yield f"{self.folder}: has {len(words) - WORDS_SHOWN:,} more unknown labels."
+                yield f"{self.folder}: {self.reader.advice} {check} shows this again."
+                continue
+            yield from (f"{self.root / problem.file}: {problem.why}" for problem in problems[:_EXAMPLES])
+            if (more := len(problems) - _EXAMPLES) > 0:
+                yield f"{self.folder}: {more:,} more of this kind ({cause}). {check} lists them."
 
     @property
     def held_splits_notice(self) -> str:
@@ -150,127 +132,155 @@ class Site:
 
     def film_set(self, films: list[Film]) -> FilmSet:
         numbers: dict[bytes, int] = {}
-        finest = Vocabulary(self.site_file, DEFAULT_CLASSES)
-        findings = (finest.read(film.row.words).label for film in films)
+        is_one_topic = len(self.task.topics) == 1
         return FilmSet(
             np.full(len(films), self.cache, object),
             np.array([film.entry.id for film in films], int),
-            np.array([film.label for film in films], int),
+            np.array([film.labels for film in films], int).reshape(-1, len(self.task.topics)),
             np.array([numbers.setdefault(film.person, len(numbers)) for film in films], int),
-            finest=np.array([-1 if label is None else label for label in findings], int),
+            finest=np.array([self._finest(film) for film in films], int) if is_one_topic else None,
             subgroups=np.array([subgroups_of(film.sex, film.age, film.view) for film in films], np.int8).reshape(-1, 3),
         )
 
-    def _read_sheets(self) -> tuple[Sources, list[Row]]:
-        sources, rows = Sources(), []
-        with self._unreadable:
-            sources = find_sheets(self.folder, self.site_file, self._vocabulary)
-        for sheet in sources.sheets:
-            with self._unreadable:
-                rows += read_sheet(sheet, self.site_file)
-        self.inventory.warnings += [
-            f"{sheet.name} looks like a label sheet, but was not used, since the folders name the labels. To use it, "
-            f"put `sheet: {sheet.name}` in site.yaml."
-            for sheet in sources.passed_over
+    @cached_property
+    def _default_reader(self) -> LabelReader:
+        return LabelReader(Vocabulary(self.site_file, default_task()), (film.row.said for film in self.inventory.films))
+
+    def _finest(self, film: Film) -> int:
+        return next(iter(self._default_reader.read(film.row.said).labels), UNKNOWN)
+
+
+def load_site(
+    folder: Path,
+    state: State,
+    task: Task,
+    preprocessing: Preprocessing | None,
+    group_column: str | None = None,
+    *,
+    decode: bool = True,
+) -> Site:
+    """Without `decode`, new files are known by their headers alone: enough to count, but not to split or train."""
+    inventory, unreadable = Inventory(), Problems()
+
+    # Files. Patients who opted out are erased first, so that no later error keeps them.
+    site_file = read_site_file(folder)
+    if group_column:
+        site_file = replace(site_file, columns=site_file.columns | {"group": group_column})
+    opt_out_list, pulled = read_opt_out(folder, site_file, state), PulledFilms(state, folder)
+    pulled.erase_patients(opt_out_list.ids)
+    files = SiteFiles(folder, films_root(folder, site_file, pulled), site_file, state)
+
+    # Labels, as the sheets give them.
+    vocabulary = Vocabulary(site_file, task)
+    sheets, rows = _read_sheets(folder, vocabulary, pulled, inventory, unreadable)
+    split_lists = find_split_lists(folder, site_file, sheets)
+
+    # Patients, as earlier runs knew them.
+    history = History(state, folder)
+    older_runs = OlderRuns(state, folder, history)
+    decode = decode or older_runs.pending
+
+    # Images, each with its labels and its patient.
+    cache, names = FilmCache(state, folder, preprocessing), files.names(rows, [*sheets, *split_lists], inventory)
+    entries, opted_out = files.read(names, rows, opt_out_list, cache, decode=decode, has_all_rows=not unreadable.lines)
+    if site_file.pacs:
+        pulled.erase_files(opted_out.names)
+    if not sheets and not unreadable.lines:
+        rows = list(rows_from_folders(entries, site_file, vocabulary))
+    by_date = any(row.is_result for row in rows)
+    if opt_out_list:
+        rows = [
+            row for row in rows if row.patient_id not in opt_out_list and normal_id(row.patient_id) not in opted_out.ids
         ]
-        if self.site_file.pacs:
-            self.inventory.warnings += self.pulled.warnings()
-            why_absent = self.pulled.why_absent()
-            for row in rows:
-                row.skip = row.skip or ("" if row.is_result else why_absent(row.uid or row.accession))
-        return sources, rows
+    reader, headers = LabelReader(vocabulary, (row.said for row in rows if not row.skip)), Headers(entries)
+    pairing = _label(folder, entries, headers, rows, split_lists, reader, inventory, unreadable, by_date=by_date)
+    identify_patients(inventory, headers, trust_sheet=site_file.trust_sheet_ids)
 
-    def _file_names(self, rows: list[Row], own_files: list[Path]) -> tuple[list[str], list[str]]:
-        """The files to read, and those that site.yaml excludes."""
-        tree, is_excluded = list_files(self.root), path_filter(self.site_file.exclude)
-        self.inventory.skipped += [
-            Remark(folder, "system folder that cannot be read") for folder in tree.system_folders
-        ]
-        self.inventory.problems += [
-            Problem(folder, f"{why} Or list it under `exclude:` in site.yaml.", cause="unreadable folder")
-            for folder, why in tree.unreadable.items()
-            if not is_excluded(folder)
-        ]
-        own = {path.name for path in own_files} | {"site.yaml", os.path.basename(self.site_file.opt_out or "")}
-        names = [name for name in tree.names if name not in own]
-        root, state = Path(os.path.abspath(self.root)), Path(os.path.abspath(self.state.folder))
-        if state.is_relative_to(root):
-            inner = f"{state.relative_to(root).as_posix()}/"
-            names = [name for name in names if not name.startswith(inner)]
-        paths = {tidy_path(row.file) for row in rows if _LEAVES_FOLDER.match(row.file)}
-        names += sorted(
-            path
-            for path in paths
-            if os.path.isfile(root / path) and not Path(os.path.abspath(root / path)).is_relative_to(root)
-        )
-        return [name for name in names if not is_excluded(name)], [name for name in names if is_excluded(name)]
+    # Splits.
+    names_test_split = any(film.split == "test" for film in inventory.films)
+    if older_runs.pending and not unreadable.lines:
+        older_runs.record(inventory.films, opted_out.ids, vocabulary)
+    if decode:
+        used, drawn = history.splits() if site_file.keep_splits else ({}, {})
+        remove_leaks(inventory, task, cache.thumbnail, used)
+        if (newly_drawn := assign_splits(inventory, used, drawn)) and site_file.keep_splits:
+            history.note_drawn(newly_drawn)
 
-    def _read_files(self, rows: list[Row], own_files: list[Path]) -> list[Entry]:
-        names, excluded = self._file_names(rows, own_files)
-        entries = self._without_opted_out(names, rows) if self.opt_out_list else self._refresh(names, None)
-        if self.site_file.pacs:
-            self.pulled.erase_files(self.opted_out.names)
-        is_kept = path_filter(self.site_file.keep if self.site_file.judge_pictures else ["*"])
-        entries = [replace(entry, doubt="") if entry.doubt and is_kept(entry.name) else entry for entry in entries]
-        return entries + [unread_entry(name, EXCLUDED) for name in excluded]
+    site = Site(
+        *(folder, state, task, site_file, files.root, pulled, history, cache, entries, inventory, reader, pairing),
+        *(opt_out_list, opted_out, names_test_split, not unreadable.lines),
+    )
+    if not inventory.films and not any(problem.stops_training for problem in inventory.problems):
+        inventory.problems.append(Problem(".", _why_empty(site), cause="no films"))
+    return site
 
-    def _refresh(self, names: list[str], withhold: Withhold | None) -> list[Entry]:
-        return self.cache.refresh(self.root, names, withhold, decode=self._decode)
 
-    def _without_opted_out(self, names: list[str], rows: list[Row]) -> list[Entry]:
-        """Some files prove to be a listed patient's only once all headers are known. They are remembered."""
-        remembered, is_theirs = self.history.withheld(), first_guess(self.opt_out_list, names, rows, self.site_file)
-        entries = self._refresh(names, lambda name, header: name_key(name) in remembered or is_theirs(name, header))
-        self.opted_out = find_opted_out(self.opt_out_list, entries, rows, self.site_file, remembered)
-        withheld = self.opted_out.names
-        if self._unreadable.lines:
-            withheld |= {entry.name for entry in entries if entry.skipped == OPTED_OUT}
-        if (keys := set(map(name_key, withheld))) != remembered:
-            self.history.note_withheld(keys)
-            self.state.contact_sheet(self.folder).unlink(missing_ok=True)
-        if withheld != {entry.name for entry in entries if entry.skipped == OPTED_OUT}:
-            entries = self._refresh(names, lambda name, header: name in withheld)
-        return entries
+def _read_sheets(
+    folder: Path, vocabulary: Vocabulary, pulled: PulledFilms, inventory: Inventory, unreadable: Problems
+) -> tuple[list[Path], list[Row]]:
+    sources, rows, site_file = Sources(), [], vocabulary.site_file
+    with unreadable:
+        sources = find_sheets(folder, site_file, vocabulary)
+    for sheet in sources.sheets:
+        with unreadable:
+            rows += read_sheet(sheet, site_file, vocabulary)
+    inventory.warnings += [
+        f"{sheet.name} looks like a label sheet, but was not used, since the folders name the labels. To use it, "
+        f"put `sheet: {sheet.name}` in site.yaml."
+        for sheet in sources.passed_over
+    ]
+    if site_file.pacs:
+        inventory.warnings += pulled.warnings()
+        why_absent = pulled.why_absent()
+        for row in rows:
+            row.skip = row.skip or ("" if row.is_result else why_absent(row.uid or row.accession))
+    return sources.sheets, rows
 
-    def _label(self, sources: Sources, rows: list[Row], split_lists: dict[Path, str], headers: Headers) -> None:
-        labeller = Labeller(self.inventory, self.entries, self.site_file, self._vocabulary)
-        if not sources.sheets and not self._unreadable.lines:
-            rows = list(rows_from_folders(self.entries, self.site_file, self._vocabulary))
-        for path, split in split_lists.items():
-            with self._unreadable:
-                labeller.take_split_list(path, split)
-        by_date = any(row.is_result for row in rows)
-        if self.opt_out_list:
-            ids = self.opted_out.ids
-            rows = [
-                row for row in rows if row.patient_id not in self.opt_out_list and normal_id(row.patient_id) not in ids
-            ]
+
+def _label(
+    folder: Path,
+    entries: list[Entry],
+    headers: Headers,
+    rows: list[Row],
+    split_lists: dict[Path, str],
+    reader: LabelReader,
+    inventory: Inventory,
+    unreadable: Problems,
+    *,
+    by_date: bool,
+) -> Pairing | None:
+    labeller, pairing = Labeller(inventory, entries, reader), None
+    for path, split in split_lists.items():
+        with unreadable:
+            labeller.take_split_list(path, split)
+    with unreadable:
+        if flaws := [f"{folder / 'site.yaml'}: {flaw}" for flaw in reader.settings_flaws()]:
+            raise InputError(*flaws)
         labeller.take_rows([row for row in rows if not row.is_result])
         if by_date:
-            with self._unreadable:
-                matcher = ResultMatcher(self.folder, self.inventory, labeller, self.site_file, self._vocabulary)
-                self.pairing = matcher.match([row for row in rows if row.is_result], self.entries, headers)
-        labeller.account_for_the_rest(labels_were_read=not self._unreadable.lines)
-        self.inventory.problems[:0] = [Problem.from_line(line, self.folder) for line in self._unreadable.lines]
+            matcher = ResultMatcher(folder, inventory, labeller, reader)
+            pairing = matcher.match([row for row in rows if row.is_result], entries, headers)
+    labeller.account_for_the_rest(labels_were_read=not unreadable.lines)
+    inventory.problems[:0] = [Problem.from_line(line, folder) for line in unreadable.lines]
+    return pairing
 
-    def _divide(self) -> None:
-        used, drawn = self.history.splits() if self.site_file.keep_splits else ({}, {})
-        remove_leaks(self.inventory, self.classes, self.cache.thumbnail, used)
-        newly_drawn = assign_splits(self.inventory, used, drawn)
-        if newly_drawn and self.site_file.keep_splits:
-            self.history.note_drawn(newly_drawn)
 
-    def _why_empty(self) -> str:
-        if self.site_file.pacs and not self.entries:
-            return _NOT_PULLED
-        if self.inventory.doubted:
-            return (
-                "has no labelled film that looks like an upright frontal chest film. If they are, put "
-                "`judge_pictures: false` in site.yaml."
-            )
-        if self.pairing:
-            return (
-                f"has no film with a result of its patient within {self.pairing.match_days} days. Check that sheet "
-                "and films use the same patient ids, and `match_days:` in site.yaml."
-            )
-        return "has no labelled films. Add labels.csv (file,label), or put the films in one folder a class."
+def _why_empty(site: Site) -> str:
+    if site.site_file.pacs and not site.entries:
+        return NOT_PULLED
+    if site.inventory.doubted:
+        return (
+            "has no labelled film that looks like an upright frontal chest film. If they are, put "
+            "`judge_pictures: false` in site.yaml."
+        )
+    if any(remark.why == NOTHING_KNOWN for remark in site.inventory.skipped):
+        return (
+            f"records none of the findings {', '.join(site.task.findings)}. If it has other words for them, map those "
+            "under `labels:` in site.yaml."
+        )
+    if site.pairing:
+        return (
+            f"has no film with a result of its patient within {site.pairing.match_days} days. Check that sheet "
+            "and films use the same patient ids, and `match_days:` in site.yaml."
+        )
+    return "has no labelled films. Add labels.csv (file,label), or put the films in one folder a class."

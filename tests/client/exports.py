@@ -7,10 +7,10 @@ from functools import cache
 from PIL import Image
 
 from cxrfed.client.site.check import check_site
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import load_site
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.task.catalogue import default_task
 from tests.dicoms import write_dicom
 from tests.support import film
 
@@ -36,12 +36,12 @@ def state_of(folder):
     return State(folder.parent / "state")
 
 
-def read(folder, sheet=None, settings=None, side=32):
-    return Site(write(folder, sheet, settings), state_of(folder), DEFAULT_CLASSES, Preprocessing(side))
+def read(folder, sheet=None, settings=None, side=32, task=None):
+    return load_site(write(folder, sheet, settings), state_of(folder), task or default_task(), Preprocessing(side))
 
 
-def check(folder, sheet=None, settings=None):
-    return check_site(write(folder, sheet, settings), state_of(folder), DEFAULT_CLASSES, None)
+def check(folder, sheet=None, settings=None, task=None):
+    return check_site(write(folder, sheet, settings), state_of(folder), task or default_task(), None)
 
 
 def pictures(folder, *names, first=0):
@@ -57,7 +57,8 @@ def dicoms(folder, *headers, first=0):
 
 
 def labels(site):
-    return {each.entry.name: each.label for each in site.films()}
+    """In a task of one topic."""
+    return {each.entry.name: each.labels[0] for each in site.films()}
 
 
 def splits(site):

@@ -1,10 +1,20 @@
 import csv
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from PIL import Image
+from scipy.sparse.csgraph import connected_components
 
 from cxrfed.client.images import dedup, lungs
+from cxrfed.client.labels.inventory import Film, Inventory
+from cxrfed.client.labels.matching import unread_entry
+from cxrfed.client.labels.sheets import Row
+from cxrfed.client.patients.splits import remove_leaks
+from cxrfed.common.task.catalogue import default_task
 from tests.support import SHARED, film, needs_shared
 
 
@@ -44,3 +54,18 @@ def test_a_patients_series_of_real_films_holds_no_copies(name):
     site = SHARED / "cxr/sites" / name
     with (site / "labels.csv").open() as sheet:
         assert not copies([Image.open(site / row["file"]) for row in csv.DictReader(sheet)])
+
+
+@given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), max_size=14))
+@example([(3, 4), (2, 3), (1, 2), (0, 1), (4, 5)])
+def test_copies_of_copies_are_one_picture(pairs):
+    """Which pairs look alike is planted, since chains of near copies cannot be drawn at will."""
+    entries = (replace(unread_entry(str(number)), digest=bytes([number]) * 8) for number in range(12))
+    inventory = Inventory([Film(entry, Row(""), (0,), "", "", "", True) for entry in entries])
+    with mock.patch.object(dedup, "near_copies", return_value=pairs):
+        remove_leaks(inventory, default_task(), bytes, ())
+    alike = np.zeros((12, 12))
+    for pair in pairs:
+        alike[pair] = 1
+    count, picture = connected_components(alike, directed=False)
+    assert sorted(picture[int(each.entry.name)] for each in inventory.films) == list(range(count))

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from cxrfed.client.images import file_tree
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import load_site
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.task.catalogue import default_task
 from tests.client.exports import causes, check, dicoms, labels, pictures, problems, read, skipped, splits, state_of
 from tests.dicoms import write_dicom
 from tests.support import command, film, save_film
@@ -86,7 +86,10 @@ def test_findings_in_columns(folder):
     settings = "columns: {label: [Normal, Opacity]}\nlabels: {Opacity: pneumonia%s}"
     site = read(folder, sheet, settings % "")
     assert (labels(site), causes(site)) == ({"0.png": NORMAL, "1.png": PNEUMONIA}, {"4.png": "malformed row"})
-    assert skipped(site) == {"uncertain finding": 1, "none of the listed findings": 1}
+    assert {why.partition(";")[0]: count for why, count in skipped(site).items()} == {
+        "uncertain finding": 1,
+        "none of the listed findings": 1,
+    }
     assert labels(read(folder, settings=settings % ", none: non-covid"))["3.png"] == NON_COVID
 
 
@@ -136,7 +139,7 @@ def test_problems_are_grouped_by_cause(folder):
     site = read(folder, f'file,label\n{rows}a.png,"two\nlines"\nb.png,covid\n')
     with pytest.raises(InputError) as stop:
         site.require_usable()
-    assert (len(stop.value.lines), "495 more of this kind (missing film)" in stop.value.lines[5]) == (7, True)
+    assert (len(stop.value.lines), "495 more of this kind (missing film)" in stop.value.lines[5]) == (8, True)
     text = command("flwr-client", "check", folder, status=2).stdout
     assert ("Missing film: 500" in text, "Unknown label: 1" in text, text.count("\n") < 30) == (True, True, True)
 
@@ -195,5 +198,5 @@ def test_films_and_state_may_be_on_different_drives(folder, monkeypatch):
     outside = save_film(folder.parent / "elsewhere/a.png", 0)
     (folder / "labels.csv").write_text(f"file,label\n{outside},covid\n")
     monkeypatch.setattr(os.path, "relpath", other_drive)
-    assert list(labels(Site(folder, state_of(folder), DEFAULT_CLASSES, None)).values()) == [COVID]
+    assert list(labels(load_site(folder, state_of(folder), default_task(), None)).values()) == [COVID]
     assert "is not a folder" in check(folder, settings="films: /no/such/drive")["problems"][0]["why"]

@@ -50,7 +50,7 @@ def test_nih(folder):
     (folder / "test_list.txt").write_text("\n".join(names[:3]))
     (folder / "train_val_list.txt").write_text("\n".join(names[3:]))
     site = opened(folder, "NIH")
-    assert {film.patient: film.label for film in site.films("test")} == {"0": NORMAL, "1": PNEUMONIA}
+    assert {film.patient: film.labels[0] for film in site.films("test")} == {"0": NORMAL, "1": PNEUMONIA}
     assert (len(site.films()), 0 < len(site.films("val")) < 7) == (19, True)
 
 
@@ -68,7 +68,9 @@ def test_chexpert(folder):
         lines = (f"CheXpert-v1.0-small/{name},Male,50,{row}\n" for name, row in rows.items() if name.startswith(part))
         header = "Path,Sex,Age,Frontal/Lateral,AP/PA,No Finding,Edema,Pneumonia\n"
         (folder / f"{part}.csv").write_text(header + "".join(lines))
-    found = [(film.patient, film.label, film.view, film.split == "test") for film in opened(folder, "CheXpert").films()]
+    found = [
+        (film.patient, film.labels[0], film.view, film.split == "test") for film in opened(folder, "CheXpert").films()
+    ]
     assert sorted(found) == [
         ("patient00001", NORMAL, "AP", False),
         ("patient00001", PNEUMONIA, "PA", False),
@@ -100,7 +102,7 @@ def test_hannover(folder):
     (folder / "data.csv").write_text(
         "patient_id,image_id,sex,age,modality,projection\n042f06a9,b343e657,m,,CR,ap\n042f06a9,21982772,m,,DX,pa\n"
     )
-    found = {(film.patient, film.label, film.view) for film in opened(folder, "Hannover").films()}
+    found = {(film.patient, film.labels[0], film.view) for film in opened(folder, "Hannover").films()}
     assert found == {("042f06a9", COVID, "AP"), ("042f06a9", COVID, "PA")}
 
 

@@ -13,7 +13,7 @@ from cxrfed.client.config.site_file import SiteFile, read_site_file
 from cxrfed.client.labels.identifiers import is_rounded
 from cxrfed.client.labels.sheets import read_sheet
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import DEFAULT_CLASSES, find_label
+from cxrfed.common.task.catalogue import default_task, task_of_classes
 from tests.support import SHARED, needs_shared
 
 NAMES = st.text("abcXYZ019éüñß;,' ()", min_size=1, max_size=12).map(lambda name: f"f{name}.png")
@@ -79,8 +79,10 @@ def test_ambiguous_sheets_are_refused_by_cause(tmp_path, text, cause):
 
 def test_labels_are_never_guessed():
     words = ["COVID-19", "Covid_19", "No Finding", "non covid", "0", "1", "negative", "covid-", "covid?", "-normal"]
-    assert [find_label(word, DEFAULT_CLASSES) for word in words] == [2, 2, 0, 5] + [None] * 6
-    assert [find_label(word, ("non-covid", "covid-19")) for word in ("normal", "pneumonia", "COVID")] == [0, 0, 1]
+    assert [default_task().find_label(word) for word in words] == [2, 2, 0, 5] + [None] * 6
+    assert [
+        task_of_classes(("non-covid", "covid-19")).find_label(word) for word in ("normal", "pneumonia", "COVID")
+    ] == [0, 0, 1]
 
 
 def test_site_yaml_keeps_its_words_as_text_and_refuses_mistakes(tmp_path):
@@ -107,7 +109,7 @@ def test_site_yaml_keeps_its_words_as_text_and_refuses_mistakes(tmp_path):
 def test_every_row_of_the_covidx_lists(name, count):
     rows = read_sheet(SHARED / "covidx" / f"{name}.txt", SiteFile())
     assert Counter((row.flaw, row.split) for row in rows) == {("", name.split("_")[0]): count}
-    assert all(find_label(row.label, DEFAULT_CLASSES) is not None for row in rows)
+    assert all(default_task().find_label(row.label) is not None for row in rows)
     assert sum(" " in row.patient_id for row in rows) == (943 if name.endswith("8A") else 0)
 
 

@@ -11,7 +11,7 @@ from cxrfed.client.images import cache
 from cxrfed.client.site.check import check_site
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.task.catalogue import default_task
 from tests.client.exports import labels, problems, read
 from tests.dicoms import write_dicom
 from tests.processes import Forked
@@ -35,7 +35,7 @@ def test_rows_find_films_by_path_name_or_number(folder):
         **dict.fromkeys(["b/1.png", "b/three.png", "pacs/IM3"], 2),
         "pacs/IM1": 1,
     }
-    assert [(each.patient, each.view) for each in site.films() if each.label == 1] == [("p7", "PA")]
+    assert [(each.patient, each.view) for each in site.films() if each.labels == (1,)] == [("p7", "PA")]
     assert [(each.file, each.why) for each in site.inventory.skipped] == [("pacs/IM2", "lateral view")]
 
 
@@ -143,7 +143,7 @@ def test_a_warning_when_view_or_size_gives_the_label_away(folder, telling):
         Image.fromarray(film(seed)[: 128 - 60 * clue]).save(folder / f"{seed}.png")
         rows.append(f"{seed}.png,{('normal', 'covid')[seed % 2]},{('PA', 'AP')[clue]},{seed}")
     (folder / "labels.csv").write_text("\n".join(rows))
-    warnings = check_site(folder, State(None), DEFAULT_CLASSES, None)["warnings"]
+    warnings = check_site(folder, State(None), default_task(), None)["warnings"]
     assert [line.split(" alone")[0] for line in warnings] == (["The view", "The image size"] if telling else [])
 
 
@@ -196,7 +196,7 @@ def test_the_cache_survives_a_kill(folder):
     ("name", "films"), [("bethesda", 1759), ("guangzhou", 1134), ("hannover", 208), ("case-reports", 291)]
 )
 def test_real_films_raise_no_false_alarm(name, films):
-    summary = check_site(SHARED / "cxr/sites" / name, State(None), DEFAULT_CLASSES, None)
+    summary = check_site(SHARED / "cxr/sites" / name, State(None), default_task(), None)
     left_out = len(summary["skipped"])
     assert (summary["usable"] + left_out, summary["problems"]) == (films, [])
     assert left_out < films / 100

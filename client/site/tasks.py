@@ -1,0 +1,58 @@
+"""Which task `flwr-client check` holds a site against, and the options that ask for one."""
+
+import contextlib
+import hashlib
+import shlex
+from pathlib import Path
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from cxrfed.client.privacy.studies import read_studies
+from cxrfed.client.state import State
+from cxrfed.common.errors import InputError
+from cxrfed.common.kit import Kit
+from cxrfed.common.storage import private_folder, read_record, write_whole
+from cxrfed.common.task.catalogue import (
+    NO_HEALTHY_CLASS,
+    default_task,
+    packaged_tasks,
+    task_of_classes,
+    task_of_findings,
+)
+from cxrfed.common.task.task import Task
+
+
+def expected_task(folder: Path, state: State, kit: Path | None) -> tuple[Task, str]:
+    """The task to check against when no option names one, and where it comes from."""
+    with contextlib.suppress(InputError):  # the test of the connection says what is wrong with a kit
+        if kit and (task := read_record(kit, Kit, "").task):
+            return task, "the kit"
+    offered = [study for study in read_studies(state) if study.site == str(folder.resolve())]
+    if offered:
+        model, source = offered[-1].plan.get("model", {}), f"study {offered[-1].id}, the newest offered to this site"
+        with contextlib.suppress(InputError, ValidationError):
+            if "task" in model:
+                return TypeAdapter(Task).validate_python(model["task"]), source
+            return task_of_classes(model.get("classes", ())), source
+    return default_task(), "the default"
+
+
+def task_options(task: Task, state: State) -> str:
+    """A task that no name or shorthand gives is written into the state folder."""
+    for name, packaged in packaged_tasks().items():
+        if task == packaged:
+            return f"--task {name}"
+    if task.findings and task == task_of_findings(task.findings):
+        return shlex.join(["--findings", ",".join(task.findings)])
+    for healthy in (None, NO_HEALTHY_CLASS if task.healthy is None else task.classes[task.healthy]):
+        with contextlib.suppress(InputError):
+            if task == task_of_classes(task.classes, healthy):
+                return shlex.join(["--classes", ",".join(task.classes), *(["--healthy", healthy] if healthy else [])])
+    text = yaml.safe_dump(TypeAdapter(Task).dump_python(task, mode="json", exclude_none=True))
+    file = (
+        private_folder(private_folder(state.folder) / "tasks")
+        / f"{hashlib.sha256(text.encode()).hexdigest()[:10]}.yaml"
+    )
+    write_whole(file, text)
+    return shlex.join(["--task", str(file.absolute())])
