@@ -22,6 +22,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+from cxrfed.common.labels import label_members
+from cxrfed.common.models.distinctions import distinctions
 from scipy.special import logsumexp
 
 import cxrfed
@@ -29,13 +31,11 @@ from cxrfed.client.config.policy import Policy
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.inference.scoring import score, scored_films
 from cxrfed.client.training.groups import MIN_PATIENTS
-from cxrfed.client.training.handler import PlainHandler
+from cxrfed.client.training.plain_handler import PlainHandler
 from cxrfed.common.config.training import LocalTrainConfig
-from cxrfed.common.labels import label_members
 from cxrfed.common.metrics import bins, calibration, histograms, tally
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import ScoredFilms, Tally, exact_auroc
-from cxrfed.common.models.distinctions import distinctions
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Fit, Histograms, Placements, Plan, Scores, Scoring

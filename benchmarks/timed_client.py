@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cxrfed.client.cli import app
-from cxrfed.client.training.handler import PlainHandler
+from cxrfed.client.training.plain_handler import PlainHandler
 from cxrfed.common.models.network import Head, Stage
 
 

@@ -10,9 +10,10 @@ from flwr.clientapp import ClientApp
 
 from cxrfed.client.device import is_out_of_memory
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.labels.vocabulary import LabelsDoNotFit
 from cxrfed.client.patients.opt_out import OptOutError
 from cxrfed.client.privacy.ledger import LedgerError
-from cxrfed.client.privacy.policy import Refuse
+from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.common.errors import InputError
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.fixed_point import OutOfRange
@@ -28,6 +29,8 @@ def _diagnose(error: Exception) -> tuple[Code, str]:
             return error.code, str(error)
         case wire.Unreadable():
             return Code.BAD_REQUEST, ""
+        case LabelsDoNotFit():
+            return Code.LABELS, str(error)
         case InputError():
             return Code.DATA, str(error)
         case OutOfRange():
@@ -54,7 +57,7 @@ def make_client_app(hospital: Hospital) -> ClientApp:
             code, detail = _diagnose(error)
             if code is not Code.UNKNOWN_WEIGHTS:
                 log.info(f"{hospital.name} declined a request: {MEANINGS[code]}.\n{detail}".strip())
-            if code is Code.DATA:
+            if code in (Code.DATA, Code.LABELS):
                 hospital.forget_films()
             reply = Refusal(code)
         return Message(wire.encode(reply), reply_to=message)

@@ -8,16 +8,19 @@ import torch
 
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import release_freed_memory
+from cxrfed.client.handler import Handler
 from cxrfed.client.images.film_set import SiteFilms
-from cxrfed.client.inference.scoring import score, tally
+from cxrfed.client.inference.scoring import score, scored_films
 from cxrfed.client.privacy.dp_handler import DPHandler
+from cxrfed.client.privacy.exposure import what_is_seen, who_can_subtract
 from cxrfed.client.privacy.job_limits import check_request
-from cxrfed.client.privacy.policy import Refuse, check_plan
+from cxrfed.client.privacy.policy import check_plan, contributors_needed
+from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.privacy.secagg import SecureSum
 from cxrfed.client.site_context import SiteContext
 from cxrfed.client.state import clear_working_files
-from cxrfed.client.training.counting import count_patients
-from cxrfed.client.training.handler import PlainHandler
+from cxrfed.client.training.groups import count_patients
+from cxrfed.client.training.plain_handler import PlainHandler
 from cxrfed.client.working_model import working_model
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.models.folder import save_model
@@ -36,6 +39,7 @@ from cxrfed.common.protocol.messages import (
     Evaluate,
     Finish,
     Keys,
+    KeyShare,
     Mask,
     Orient,
     PatientCounts,
@@ -44,7 +48,6 @@ from cxrfed.common.protocol.messages import (
     Reply,
     Request,
     Scoring,
-    Share,
     StartSum,
     Summed,
     Survey,
@@ -70,8 +73,9 @@ class _Run:
     policy: Policy
     films: SiteFilms
     folder: Path
-    handler: PlainHandler | DPHandler
+    handler: Handler
     secure_sum: SecureSum | None = None
+    contributors: tuple[int, ...] = ()  # by part, as last logged
 
 
 class Hospital:
@@ -94,10 +98,11 @@ class Hospital:
             testing=study.job == "evaluate",
         )
         folder = private_folder(context.run_folder(plan.run))
-        if policy.require_secure_aggregation and not plan.secure and not films.test_only:
+        hidden = plan.min_contributors > 1 if context.is_simulated else plan.secure
+        if policy.needs_secure_sums and not hidden and not films.test_only:
             raise Refuse(Code.NEEDS_SECURE_SUM)
         ledger = context.ledger(plan.run, policy)
-        handler: PlainHandler | DPHandler
+        handler: Handler
         if plan.privacy.on:
             handler = DPHandler(self.name, plan, films, policy, ledger, folder)
         else:
@@ -105,6 +110,8 @@ class Hospital:
             handler = PlainHandler(self.name, plan, films, policy, folder)
         if study.job == "train":
             context.note_training(plan.run)
+        if not context.is_simulated and not films.test_only:
+            log.info(what_is_seen(study.job, plan.secure, plan.privacy.on, contributors_needed(plan, policy)))
         return _Run(plan, policy, films, folder, handler)
 
     def _admit(self, plan: Plan) -> Policy:
@@ -117,7 +124,7 @@ class Hospital:
     def _count(self, plan: Plan) -> PatientCounts:
         floor = self._admit(plan).floor
         self._run = None
-        return count_patients(self._context.labelled_patients(plan.model.classes), plan.model.classes, floor)
+        return count_patients(self._context.labelled_patients(plan.model.task), plan.model.task, floor)
 
     def _current_run(self, plan: Plan) -> _Run:
         policy = self._admit(plan)
@@ -136,12 +143,12 @@ class Hospital:
             case Describe():
                 return run.handler.describe(request)
             case Evaluate() | Calibrate():
-                return self._score(run, request)
+                return self._work(run, request)
             case Finish():
                 return self._finish(run, request)
             case StartSum() if request.work.plan == run.plan:
                 return self._start_sum(run, request)
-            case Share() | Mask() | Unmask():
+            case KeyShare() | Mask() | Unmask():
                 return self._continue_sum(run, request)
             case Train() | Survey() | BinScores() | RankScores() | Orient() | DPGradientRequest() if (
                 not run.plan.secure
@@ -164,38 +171,25 @@ class Hospital:
         model, layout = self._network(plan)
         if not layout.fits(weights):
             raise Refuse(Code.BAD_REQUEST, "the weights do not fit the model that this machine's timm builds")
-        if not decision.fits(plan.model.classes):
+        if not decision.fits(plan.model.task):
             raise Refuse(Code.BAD_REQUEST, "the thresholds do not fit the classes")
         load_vector(model, layout.unpack(weights))
         model.decision = decision
         return model
 
-    def _score(self, run: _Run, request: Scoring) -> Reply:
-        model = self._load(run.plan, request.weights, request.decision)
-        if isinstance(run.handler, PlainHandler):
-            return run.handler.evaluate(request, model)
-        if isinstance(request, Evaluate):
-            return run.handler.evaluate(request, model)
-        raise Refuse(Code.BAD_REQUEST, "the request does not go with the run's privacy setting")
-
-    def _work(self, run: _Run, request: Summed) -> Reply:
-        if isinstance(request, Scoring):
-            return self._score(run, request)
-        handler, (model, layout) = run.handler, self._network(run.plan)
-        if not handler.trains:
-            raise Refuse(Code.NOT_TRAINING)
+    def _work(self, run: _Run, request: Summed | Evaluate | Calibrate) -> Reply:
+        model, layout = self._network(run.plan)
         if weights := weights_of(request):
-            self._load(run.plan, weights, OperatingPoint())
-        match handler, request:
-            case PlainHandler(), Train():
-                return handler.train(request, model, layout)
-            case PlainHandler(), Survey():
-                return handler.survey()
-            case DPHandler(), Orient():
-                return handler.orient(request, model)
-            case DPHandler(), DPGradientRequest():
-                return handler.step(request, model)
-        raise Refuse(Code.BAD_REQUEST, "the request does not go with the run's privacy setting")
+            self._load(run.plan, weights, request.decision if isinstance(request, Scoring) else OperatingPoint())
+        if (
+            isinstance(request, Train | DPGradientRequest)
+            and run.plan.secure
+            and request.contributors != run.contributors
+        ):
+            run.contributors, described = request.contributors, run.handler.describe(Describe(run.plan))
+            for line in who_can_subtract(run.plan, described, request.contributors):
+                log.info(line)
+        return run.handler.answer(request, model, layout)
 
     def _start_sum(self, run: _Run, request: StartSum) -> Keys:
         work, (model, layout) = request.work, self._network(run.plan)
@@ -206,29 +200,28 @@ class Hospital:
         else:
             part = summand(work, self._work(run, work), layout)
         form = sum_format(work, model, layout)
-        run.secure_sum = SecureSum(request, part, form, run.folder, run.policy.allow_unhidden_parts)
+        run.secure_sum = SecureSum(request, part, form, run.folder, contributors_needed(run.plan, run.policy))
         return run.secure_sum.keys()
 
-    def _continue_sum(self, run: _Run, request: Share | Mask | Unmask) -> Reply:
+    def _continue_sum(self, run: _Run, request: KeyShare | Mask | Unmask) -> Reply:
         secure_sum, run.secure_sum = run.secure_sum, None
         if secure_sum is None or secure_sum.attempt != request.attempt:
             raise Refuse(Code.LOST_KEYS)
         if isinstance(request, Unmask):
             return secure_sum.unmask(request)
-        reply = secure_sum.share(request) if isinstance(request, Share) else secure_sum.mask(request)
+        reply = secure_sum.share(request) if isinstance(request, KeyShare) else secure_sum.mask(request)
         run.secure_sum = secure_sum
         return reply
 
     def _finish(self, run: _Run, request: Finish) -> Done:
         model, test = self._load(run.plan, request.weights, request.facts.decision), run.films.splits["test"]
-        if isinstance(run.handler, PlainHandler):
-            model = run.handler.localised(model)
+        model = run.handler.localised(model)
         save_model(model, run.folder / "model", request.facts)
         # Under differential privacy, the answer must not show whether some film makes the model overflow.
         scores = score(model, test, must_be_finite=False)
         write_record(
             run.folder / "metrics.json",
-            {"test": Metrics(tally(model, test, scores), model.spec.classes).summary()},
+            {"test": Metrics(scored_films(model, test, scores).tally(), model.calls).summary()},
         )
         clear_working_files(run.folder)
         if self._recent:

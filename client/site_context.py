@@ -12,13 +12,16 @@ from cxrfed.client.privacy.account import open_ledger
 from cxrfed.client.privacy.ledger import Ledger
 from cxrfed.client.privacy.studies import Studies
 from cxrfed.client.site.held_out_patients import unfit_for
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import load_site
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.protocol.messages import Plan
+from cxrfed.common.task.task import Task
 
 
 class SiteContext(Protocol):
+    is_simulated: bool  # so that sums keep to the rules of secure aggregation without its masks
+
     def policy(self) -> Policy:
         """As it is now. Raises InputError if it cannot be read."""
 
@@ -37,7 +40,7 @@ class SiteContext(Protocol):
         the model's card on that.
         """
 
-    def labelled_patients(self, classes: tuple[str, ...]) -> FilmSet:
+    def labelled_patients(self, task: Task) -> FilmSet:
         """All usable films, for counting: no picture is decoded for it."""
 
     def note_training(self, run: str) -> None:
@@ -50,6 +53,8 @@ class SiteContext(Protocol):
 
 class SiteFolder:
     """A real hospital's: its site folder and its state folder."""
+
+    is_simulated = False
 
     def __init__(self, folder: Path, state: State, *, evaluate_only: bool = False) -> None:
         self._folder, self._state, self._evaluate_only = folder, state, evaluate_only
@@ -70,7 +75,7 @@ class SiteFolder:
     ) -> SiteFilms:
         # Taken first, so that a change during a long reading is seen at the next request.
         stamp = settings_stamp(self._folder)
-        site = Site(self._folder, self._state, spec.classes, spec.preprocessing)
+        site = load_site(self._folder, self._state, spec.task, spec.preprocessing)
         site.require_usable()
         unfit, recorded_here = unfit_for(site, earlier_runs)
         test_only = not (trained_here or recorded_here) if testing else self._evaluate_only
@@ -78,8 +83,8 @@ class SiteFolder:
         self._stamp, self._division = stamp, films.division
         return films
 
-    def labelled_patients(self, classes: tuple[str, ...]) -> FilmSet:
-        site = Site(self._folder, self._state, classes, None, decode=False)
+    def labelled_patients(self, task: Task) -> FilmSet:
+        site = load_site(self._folder, self._state, task, None, decode=False)
         site.require_usable()
         return site.film_set(site.inventory.films)
 

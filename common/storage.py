@@ -52,13 +52,15 @@ def write_record(path: Path, record: object, *, version: int = 1, private: bool 
     write_whole(path, json.dumps({"format": version, **to_plain(record)}, indent=2) + "\n", private=private)
 
 
-def read_record(path: Path, kind: type[T], remedy: str, *, version: int = 1) -> T:
+def read_record(
+    path: Path, kind: type[T], remedy: str, *, version: int = 1, upgrade: Callable[[dict], dict] = dict
+) -> T:
     try:
         fields = json.loads(path.read_bytes())
         found = fields.pop("format")
         if found > version:
             raise InputError(f"{path}: has format {found}, and this cxrfed reads up to {version}. Upgrade cxrfed.")
-        return _adapter(kind).validate_python(fields)
+        return _adapter(kind).validate_python(upgrade(fields))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. {remedy}") from error
     except ValidationError as error:

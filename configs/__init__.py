@@ -1,1 +1,1 @@
-"""Hydra groups. Each file lists only what differs from the defaults in common.config."""
+"""Hydra groups. A recipe's file lists what differs from plain FedAvg, and any other what differs from the defaults."""

@@ -62,7 +62,7 @@ class Model:
     def __init__(self, folder: Place, device: str = "auto") -> None:
         show_log()
         self._network, self._record = open_model(Path(folder), device)
-        self.classes, self.thresholds = self._record.classes, self._record.thresholds
+        self.classes, self.thresholds = self._record.task.names, self._record.thresholds
 
     def predict(
         self, paths: Place | Iterable[Place], prevalence: float | dict[str, float] | None = None

@@ -13,13 +13,13 @@ from flwr.serverapp import Grid, ServerApp
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.models.backbones import check_backbone
-from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.common.terminal import show_log
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.queries import QuorumPolicy
+from cxrfed.server.jobs.preparation import check_out_and_model
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.server.jobs.train import TrainJob
+from cxrfed.server.jobs.start import wants_secure_sums
+from cxrfed.server.jobs.train_job import TrainJob
 from cxrfed.server.progress import Progress
 from cxrfed.server.report.outcome import print_outcome
 from cxrfed.server.transport.grid import Member
@@ -66,10 +66,8 @@ def _connected_members(grid: Grid, at_least: int, seconds: float) -> dict[str, M
 
 def _refuse_secure_sums(folder: RunFolder, members: Mapping[str, Member]) -> None:
     """Where `flwr-server run` would hide each site's update, only an explicit setting lets the server see it."""
-    wanted = folder.settings.secure_aggregation
-    if wanted == "auto":
-        wanted = sum(not member.evaluate_only for member in members.values()) >= MIN_SECURE_SITES
-    if folder.record().secure if folder.begun else wanted:
+    trainers = sum(not member.evaluate_only for member in members.values())
+    if folder.record().secure if folder.begun else wants_secure_sums(folder.settings, trainers):
         raise InputError(
             "Stock SuperNodes cannot take part in secure aggregation. Use `flwr-server run`, or, to let the "
             "SuperLink see each site's update, start a run with secure_aggregation=false."
@@ -82,12 +80,7 @@ def main(grid: Grid, context: Context) -> None:
     config = context.run_config
     settings = parse_settings(Deployment, _words(config, "settings"), problems := Problems())
     folder = RunFolder(Path(settings.out or ".").resolve(), settings, extendable=True)
-    with problems:
-        if not settings.out:
-            raise InputError("settings: has no out=RUN, the folder for the results on the SuperLink's machine.")
-        folder.check_available()
-    with problems:
-        check_backbone(settings.model.backbone)
+    check_out_and_model(folder, problems)
     problems.raise_any()
 
     members = _named_members(config) or _connected_members(grid, int(config.get("min-nodes", 1)), settings.deadline)

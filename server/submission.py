@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cxrfed.common.config.loading import parse_settings
+from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import Deployment
-from cxrfed.common.config.stored import read_stored_settings
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.server.jobs.kinds import deciding, entry_for
 from cxrfed.server.jobs.queue import Cancel, Entry, JobQueue

@@ -18,7 +18,7 @@ from cxrfed.server.jobs.kinds import settings_of
 from cxrfed.server.jobs.preparation import check_job, make_job
 from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.server.jobs.train import TrainJob
+from cxrfed.server.jobs.train_job import TrainJob
 from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import SiteGrid
 

@@ -19,6 +19,7 @@ def run(words: Words = None) -> None:
     data=DIR        one folder a site; without it, synthetic phantoms
     external=DIR    sites that are only tested on
     out=RUN         where results go; the same command resumes a stopped run
+    task=covid|tuberculosis|nih14|chexpert|FILE  or  classes=[a,b]  or  findings=[a,b]
     model=b0  model.side=224  hierarchy=flat|hierarchical  rounds=8  seed=0
     recipe=default|fedavg|paper  device=auto  backend=local|ray
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=true

@@ -20,7 +20,7 @@ from cxrfed.server.transport.grid import Member, SiteGrid
 from cxrfed.simulation.dropout import Dropout
 from cxrfed.simulation.ray_session import ray_failures, share_of_cluster, started_ray
 from cxrfed.simulation.side_by_side import Division, divide, forked, process_failures
-from cxrfed.simulation.sites import SimulatedSite
+from cxrfed.simulation.sites import SimulatedSite, predicts_a_deployment
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ class Worker:
         show_log()
         # Sums round differently on another number of threads, so a result follows from `threads` alone.
         torch.set_num_threads(threads)
-        self._apps = [site.client_app(settings) for site in sites]
+        deployed = predicts_a_deployment(settings, sum(not site.evaluate_only for site in sites))
+        self._apps = [site.client_app(settings, None if deployed else 1) for site in sites]
 
     def node(self) -> str:
         import ray

@@ -11,8 +11,7 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from cxrfed.common.labels import DEFAULT_CLASSES
-
+_CLASSES = ("normal", "pneumonia", "covid-19")
 SIDE = 128
 # Burnt-in marks, as rows and columns. The last two lie between the lungs, where no crop removes them.
 MARKS = (np.s_[14:34, 12:18], np.s_[14:34, 110:116], np.s_[30:44, 61:67], np.s_[56:62, 59:69])
@@ -85,7 +84,7 @@ def write_site(folder: Path, site: PhantomSite) -> Path:
     with (folder / "labels.csv").open("w", newline="") as sheet:
         writer = csv.writer(sheet)
         writer.writerow(["file", "label", "patient_id", "split"])
-        for label, (name, count) in enumerate(zip(DEFAULT_CLASSES, site.patients)):
+        for label, (name, count) in enumerate(zip(_CLASSES, site.patients)):
             for number in range(count):
                 patient = f"p{label}{number:04}"
                 film, _ = draw(label if site.lesions else None, site.scanner, random)

@@ -13,18 +13,20 @@ from cxrfed.client.device import choose_device
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.models.backbones import check_backbone
-from cxrfed.common.protocol.sums import MIN_SECURE_SITES
+from cxrfed.common.protocol.messages import MAX_SITES
 from cxrfed.common.telemetry import switch_off_telemetry
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.queries import QuorumPolicy
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.server.jobs.train import TrainJob
+from cxrfed.server.jobs.start import wants_secure_sums
+from cxrfed.server.jobs.train_job import TrainJob
 from cxrfed.server.progress import Progress
+from cxrfed.server.strategies.table import make_strategy
 from cxrfed.simulation import phantoms
 from cxrfed.simulation.dropout import Dropout
 from cxrfed.simulation.finding import find_sites
 from cxrfed.simulation.grids import open_grid
-from cxrfed.simulation.sites import SimulatedSite
+from cxrfed.simulation.sites import SimulatedSite, predicts_a_deployment
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +40,20 @@ class SimulationEnv:
     synthetic: bool
 
     def train(self, folder: RunFolder, sites: Sequence[SimulatedSite], *, tested: bool = True) -> None:
-        settings, secure = folder.settings, folder.settings.secure_aggregation is True
+        settings = folder.settings
         if unknown := set(settings.sites or ()) - {site.name for site in self.sites}:
             raise InputError(
                 f"sites: {min(unknown)} is no site. Choose from {', '.join(each.name for each in self.sites)}."
             )
         sites = [site for site in sites if not settings.sites or site.name in settings.sites]
-        if secure and sum(not site.evaluate_only for site in sites) < MIN_SECURE_SITES:
-            raise InputError(f"secure_aggregation=true needs {MIN_SECURE_SITES} training sites. Leave it unset.")
-        job = TrainJob.of(folder, secure=secure, synthetic=self.synthetic, tested=tested, hands_over=False)
+        trainers = sum(not site.evaluate_only for site in sites)
+        secure = settings.secure_aggregation is True and wants_secure_sums(settings, trainers)
+        # A strategy that needs each site's update could be deployed only without secure aggregation.
+        hides = wants_secure_sums(settings, min(trainers, MAX_SITES)) and predicts_a_deployment(settings, trainers)
+        hides = hides and not make_strategy(settings, secure=False).needs_single_updates
+        job = TrainJob.of(
+            folder, secure=secure, as_if_secure=hides, synthetic=self.synthetic, tested=tested, hands_over=False
+        )
         progress = Progress(settings.rounds)
         dropout = Dropout(self.settings.site_dropout, settings.seed, progress)
         with folder.claimed(), open_grid(sites, self.settings, dropout) as grid:

@@ -18,17 +18,23 @@ from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
 from cxrfed.client.patients.history import History
 from cxrfed.client.privacy.ledger import Ledger
 from cxrfed.client.site.held_out_patients import unfit_for
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State, clear_working_files
-from cxrfed.common.config.settings import ModelSpec, Simulation
-from cxrfed.common.labels import SPLITS
+from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.config.settings import ModelSpec, Settings, Simulation
 from cxrfed.common.protocol.messages import Plan
+from cxrfed.common.task.task import Task
 
 _LARGEST_EPSILON = 100.0
 
 
+def predicts_a_deployment(settings: Settings, trainers: int) -> bool:
+    """One site alone and the papers' recipes are studies of the films, and keep to no hospital's rules."""
+    return trainers > 1 and settings.recipe.name not in ("paper", "imbalance")
+
+
 def open_site(folder: Path, settings: Simulation, spec: ModelSpec, group_column: str | None = None) -> Site:
-    site = Site(folder, State(settings.state), spec.classes, spec.preprocessing, group_column)
+    site = load_site(folder, State(settings.state), spec.task, spec.preprocessing, group_column)
     site.require_usable(leave_out_bad_rows=settings.leave_out_bad_rows)
     return site
 
@@ -91,22 +97,24 @@ class SimulatedSite:
         self.note_run(settings, run)  # the site may have run on a machine with another state folder
         clear_working_files(self.run_folder(settings, run))
 
-    def client_app(self, settings: Simulation) -> ClientApp:
-        context = _SimulatedContext(self, settings)
+    def client_app(self, settings: Simulation, min_patients: int | None = None) -> ClientApp:
+        context = _SimulatedContext(self, settings, min_patients)
         return make_client_app(Hospital(self.name, context, choose_device(settings.device), holds_weights=False))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _SimulatedContext:
     site: SimulatedSite
     settings: Simulation
+    min_patients: int | None = None  # where its policy sets none; a hospital's default unless given
+    is_simulated: bool = True
 
     def policy(self) -> Policy:
-        """A researcher holds all the films, so the floors that protect a hospital hold only where they are set."""
+        """A researcher holds all the films, so the limit on a run's ε holds only where privacy is demanded."""
         folders = self.site.folders
         policy = read_site_file(folders[0]).policy if len(folders) == 1 else Policy()
         most = policy.max_run_epsilon if policy.require_dp else _LARGEST_EPSILON
-        return dataclasses.replace(policy, min_patients=policy.min_patients or 1, max_run_epsilon=most)
+        return dataclasses.replace(policy, min_patients=policy.min_patients or self.min_patients, max_run_epsilon=most)
 
     def admit(self, plan: Plan, policy: Policy) -> None:
         """Whoever runs a simulation has approved it."""
@@ -120,8 +128,8 @@ class _SimulatedContext:
         films = self.site.read_films(self.settings, spec)
         return self.site.without_seen(films, self.settings, spec, earlier_runs) if earlier_runs else films
 
-    def labelled_patients(self, classes: tuple[str, ...]) -> FilmSet:
-        films = self.films(dataclasses.replace(self.settings.spec, classes=classes))
+    def labelled_patients(self, task: Task) -> FilmSet:
+        films = self.films(dataclasses.replace(self.settings.spec, task=task))
         return pool(list(films.splits.values()))
 
     def note_training(self, run: str) -> None:

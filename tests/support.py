@@ -16,7 +16,7 @@ from PIL import Image
 
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import ModelSpec, Simulation
-from cxrfed.common.config.training import LocalTrainConfig
+from cxrfed.common.config.training import PLAIN_FEDAVG, Recipe
 from cxrfed.common.errors import Problems
 from cxrfed.common.protocol.messages import Plan
 from cxrfed.simulation.phantoms import Scanner, draw
@@ -28,7 +28,14 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample 
 needs_gpu = pytest.mark.gpu
 # A real EfficientNet, small enough for a round in a fraction of a second.
 TINY = ("model=test_efficientnet", "model.side=32", "model.weights=random")
-PLAN = Plan("20260101-000000-0123abcd", ModelSpec("efficientnet_b0"), LocalTrainConfig(), 0)
+
+
+def plain_recipe(**changes):
+    """Plain FedAvg. `.local` is the part that travels."""
+    return Recipe(**PLAIN_FEDAVG | changes)
+
+
+PLAN = Plan("20260101-000000-0123abcd", ModelSpec("efficientnet_b0"), plain_recipe().local, 0)
 
 
 def command(name, *words, status=0, cwd=None, env=None):

@@ -26,7 +26,7 @@ def predict(
         str | None,
         Option(
             metavar="SHARES",
-            help="How common the classes are here: normal=0.8,pneumonia=0.15,covid-19=0.05, or COVID-19's share alone.",
+            help="How common the classes or findings are here, as in normal=0.8,pneumonia=0.15, or the disease's share alone.",
         ),
     ] = None,
     device: Device = "auto",
@@ -45,7 +45,7 @@ def predict(
     if prevalence is not None:
         record = at_prevalence(network, record, parse_prevalence(prevalence))
     rows = classify(network, record, paths, HeatmapFolder(network, heatmaps, paths) if heatmaps else None)
-    rows = written(rows, record.classes, csv) if csv else printed(rows, record.classes)
+    rows = written(rows, record.task.names, csv) if csv else printed(rows, network.calls)
     problems, films, unfamiliar = Problems(), 0, 0
     for row in rows:
         films += bool(row.prediction)
@@ -68,7 +68,7 @@ def evaluate(
     report: Annotated[
         Path | None, Option(metavar="FILE", help="Write the report here, not in the state folder.")
     ] = None,
-    prevalence: Annotated[float | None, Option(min=1e-6, max=0.999, help="The share of COVID-19 here.")] = None,
+    prevalence: Annotated[float | None, Option(min=1e-6, max=0.999, help="The disease's share here.")] = None,
     split: Annotated[str, Option(help="auto, all, train, val or test.")] = "auto",
     state: StateFolder = None,
     device: Device = "auto",
@@ -81,7 +81,7 @@ def evaluate(
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.site_report import check_report_path, write_report
     from cxrfed.client.state import State
-    from cxrfed.common.figures import print_results
+    from cxrfed.common.figures import print_findings, print_results
 
     network, record = open_model(model, device)
     report = report or State(state).report_file(site, record.run)
@@ -93,7 +93,8 @@ def evaluate(
         print(json.dumps(summary, indent=2))
     else:
         groups = [(f"{kind}: {name}", row) for kind, rows in summary["by"].items() for name, row in rows.items()]
-        print_results([(site.resolve().name, summary), *groups], record.classes)
+        print_results([(site.resolve().name, summary), *groups], record.task)
+        print_findings(site.resolve().name, summary, record.task)
         print(one_line(f"Report: {report}"))
     log.info(NOT_A_DEVICE)
 

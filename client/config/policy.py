@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from cxrfed.common.config.settings import Checked, Delta
+from cxrfed.common.config.fields import Checked, Delta
 
-_MIN_PATIENTS = 5
+MIN_PATIENTS = 5
 
 Positive = Annotated[int, Field(ge=1)]
 Epsilon = Annotated[float, Field(gt=0)]
@@ -25,14 +25,27 @@ class Policy(Checked):
     delta: Delta = 1e-5
     ledger: str | None = None
     max_run_epsilon: Epsilon = 10
+    min_contributors: Annotated[int, Field(ge=2, le=256)] | None = None
     allow_unhidden_parts: bool = False
     approve_studies: bool = False
 
     def __post_init__(self) -> None:
         if self.epsilon_limit and not self.ledger:
             raise ValueError("epsilon_limit needs `ledger:`, the path of the file that keeps the account")
+        if self.min_contributors and self.allow_unhidden_parts:
+            raise ValueError("min_contributors and allow_unhidden_parts contradict each other; keep one")
+
+    @property
+    def needs_secure_sums(self) -> bool:
+        return self.require_secure_aggregation or bool(self.min_contributors)
+
+    def contributors_needed(self, by_the_run: int) -> int:
+        """For a part of a secure sum that holds this site's update."""
+        if self.allow_unhidden_parts:
+            return 1
+        return max(by_the_run, self.min_contributors or 2, 3 * self.require_secure_aggregation)
 
     @property
     def floor(self) -> int:
         """The fewest patients that a reply may describe."""
-        return self.min_patients or _MIN_PATIENTS
+        return self.min_patients or MIN_PATIENTS

@@ -1,6 +1,7 @@
 """`flwr-client adapt`: fitting the last layer and threshold to a hospital's own labels, if that is shown to help."""
 
 import dataclasses
+import logging
 import secrets
 from pathlib import Path
 
@@ -10,26 +11,27 @@ from torch import Tensor
 
 from cxrfed.client.device import to_input
 from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.inference.paired import mean_balanced_accuracy, paired_difference
+from cxrfed.client.inference.paired import paired_difference
 from cxrfed.client.inference.scoring import BATCH, scored_films
 from cxrfed.client.site.held_out_patients import films_to_adapt
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import load_site
 from cxrfed.client.state import State
-from cxrfed.client.training.loss import label_loss
+from cxrfed.client.training.loss import Loss
 from cxrfed.client.training.selection import folds_by_patient
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import focus_index, label_members, label_names
-from cxrfed.common.metrics.bins import cut_for_sensitivity
-from cxrfed.common.metrics.calibration import base_rates, distinction_aurocs, scaling, verdict_on
+from cxrfed.common.metrics.calibration import base_rates, scaling, verdict_on
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, wants_threshold
-from cxrfed.common.models.distinctions import distinctions, healthy_index
-from cxrfed.common.models.folder import ModelRecord, save_model
-from cxrfed.common.models.metadata import Adaptation, OperatingPoint
+from cxrfed.common.metrics.thresholds import cuts_for_sensitivity, threshold_at, threshold_for_f1, thresholded_classes
+from cxrfed.common.models.folder import save_model
+from cxrfed.common.models.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Verdict
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.parts import output_answers
+from cxrfed.common.task.task import UNKNOWN, Task
+
+log = logging.getLogger(__name__)
 
 _FOLDS, _REPEATS = 5, 3
 # How much evidence, in nats, it takes to move a logit by about 1. Only the loose one can use features that training
@@ -38,10 +40,7 @@ _FIRM, _LOOSE = 0.05, 0.001
 
 
 def calibrated_layers(model: Classifier) -> list[Tensor]:
-    """Each stage's last layer, its bias as a last column, with the calibration worked in as far as that is linear.
-
-    Fitting starts from these, so it can also learn a distinction that the federation's calibration had shrunk away.
-    """
+    """Each stage's last layer, its bias as a last column, with the calibration worked in as far as that is linear."""
     spec, scalings = model.spec, model.decision.scalings
     layers = [
         torch.cat([stage.head.fc3.weight, stage.head.fc3.bias[:, None]], dim=1).detach().cpu().double()
@@ -49,39 +48,43 @@ def calibrated_layers(model: Classifier) -> list[Tensor]:
     ]
     if not scalings:
         return layers
-    if spec.hierarchy == "hierarchical" or len(spec.classes) == 2:
-        for layer, each in zip(layers, scalings):
-            order = [1, 0] if len(spec.classes) == 2 and healthy_index(spec) else slice(None)
-            layer *= each.slope
-            layer[:, -1] += layer.new_tensor(each.offsets)[order]
-        return layers
-    (layer,), (root, leaf) = layers, scalings
-    if not spec.factorised:
-        return [layer * (root.slope or 1)]
-    is_healthy = torch.arange(len(layer)) == healthy_index(spec)
-    layer *= torch.where(is_healthy, root.slope, leaf.slope)[:, None]
-    layer[is_healthy, -1] += root.offsets[0] - root.offsets[1]
-    layer[~is_healthy, -1] += layer.new_tensor(leaf.offsets)
-    return [layer]
+    task = spec.task
+    if task.has_follow_ups and not (spec.factorised or spec.hierarchy == "hierarchical"):
+        return [layers[0] * (scalings[0].slope or 1)]
+    slopes = np.array([each.slope for each in scalings])[task.question_of]
+    offsets = np.concatenate([each.offsets for each in scalings])
+    for span in task.spans if spec.factorised else ():
+        offsets[span] -= offsets[span] @ (task.sides[span].sum(axis=1) > 1)  # such an answer's logit stays 0
+    for layer, answers in zip(layers, output_answers(spec)):
+        layer *= torch.tensor(slopes[answers, None])
+        layer[:, -1] += torch.tensor(offsets[answers])
+    return layers
 
 
 class _LastLayers:
     """A model's last layers, with what each of them gets from each film."""
 
     def __init__(self, model: Classifier, films: FilmSet) -> None:
+        """A topic that no film has a label for stays as it is."""
         self._model = model
         self._films = films
         parts: list[list[Tensor]] = [[] for _ in model.stages]
-        predictions = []
+        scores = []
         with torch.no_grad():
             for batch in films.batches(BATCH):
                 inputs = to_input(batch.pixels(), model.device)
                 hidden = [stage.head.hidden(stage.features(inputs)) for stage in model.stages]
                 logits = [stage.head.fc3(each) for stage, each in zip(model.stages, hidden)]
-                predictions.append(model.choose(model.from_logits(logits)).cpu())
+                scores.append(model.from_logits(logits).cpu())
                 for part, each in zip(parts, hidden):
                     part.append(each.cpu().double())
-        self.predictions = torch.cat(predictions).numpy()  # of the model as it came
+        self.as_it_came = scored_films(model, films, torch.cat(scores).double().numpy())
+        self._before = model.decision
+        task = model.spec.task
+        self._refitted = (films.labels != UNKNOWN).any(axis=0)[task.topic_of]  # [class]
+        self._rows = [
+            torch.tensor(task.sides[answers] @ self._refitted)[:, None] for answers in output_answers(model.spec)
+        ]
         self._inputs = [torch.nn.functional.pad(torch.cat(part), (0, 1), value=1.0) for part in parts]
         self._start = calibrated_layers(model)
 
@@ -93,8 +96,8 @@ class _LastLayers:
         return scored_films(self._model, self._films[which], self._scores(layers, decision, which).numpy())
 
     def fit(self, which: np.ndarray, restraint: float) -> list[Tensor]:
-        films, classes = self._films[which], self._model.spec.classes
-        allowed = torch.tensor(label_members(classes)[films.labels])
+        films, task = self._films[which], self._model.spec.task
+        criterion, labels = Loss(task.members, task.topic_classes), torch.tensor(films.labels)
         _, owners, counts = np.unique(films.patients, return_inverse=True, return_counts=True)
         weights = torch.tensor(1 / counts[owners])
         # A step of 1 in the weights, like one in the bias, moves a typical logit by about 1.
@@ -107,11 +110,14 @@ class _LastLayers:
         optimizer = torch.optim.LBFGS([doubt, *steps], max_iter=100, line_search_fn="strong_wolfe")
 
         def layers() -> list[Tensor]:
-            return [layer * (1 - doubt) + step * unit for layer, step, unit in zip(self._start, steps, units)]
+            return [
+                layer + (step * unit - layer * doubt) * rows
+                for layer, step, unit, rows in zip(self._start, steps, units, self._rows)
+            ]
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            loss = label_loss(self._scores(layers(), OperatingPoint(), which), allowed) @ weights
+            loss = criterion(self._scores(layers(), OperatingPoint(), which), labels).sum(dim=1) @ weights
             loss = loss + restraint * torch.stack([step.square().sum() for step in (doubt, *steps)]).sum()
             loss.backward()
             return loss
@@ -122,51 +128,59 @@ class _LastLayers:
     def decision(
         self, layers: list[Tensor], aurocs: list[Estimate | None], rule: str | float, which: np.ndarray
     ) -> OperatingPoint:
-        """Fitted layers carry this site's base rates. A distinction that its AUROC does not support has only those."""
-        spec = self._model.spec
-        rates = base_rates(
-            np.bincount(self._films.labels[which], minlength=len(label_names(spec.classes))), spec.classes
-        )
-        scalings = tuple(
-            scaling(each, rates, verdict_on(auroc), auroc, offsets=-np.log(each.sides @ rates))
-            for each, auroc in zip(distinctions(spec), aurocs)
-        )
+        """Fitted layers carry this site's base rates. `aurocs` is [pair], and decides which are told apart."""
+        task, before = self._model.spec.task, self._before
+        refitted = task.sides @ self._refitted  # [answer]
+        rates = base_rates(task.count(self._films.labels[which]), task)
+        rates = np.where(self._refitted, rates, before.base_rates or rates)
+        earlier = before.judgements or [Judgement(Verdict.UNCHECKED)] * len(task.pairs)
+        judgements = [
+            Judgement(verdict_on(auroc) if auroc else Verdict.NOT_LEARNT, auroc) if refitted[pair.answers[0]] else kept
+            for pair, auroc, kept in zip(task.pairs, aurocs, earlier)
+        ]
+        scalings = tuple(scaling(task, index, rates, judgements, offsets=None) for index in range(len(task.questions)))
         decision = OperatingPoint(scalings=scalings, base_rates=tuple(rates.tolist()))
-        if not wants_threshold(spec, rule, decision):
-            return decision
-        films, focus = self.scored(layers, decision, which), focus_index(spec.classes)
-        own = films.labels == focus
-        threshold = threshold_for_f1(ScoreHistograms.fine(films), focus)
-        if not isinstance(rule, str) and own.any():
-            threshold = threshold_at(cut_for_sensitivity(films.odds[own, focus], films.patients[own], 1, rule))
-        return dataclasses.replace(decision, thresholds={spec.classes[focus]: threshold} if threshold else {})
+        films = self.scored(layers, decision, which)
+        if isinstance(rule, str):
+            histograms = ScoreHistograms.fine(films)
+            found = {task.classes[i]: threshold_for_f1(histograms, i) for i in thresholded_classes(films.calls, rule)}
+        else:
+            cuts = zip(task.answers, cuts_for_sensitivity(films, 1, rule))
+            found = {name: threshold_at(cut) for name, cut in cuts if cut is not None}
+        thresholds = {name: each for name, each in before.thresholds.items() if not refitted[task.answers.index(name)]}
+        return dataclasses.replace(
+            decision, thresholds=thresholds | {name: each for name, each in found.items() if each}
+        )
 
 
 def _cross_validate(
     last: _LastLayers, films: FilmSet, rule: str | float, restraint: float
-) -> tuple[np.ndarray, list[Estimate | None]]:
-    """Predictions, [repeat, film], and each distinction's AUROC. Only films of one fold are compared."""
+) -> tuple[list[ScoredFilms], list[Estimate | None]]:
+    """Each repeat's predictions, and each pair's AUROC. Only films of one fold are compared."""
     folds = [folds_by_patient(films, _FOLDS, repeat) == fold for repeat in range(_REPEATS) for fold in range(_FOLDS)]
     fits = [last.fit(~held, restraint) for held in folds]
     unseen = [last.scored(layers, OperatingPoint(), held) for layers, held in zip(fits, folds[:_FOLDS])]
-    metrics = Metrics.of_sites([each.tally() for each in unseen], unseen[0].classes)
-    aurocs = distinction_aurocs(metrics.within_sites, len(metrics.classes), unseen[0].healthy)
-    predictions = np.zeros((_REPEATS, len(films)), int)
+    aurocs = Metrics.of_sites([each.tally() for each in unseen], unseen[0].calls).pair_aurocs()
+    predictions = np.zeros((_REPEATS, *films.labels.shape), int)
     for number, (layers, held) in enumerate(zip(fits, folds)):
-        decision = last.decision(layers, aurocs, rule, ~held)
-        predictions[number // _FOLDS, held] = last.scored(layers, decision, held).predictions
-    return predictions, aurocs
+        scored = last.scored(layers, last.decision(layers, aurocs, rule, ~held), held)
+        predictions[number // _FOLDS, held] = scored.predictions
+    return [dataclasses.replace(last.as_it_came, calls=scored.calls, predictions=each) for each in predictions], aurocs
 
 
-def _require_enough(films: FilmSet, classes: tuple[str, ...], folder: Path) -> None:
-    """A model fitted to films that lack a class would learn never to predict it, and seem to gain by that."""
-    names = label_names(classes)
-    enough = np.array([films[films.labels == label].patient_count >= _FOLDS for label in range(len(names))])
-    if lacking := [name for name, known in zip(classes, label_members(classes)[enough].any(axis=0)) if not known]:
+def _with_enough_patients(films: FilmSet, task: Task, folder: Path) -> FilmSet:
+    """A topic fitted to films that lack one of its classes would never predict that, and seem to gain by it."""
+    patients = np.array([films[(films.labels == label).any(axis=1)].patient_count for label in range(len(task.labels))])
+    lacking = ~task.members[patients >= _FOLDS].any(axis=0)
+    topics = task.topic_classes @ lacking
+    few = f"{folder}: has fewer than {_FOLDS} patients of {' and '.join(np.array(task.classes)[lacking])}"
+    if topics.all():
         raise InputError(
-            f"{folder}: has fewer than {_FOLDS} patients of {' and '.join(lacking)} outside its test split that the "
-            "model has not seen. Label more films, or add --include-trained."
+            f"{few} outside its test split that the model has not seen. Label more films, or add --include-trained."
         )
+    if topics.any():
+        log.info(f"{few}, so the model stays as it is for those findings.")
+    return dataclasses.replace(films, labels=np.where(topics, UNKNOWN, films.labels))
 
 
 def adapt(
@@ -184,21 +198,16 @@ def adapt(
         raise InputError(f"{out}: exists, and was kept. Choose another --out.")
     if record.adaptation:
         raise InputError("MODEL: has been adapted before, and may have seen these films. Start from the run's model.")
-    site = Site(folder, state, record.classes, record.preprocessing)
+    site = load_site(folder, state, record.task, record.preprocessing)
     site.require_usable()
     chosen = films_to_adapt(site, record, include_trained=include_trained)
-    films = site.film_set(chosen)
-    _require_enough(films, record.classes, folder)
-
+    films = _with_enough_patients(site.film_set(chosen), record.task, folder)
     last, everything = _LastLayers(model, films), np.ones(len(films), bool)
-    before = last.predictions[None]
     trials = {restraint: _cross_validate(last, films, rule, restraint) for restraint in (_FIRM, _LOOSE)}
-    loose_is_better = paired_difference(films, trials[_LOOSE][0], trials[_FIRM][0], record.classes).low > 0
-    restraint = _LOOSE if loose_is_better else _FIRM
-    after, aurocs = trials[restraint]
-    gain = paired_difference(films, after, before, record.classes)
-    scores = (mean_balanced_accuracy(films, each, record.classes) for each in (before, after))
-    found = Adaptation(len(films), films.patient_count, next(scores), next(scores), gain, rule)
+    restraint = _LOOSE if paired_difference(trials[_LOOSE][0], trials[_FIRM][0])[2].low > 0 else _FIRM
+    adapted, aurocs = trials[restraint]
+    after, before, gain = paired_difference(adapted, [last.as_it_came])
+    found = Adaptation(len(films), films.patient_count, before, after, gain, rule)
     if gain.low <= 0:
         return found, False
 

@@ -13,14 +13,13 @@ from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.scoring import BATCH, judge, scored_films
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.site.held_out_patients import films_to_score
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
 from cxrfed.common.figures import describe_limits
-from cxrfed.common.labels import focus_index
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.models.folder import ModelRecord
+from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.storage import to_plain
 
@@ -68,19 +67,19 @@ class Evaluation:
         return scored_films(self.model, self.film_set, self.scores)
 
     def metrics(self, which: np.ndarray | slice = slice(None)) -> Metrics:
-        return Metrics(self.scored[which].tally(), self.record.classes)
+        return Metrics(self.scored[which].tally(), self.model.calls)
 
     def _by(self, group_of: Callable[[Film], str]) -> dict[str, Any]:
         groups = np.array([group_of(film) for film in self.films])
         names = sorted(set(groups.tolist()), key=lambda name: (not name, name != _AGE_BANDS[0][1], name))
         return {name or "unknown": self.metrics(groups == name).summary() for name in names} if any(names) else {}
 
-    def _ppv_by_prevalence(self, stated: float | None) -> list[dict[str, Any]]:
-        metrics, index = self.metrics(), focus_index(self.record.classes)
+    def _ppv_by_prevalence(self, index: int, stated: float | None) -> list[dict[str, Any]]:
+        metrics, calls = self.metrics(), self.model.calls
         sensitivity, specificity = metrics.sensitivity(index), metrics.specificity(index)
         if not sensitivity or not specificity:
             return []
-        positives, negatives = metrics.sides(index)
+        positives, negatives = calls.task.within(calls.task.against_the_rest(calls.covers[index])) @ metrics.films
         rows = [("stated", stated)] if stated else []
         rows += [("these films", positives / (positives + negatives)), *(("", share) for share in _PREVALENCES)]
         estimates = [
@@ -88,7 +87,7 @@ class Evaluation:
             for name, share in rows
         ]
         return [
-            {"of": name, "prevalence": share, "ppv": ppv and to_plain(ppv)}
+            {"call": calls.names[index], "of": name, "prevalence": share, "ppv": ppv and to_plain(ppv)}
             for (name, share), ppv in zip(rows, estimates)
         ]
 
@@ -100,19 +99,21 @@ class Evaluation:
             "unfamiliar": sum(map(bool, self.warnings)),
             "synthetic": self.record.synthetic,
             "thresholds": self.record.thresholds,
-            "limits": describe_limits(self.record, self.record),
+            "limits": describe_limits(self.record.task, self.record),
             "by": {name: rows for name, group_of in _GROUPS.items() if (rows := self._by(group_of))},
-            "ppv_by_prevalence": self._ppv_by_prevalence(prevalence),
+            "ppv_by_prevalence": [
+                row for index in self.model.calls.focus for row in self._ppv_by_prevalence(index, prevalence)
+            ],
         }
 
 
 def evaluate_site(model: Classifier, record: ModelRecord, folder: Path, state: State, split: str) -> Evaluation:
-    site = Site(folder, state, record.classes, record.preprocessing)
+    site = load_site(folder, state, record.task, record.preprocessing)
     site.require_usable()
     split, films = films_to_score(site, record, split)
     left_out = f" {site.left_out} files were left out." if site.left_out else ""
     log.info(f"Using {len(films)} films ({split}).{left_out}")
-    for line in describe_limits(record, record):
+    for line in describe_limits(record.task, record):
         log.info(line)
     film_set = site.film_set(films)
     scores, warnings = zip(*(judge(model, record, batch.pixels()) for batch in film_set.batches(BATCH)))

@@ -12,25 +12,34 @@ from torch import Tensor, nn
 from cxrfed.client.inference.lung_crop import LungCrop
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.figures import SYNTHETIC
-from cxrfed.common.models.folder import ModelRecord
+from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.storage import write_whole
+from cxrfed.common.task.calls import Calls
 from cxrfed.common.terminal import NOT_A_DEVICE
 
 # A model that crops takes the whole film at any size. A program that resizes to `side` gets one that loses little.
 _SIDE_BEFORE_CROP = 1024
 
 
+def _answers(calls: Calls) -> list[str]:
+    """What `prediction` numbers: the classes that have probabilities, and then any other call."""
+    return list(dict.fromkeys([*calls.task.names, *calls.names]))
+
+
 class _Whole(nn.Module):
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model
+        self.places = nn.Buffer(torch.tensor([_answers(model.calls).index(name) for name in model.calls.names]))
         preprocessing = model.spec.preprocessing
         self.crop = LungCrop(preprocessing) if preprocessing.lungs else nn.Identity()
 
     def forward(self, films: Tensor) -> tuple[Tensor, Tensor]:
         scores = self.model(self.crop(films))
-        return scores.exp(), self.model.choose(scores)
+        task = self.model.spec.task
+        chosen = self.model.choose(scores)
+        return scores[:, list(task.named)].exp(), self.places[chosen if len(task.topics) > 1 else chosen[:, 0]]
 
 
 def _metadata(record: ModelRecord) -> dict[str, str]:
@@ -40,7 +49,7 @@ def _metadata(record: ModelRecord) -> dict[str, str]:
         side, crop, sizing = _SIDE_BEFORE_CROP, 0.0, "the whole film, at its own size or any other"
     return {
         "format": "1",
-        "classes": json.dumps(record.classes),
+        "classes": json.dumps(_answers(record.calls(record.task))),
         "thresholds": json.dumps(record.thresholds),
         "side": str(side),
         "crop": str(crop),

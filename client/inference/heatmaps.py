@@ -18,7 +18,8 @@ from cxrfed.client.device import to_input
 from cxrfed.client.images.decode import region
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
-from cxrfed.common.models.network import Classifier, Stage, against_the_rest
+from cxrfed.common.models.decisions import log_odds
+from cxrfed.common.models.network import Classifier, Stage
 from cxrfed.common.storage import private_folder
 
 
@@ -39,15 +40,17 @@ def _above_background(evidence: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def grad_cam(model: Classifier, pixels: np.ndarray, index: int) -> np.ndarray:
-    """Evidence for a class over the network's window, in [0, 1]. In a hierarchy both stages' evidence is added.
+def grad_cam(model: Classifier, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Evidence for a set of classes over the network's window, in [0, 1]. In a hierarchy the stages' is added.
 
     A cell of the last map sees most of the film, so Grad-CAM is weighted by the evidence in a finer one.
     """
     film = to_input(pixels[None].copy(), model.device).requires_grad_()
     last, finer = zip(*(_maps(stage, film) for stage in model.stages))
     logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.stages, last)]
-    gradients = torch.autograd.grad(against_the_rest(model.from_logits(logits))[0, index], last + finer)
+    gradients = torch.autograd.grad(
+        log_odds(model.spec.task, model.from_logits(logits), classes[None]).sum(), last + finer
+    )
     channels = -1 if getattr(model.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 1
 
     def stacked(maps: Sequence[Tensor]) -> Tensor:
@@ -95,11 +98,23 @@ class HeatmapFolder:
             drives[place.anchor].append(place if place.is_dir() else place.parent)
         self._roots = {drive: os.path.commonpath(folders) for drive, folders in drives.items()}
 
-    def write(self, file: str, grey: Image.Image, pixels: np.ndarray, index: int) -> None:
-        """As DIR/<the file's path below what all the given paths share>.png, with a folder for each Windows drive."""
+    def write(self, file: str, grey: Image.Image, pixels: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
+        """As DIR/<the file's path below what all the given paths share>.png, with a folder for each Windows drive.
+
+        That shows the call or, among findings, the likeliest. Each finding that is called also has <path>.<finding>.png.
+        """
         source = Path(os.path.abspath(file))
         drive = re.sub(r"\W+", "_", source.anchor).strip("_") if len(self._roots) > 1 else ""
-        target = self._folder / drive / f"{source.relative_to(self._roots[source.anchor])}.png"
+        target = self._folder / drive / source.relative_to(self._roots[source.anchor])
         target.parent.mkdir(parents=True, exist_ok=True)
-        heat = on_film(grad_cam(self._model, pixels, index), grey, self._model.spec.preprocessing)
-        overlay(grey, heat).save(target, compress_level=1)
+        calls = self._model.calls
+        task, called = calls.task, calls.asserted(chosen)
+        maps = {"": max(called or task.named, key=scores.__getitem__)}
+        maps |= {f".{task.classes[index]}": index for index in called if len(task.topics) > 1}
+        pictures: dict[int, Image.Image] = {}
+        for ending, index in maps.items():
+            if index not in pictures:
+                classes = calls.covers[index] if called else task.members[index]
+                heat = on_film(grad_cam(self._model, pixels, classes), grey, self._model.spec.preprocessing)
+                pictures[index] = overlay(grey, heat)
+            pictures[index].save(f"{target}{ending}.png", compress_level=1)

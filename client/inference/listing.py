@@ -3,7 +3,6 @@
 import csv
 import logging
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,19 +10,25 @@ from cxrfed.client.inference.predict import Prediction
 from cxrfed.common.errors import InputError
 from cxrfed.common.spreadsheet import as_text
 from cxrfed.common.storage import PARTIAL
+from cxrfed.common.task.calls import Calls
 from cxrfed.common.terminal import one_line
 
 log = logging.getLogger(__name__)
 
 
-def printed(rows: Iterable[Prediction], classes: tuple[str, ...]) -> Iterator[Prediction]:
+def printed(rows: Iterable[Prediction], calls: Calls) -> Iterator[Prediction]:
     """Print each row as it passes. The file comes last, so columns line up without knowing every name."""
-    width = max(len("prediction"), *map(len, classes))
-    print(*(name.ljust(width) for name in ("prediction", *classes)), "file")
+    classes = calls.task.names
+    # Room for the longest call, or for two findings.
+    longest = sorted((len(calls.names[index]) + 1 for index in calls.task.named), reverse=True)[
+        : min(2, len(calls.task.topics))
+    ]
+    widths = [max(len("prediction"), sum(longest)), *(max(len(name), 5) for name in classes)]
+    print(*map(str.ljust, ("prediction", *classes), widths), "file")
     for row in rows:
         shares = [f"{row.probabilities[name]:.3f}" if row.probabilities else "–" for name in classes]
         remark = f"  [{row.error or row.warning}]" if row.error or row.warning else ""
-        print(*(cell.ljust(width) for cell in (row.prediction or "–", *shares)), one_line(row.file + remark))
+        print(*map(str.ljust, (row.prediction or "–", *shares), widths), one_line(row.file + remark))
         yield row
 
 
@@ -43,6 +48,9 @@ def check_csv_target(path: Path, films: Sequence[str]) -> None:
 
 
 def _write(rows: Iterable[Prediction], classes: tuple[str, ...], path: Path) -> Iterator[Prediction]:
+    path.touch(0o600)
+    if path.is_file():
+        path.chmod(0o600)  # it holds ids and accession numbers
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["file", "prediction", *classes, "warning", "error", "accession", "instance_uid"])
@@ -61,8 +69,6 @@ def written(rows: Iterable[Prediction], classes: tuple[str, ...], path: Path) ->
     earlier = path.resolve()
     partial = earlier.with_name(f".{earlier.name}{PARTIAL}")
     try:
-        partial.touch()
-        shutil.copymode(earlier, partial)
         classified = False
         for row in _write(rows, classes, partial):
             classified |= bool(row.prediction)

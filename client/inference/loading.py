@@ -5,7 +5,8 @@ from pathlib import Path
 
 from cxrfed.client.device import choose_device
 from cxrfed.common.figures import SYNTHETIC
-from cxrfed.common.models.folder import ModelRecord, load_model
+from cxrfed.common.models.folder import load_model
+from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
 
 log = logging.getLogger(__name__)

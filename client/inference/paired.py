@@ -4,23 +4,31 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cxrfed.client.images.film_set import FilmSet
-from cxrfed.common.labels import label_members
 from cxrfed.common.metrics.histograms import auroc_from_histograms
 from cxrfed.common.metrics.intervals import Estimate
-from cxrfed.common.metrics.summary import balanced_accuracy
-from cxrfed.common.metrics.tally import ScoredFilms
+from cxrfed.common.metrics.tally import ScoredFilms, contrast_odds
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.task import UNKNOWN
 
 _RESAMPLES = 2000
 
 
-def mean_balanced_accuracy(
-    films: FilmSet, predictions: np.ndarray, classes: tuple[str, ...], weights: np.ndarray | float = 1.0
-) -> float:
-    """`predictions` is [repeat, film]."""
-    confusion = np.zeros(label_members(classes).shape)
-    np.add.at(confusion, (films.labels, predictions), weights)
-    return balanced_accuracy(confusion, classes) or 0.0
+def _balanced_accuracy(side: Sequence[ScoredFilms], common: Calls) -> Callable[[np.ndarray], float]:
+    """As a function of how often each film counts. A vaguer call gets the credit of a guess among the `common` ones."""
+    labels, task = side[0].labels, common.task
+    known, credit = labels != UNKNOWN, np.zeros(labels.shape)
+    for films in side:
+        guesses = ~(~films.calls.covers @ common.covers[common.possible].T)
+        by_call = common.right[:, common.possible].astype(float) @ guesses.T / np.maximum(guesses.sum(axis=1), 1)
+        credit += by_call[labels, films.predictions] / len(side)
+    groups = np.array(common.balanced_groups(task.count(labels)), float).reshape(-1, len(task.labels))
+
+    def score(weights: np.ndarray) -> float:
+        each = np.broadcast_to(weights[:, None], labels.shape)[known]
+        right, total = (groups @ np.bincount(labels[known], w, len(task.labels)) for w in (each * credit[known], each))
+        return float(np.mean(right[total > 0] / total[total > 0])) if total.any() else 0.0
+
+    return score
 
 
 def _resampled(patients: np.ndarray, difference: Callable[[np.ndarray], float]) -> Estimate:
@@ -32,27 +40,36 @@ def _resampled(patients: np.ndarray, difference: Callable[[np.ndarray], float]) 
     return Estimate(difference(np.ones(len(owners))), *ends.tolist())
 
 
-def paired_difference(films: FilmSet, first: np.ndarray, second: np.ndarray, classes: tuple[str, ...]) -> Estimate:
-    """Of mean balanced accuracy. The same patients are resampled for both sides."""
-
-    def difference(weights: np.ndarray) -> float:
-        one, other = (mean_balanced_accuracy(films, each, classes, weights) for each in (first, second))
-        return one - other
-
-    return _resampled(films.patients, difference)
+def paired_difference(first: Sequence[ScoredFilms], second: Sequence[ScoredFilms]) -> tuple[float, float, Estimate]:
+    """Each side's mean balanced accuracy, on all that either tells apart, and the first less the second."""
+    common = Calls(first[0].task, frozenset.intersection(*(each.calls.untold for each in (*first, *second))))
+    one, other = (_balanced_accuracy(side, common) for side in (first, second))
+    once = np.ones(len(first[0].patients))
+    return one(once), other(once), _resampled(first[0].patients, lambda weights: one(weights) - other(weights))
 
 
 def paired_auroc_difference(
-    first: Sequence[ScoredFilms], second: Sequence[ScoredFilms], index: int, sites: np.ndarray | None = None
+    first: Sequence[ScoredFilms], second: Sequence[ScoredFilms], sites: np.ndarray | None = None
 ) -> Estimate | None:
-    """Of a class's AUROC within `sites`, [film], averaged over each side's seeds. None if no site has both sides."""
-    films = first[0]
-    own, rivals = films.sides(index)
-    places = np.zeros(len(own), int) if sites is None else sites
+    """Of the leading AUROC within `sites`, [film], averaged over each side's seeds. None if no site has both sides."""
+    films, task = first[0], first[0].task
+    places = np.zeros(len(films.patients), int) if sites is None else sites
+    leading = range(len(task.pairs)) if task.healthy is None else [task.class_contrast[task.healthy]]
+    differences = [each for index in leading if (each := _auroc_difference(first, second, index, places))]
+    if not differences:
+        return None
+    return _resampled(films.patients, lambda weights: float(np.mean([each(weights) for each in differences])))
+
+
+def _auroc_difference(
+    first: Sequence[ScoredFilms], second: Sequence[ScoredFilms], index: int, places: np.ndarray
+) -> Callable[[np.ndarray], float] | None:
+    own, rivals = first[0].contrast_sides(index)
     contrasts = [(own & (places == site), rivals & (places == site)) for site in np.unique(places)]
     if not (contrasts := [sides for sides in contrasts if sides[0].any() and sides[1].any()]):
         return None
-    ranks = [np.unique(each.odds[:, index], return_inverse=True)[1] for each in (*first, *second)]
+    odds = (contrast_odds(each.log_probabilities, each.task.contrasts[index]) for each in (*first, *second))
+    ranks = [np.unique(each, return_inverse=True)[1] for each in odds]
 
     def difference(weights: np.ndarray) -> float:
         total = size = 0.0
@@ -68,4 +85,4 @@ def paired_auroc_difference(
                 size += weight
         return float(total / size) if size else np.nan
 
-    return _resampled(films.patients, difference)
+    return difference

@@ -71,12 +71,12 @@ def predict(
     def classified(film: _Film, scores: np.ndarray, warning: str) -> Prediction:
         chosen = model.decide(scores[None])[0]
         if heatmaps and film.grey:
-            heatmaps.write(film.row.file, film.grey, film.pixels, chosen)
-        probabilities = dict(zip(classes, np.exp(scores).tolist()))
+            heatmaps.write(film.row.file, film.grey, film.pixels, scores, chosen)
+        probabilities = dict(zip(calls.task.names, np.exp(scores[list(calls.task.named)]).tolist()))
         warning = warning or film.row.warning
-        return replace(film.row, prediction=classes[chosen], probabilities=probabilities, warning=warning)
+        return replace(film.row, prediction=calls.spoken(chosen), probabilities=probabilities, warning=warning)
 
-    files, classes = _files(paths), model.spec.classes
+    files, calls = _files(paths), model.calls
     with ThreadPoolExecutor(READERS) as pool:
         while batch := list(islice(files, BATCH)):
             outcomes = list(pool.map(read, batch))

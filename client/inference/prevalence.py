@@ -9,16 +9,16 @@ import numpy as np
 from scipy.special import expit, logit
 
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import find_label, focus_class, label_names
 from cxrfed.common.metrics.calibration import base_rates
-from cxrfed.common.models.folder import ModelRecord
+from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.task.task import Task
 
 log = logging.getLogger(__name__)
 
-Prevalence = float | Mapping[str, float]  # one number is the share of COVID-19, or else of the last class
+Prevalence = float | Mapping[str, float]  # one number is the share of the class that the task singles out
 
-_EXAMPLE = "Give shares as normal=0.8,pneumonia=0.15,covid-19=0.05, or one number such as 0.05 or 5%."
+_EXAMPLE = "Give shares as NAME=0.8,NAME=0.15, or one number such as 0.05 or 5%."
 _ROUNDING = 0.02  # by which shares such as 0.33, 0.33 and 0.33 may miss 1
 
 
@@ -50,18 +50,21 @@ def _assumed_shares(record: ModelRecord) -> np.ndarray:
             "Leave it out, or train with calibrate=true."
         )
     sites = record.provenance.training_films.values()
-    films = [sum(site.get(label, 0) for site in sites) for label in label_names(record.classes)]
-    return base_rates(np.array(films), record.classes)
+    films = [sum(site.get(label, 0) for site in sites) for label in record.task.labels]
+    return base_rates(np.array(films), record.task)
 
 
-def _completed(prevalence: Prevalence, assumed: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+def _completed(prevalence: Prevalence, assumed: np.ndarray, task: Task) -> np.ndarray:
     """Classes that are not named divide the rest as they did in training."""
-    given = prevalence if isinstance(prevalence, Mapping) else {focus_class(classes): prevalence}
+    classes = task.classes
+    if len(task.topics) > 1 and not isinstance(prevalence, Mapping):
+        raise InputError(f"--prevalence: this model has several findings. Name each, as in {task.names[0]}=0.05.")
+    given = prevalence if isinstance(prevalence, Mapping) else {classes[task.focus[0]]: prevalence}
     shares = np.zeros(len(classes))
     for name, share in given.items():
-        index = find_label(name, classes)
+        index = task.find_label(name)
         if index is None or index >= len(classes):
-            raise InputError(f"--prevalence: {name!r} is not a class of this model. Use {', '.join(classes)}.")
+            raise InputError(f"--prevalence: {name!r} is not a class of this model. Use {', '.join(task.names)}.")
         if shares[index]:
             raise InputError(f"--prevalence: names {classes[index]} twice. Give each class once.")
         if not 0 < share < 1:
@@ -69,27 +72,28 @@ def _completed(prevalence: Prevalence, assumed: np.ndarray, classes: tuple[str, 
                 f"--prevalence: the share of {name} is {share:g}, and must lie between 0 and 1. {_EXAMPLE}"
             )
         shares[index] = share
-    unnamed = shares == 0
-    total = shares.sum()
-    if unnamed.any() and total >= 1:
-        raise InputError(f"--prevalence: the shares leave nothing for {classes[np.argmax(unnamed)]}. Lower them.")
-    if not unnamed.any() and not math.isclose(total, 1, abs_tol=_ROUNDING):
-        raise InputError(f"--prevalence: the shares add up to {total:g}. Make them add up to 1.")
-    shares[unnamed] = (1 - total) * assumed[unnamed] / assumed[unnamed].sum()
-    return shares / shares.sum()
+    for topic in task.topic_classes:
+        unnamed, total = topic & (shares == 0), shares[topic].sum()
+        if unnamed.any() and total >= 1:
+            raise InputError(f"--prevalence: the shares leave nothing for {classes[np.argmax(unnamed)]}. Lower them.")
+        if not unnamed.any() and not math.isclose(total, 1, abs_tol=_ROUNDING):
+            raise InputError(f"--prevalence: the shares add up to {total:g}. Make them add up to 1.")
+        shares[unnamed] = (1 - total) * assumed[unnamed] / assumed[unnamed].sum()
+        shares[topic] /= shares[topic].sum()
+    return shares
 
 
 def at_prevalence(model: Classifier, record: ModelRecord, prevalence: Prevalence | None) -> ModelRecord:
     """Set the model to these class shares, or with None back to its own. Returns the record that then describes it."""
-    model.prior_shift = ()
+    model.prior_shift, task = (), record.task
     if prevalence is not None:
         assumed = _assumed_shares(record)
-        shares = _completed(prevalence, assumed, record.classes)
+        shares = _completed(prevalence, assumed, task)
         model.prior_shift = tuple(np.log(shares / assumed).tolist())
-        log.info(f"Assuming {', '.join(f'{100 * share:.3g}% {name}' for name, share in zip(record.classes, shares))}.")
+        log.info(f"Assuming {', '.join(f'{100 * shares[index]:.3g}% {task.classes[index]}' for index in task.named)}.")
         if record.serves_a_sensitivity:
             # The threshold moves with the odds, so that a rarer disease is not missed more often.
-            moved = dict(zip(record.classes, logit(shares) - logit(assumed)))
+            moved = dict(zip(task.answers, logit(task.sides @ shares) - logit(task.sides @ assumed)))
             thresholds = {
                 name: float(expit(min(logit(value) + moved[name], 15))) for name, value in record.thresholds.items()
             }

@@ -10,9 +10,7 @@ from cxrfed.client.images.lungs import blank_lungs
 from cxrfed.client.inference.ood import warnings_for
 from cxrfed.client.training import accelerate
 from cxrfed.common.errors import InputError
-from cxrfed.common.metrics.calibration import ceilings
-from cxrfed.common.metrics.tally import ScoredFilms, Tally
-from cxrfed.common.models.distinctions import healthy_index
+from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
 
@@ -48,7 +46,7 @@ def _batch_size(model: Classifier) -> int:
 
 def _scores(model: Classifier, films: FilmSet, size: int, blank: bool) -> Tensor:
     halved = accelerate.on_gpu(model.device)
-    scores = torch.empty(len(films), len(model.spec.classes), device=model.device)
+    scores = torch.empty(len(films), len(model.spec.task.classes), device=model.device)
     for place, batch in zip(scores.split(size), films.batches(size)):
         inputs = to_input(blank_lungs(batch.pixels()) if blank else batch.pixels(), model.device)
         place.copy_(_in_float16(model, inputs) if halved else model(inputs))
@@ -75,10 +73,4 @@ def score(model: Classifier, films: FilmSet, *, blank: bool = False, must_be_fin
 
 
 def scored_films(model: Classifier, films: FilmSet, scores: np.ndarray) -> ScoredFilms:
-    spec, predictions = model.spec, model.decide(scores)
-    highest = ceilings(spec, model.decision)
-    return ScoredFilms(spec.classes, healthy_index(spec), films.labels, films.patients, scores, predictions, highest)
-
-
-def tally(model: Classifier, films: FilmSet, scores: np.ndarray) -> Tally:
-    return scored_films(model, films, scores).tally()
+    return ScoredFilms(model.calls, films.labels, films.patients, scores, model.decide(scores))

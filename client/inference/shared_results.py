@@ -1,20 +1,17 @@
 """What a site tells the coordinator of a model's results, without differential privacy."""
 
-import dataclasses
-
 import numpy as np
 import torch
 
 from cxrfed.client.inference.scoring import score, scored_films
 from cxrfed.client.inference.shared_subgroups import subgroup_scores
-from cxrfed.client.privacy.policy import Refuse
-from cxrfed.client.training.groups import Share
-from cxrfed.common.labels import focus_index, label_members
-from cxrfed.common.metrics.bins import BINS, cut_for_sensitivity
+from cxrfed.client.privacy.refusal import Refuse
+from cxrfed.client.training.groups import Portion
+from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.metrics.calibration import SiteContrast
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.models.distinctions import distinctions
+from cxrfed.common.metrics.thresholds import cuts_for_sensitivity, thresholded_classes
 from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import (
@@ -32,8 +29,8 @@ from cxrfed.common.protocol.messages import (
 
 
 class SharedResults:
-    def __init__(self, shares: dict[str, Share], min_patients: int) -> None:
-        self._shares = shares
+    def __init__(self, portions: dict[str, Portion], min_patients: int) -> None:
+        self._portions = portions
         self._min_patients = min_patients
         # Several requests in a row ask about the same model, which is run over the films once.
         self._weights = ""
@@ -48,7 +45,7 @@ class SharedResults:
         return request.split, request.blank_lungs
 
     def _scored(self, request: Scoring, model: Classifier) -> ScoredFilms:
-        films = self._shares[request.split].counted
+        films = self._portions[request.split].counted
         if not self.holds(request):
             if request.weights.fingerprint() != self._weights:
                 self._weights, self._raw_scores = request.weights.fingerprint(), {}
@@ -66,39 +63,38 @@ class SharedResults:
             case Calibrate():
                 return self._fit(request, films)
             case BinScores(for_threshold=True):
-                merged = ScoreHistograms.merged(films, self._min_patients, only=focus_index(films.classes))
+                merged = ScoreHistograms.merged(films, self._min_patients, thresholded_classes(films.calls, "f1"))
                 return Histograms(merged.balanced().counts)
             case BinScores():
                 # Blanked films get no curves, and their pooled AUROC needs no more than each label's rough shape.
-                return Histograms(ScoreHistograms.merged(films, self._min_patients, one_bin=request.blank_lungs).counts)
-            case RankScores() if request.pooled.shape == (len(films.classes), 2, BINS):
+                return Histograms(
+                    ScoreHistograms.merged(
+                        films, self._min_patients, films.calls.pooled, one_bin=request.blank_lungs
+                    ).counts
+                )
+            case RankScores() if request.pooled.shape == (len(films.task.classes), 2, BINS):
                 return Placements(ScoreHistograms(request.pooled).placements(films, self._min_patients))
         raise Refuse(Code.BAD_REQUEST)
 
     def _scores(self, request: Evaluate, films: ScoredFilms) -> Scores:
-        tally, nothing = films.tally(), (None,) * len(films.classes)
-        if request.split != "test":
-            tally = tally.brief(films.classes)
-        elif request.blank_lungs:
-            tally = dataclasses.replace(tally, loss=0, among_sick=nothing, auprc=nothing, calibration_error=None)
-        else:
-            tally = tally.final()
-        focus = focus_index(films.classes)
-        own = films.labels == focus
-        cut = None
-        if request.sensitivity and own.any():
-            cut = cut_for_sensitivity(
-                films.odds[own, focus], films.patients[own], self._min_patients, request.sensitivity
-            )
-        share = self._shares[request.split]
+        tally, task, portion = films.tally(), films.task, self._portions[request.split]
         is_final = request.split == "test" and not request.blank_lungs
-        subgroups = subgroup_scores(share.counted, films, self._min_patients) if is_final else ()
-        return Scores(tally, share.withheld, cut, subgroups)
+        if is_final:
+            tally = tally.final()
+        elif request.split == "test":
+            tally = tally.only(task.class_contrast)
+        else:
+            # Only what choosing a round needs, since it is sent many times about the same films.
+            tally = tally.only(range(len(task.pairs)), task.focus, loss=True)
+        cuts = cuts_for_sensitivity(films, self._min_patients, request.sensitivity) if request.sensitivity else ()
+        subgroups = subgroup_scores(portion.counted, films, self._min_patients) if is_final else ()
+        return Scores(tally, portion.withheld, tuple(cuts), subgroups)
 
     def _fit(self, request: Calibrate, films: ScoredFilms) -> Fit:
-        every = distinctions(request.plan.model)
-        if request.distinction >= len(every):
+        questions = range(len(films.task.questions))
+        if len(request.slopes) not in (0, len(questions)):
             raise Refuse(Code.BAD_REQUEST)
-        members = label_members(films.classes)
-        contrast = SiteContrast(every[request.distinction], members, films.labels, films.log_probabilities)
-        return Fit(contrast.losses() if request.slope is None else contrast.offsets(request.slope))
+        contrasts = [SiteContrast(films.task, index, films.labels, films.log_probabilities) for index in questions]
+        if not request.slopes:
+            return Fit(np.array([each.losses() for each in contrasts]))
+        return Fit(np.concatenate([each.offsets(slope) for each, slope in zip(contrasts, request.slopes)]))

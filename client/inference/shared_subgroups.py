@@ -14,6 +14,7 @@ from cxrfed.client.training.groups import groups_of
 from cxrfed.common.metrics.subgroups import OTHER, SUBGROUPS
 from cxrfed.common.metrics.tally import ScoredFilms, Tally
 from cxrfed.common.protocol.messages import SubgroupScores
+from cxrfed.common.task.task import UNKNOWN
 
 
 def _is_small(patients: np.ndarray, min_patients: int) -> bool:
@@ -46,33 +47,36 @@ def _nearly_coincide(one: np.ndarray, other: np.ndarray, patients: np.ndarray, m
 
 
 def shareable_subgroups(films: FilmSet, min_patients: int) -> np.ndarray:
-    """[film, attribute]: the subgroup in whose results each film counts, or OTHER."""
-    shared = np.full((len(films), len(SUBGROUPS)), OTHER)
+    """[attribute, film, topic]: the subgroup in whose results each label counts, or OTHER."""
+    shared = np.full((len(SUBGROUPS), *films.labels.shape), OTHER)
     if films.subgroups is None or not len(films):
         return shared
-    groups = groups_of(films, min_patients)
-    for group in np.unique(groups[groups >= 0]):
-        inside = groups == group
-        patients = films.patients[inside]
-        for attribute in range(len(SUBGROUPS)):
-            codes = _without_small_cells(films.subgroups[inside, attribute], patients, min_patients)
-            if not any(
-                _nearly_coincide(codes, shared[inside, each], patients, min_patients) for each in range(attribute)
-            ):
-                shared[inside, attribute] = codes
+    for topic, groups in enumerate(groups_of(films, min_patients).T):
+        for attribute, own in enumerate(films.subgroups.T):
+            codes = shared[attribute, :, topic]
+            for group in np.unique(groups):
+                inside = groups == group
+                patients = films.patients[inside]
+                large = _without_small_cells(own[inside], patients, min_patients)
+                earlier = shared[:attribute, inside, topic]
+                if not any(_nearly_coincide(large, each, patients, min_patients) for each in earlier):
+                    codes[inside] = large
+            # Another topic's totals would show how many of a subgroup this one leaves out.
+            if films.labels.shape[1] > 1 and (codes != own).any():
+                codes[:] = OTHER
+            codes[groups < 0] = OTHER
     return shared
 
 
-def _least(films: ScoredFilms) -> Tally:
-    """Each further figure would say more about which films were tested."""
-    nothing = (None,) * len(films.classes)
-    return dataclasses.replace(films.tally().brief(films.classes), loss=0, among_sick=nothing, auprc=nothing)
-
-
 def subgroup_scores(films: FilmSet, scored: ScoredFilms, min_patients: int) -> tuple[SubgroupScores, ...]:
-    shared = shareable_subgroups(films, min_patients)
+    task = scored.task
+    leading = [index for index, pair in enumerate(task.pairs) if pair.question in task.topics]
+
+    def tally(inside: np.ndarray) -> Tally:
+        return dataclasses.replace(scored, labels=np.where(inside, scored.labels, UNKNOWN)).tally().only(leading)
+
     return tuple(
-        SubgroupScores(attribute, int(code), _least(scored[codes == code]))
-        for attribute, codes in enumerate(shared.T)
+        SubgroupScores(attribute, int(code), tally(codes == code))
+        for attribute, codes in enumerate(shareable_subgroups(films, min_patients))
         for code in np.unique(codes[codes != OTHER])
     )

@@ -9,30 +9,32 @@ from PIL import Image
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.inference.evaluate import Evaluation
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import label_members, label_names
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
 from cxrfed.common.storage import write_whole
+from cxrfed.common.task.task import UNKNOWN
 
 _ERRORS_SHOWN = 12
 
 
 def _confident_errors(evaluation: Evaluation) -> list[dict[str, Any]]:
-    """Wrong predictions, by how little probability the label got."""
-    classes, scores = evaluation.record.classes, evaluation.scores
-    allowed, predictions = label_members(classes)[evaluation.film_set.labels], evaluation.model.decide(scores)
-    wrong = np.flatnonzero(~allowed[np.arange(len(scores)), predictions])
+    """Wrong predictions, by how sure the model was of them."""
+    scored = evaluation.scored
+    calls, predictions = scored.calls, scored.predictions
+    is_wrong = ~calls.right[scored.labels, predictions] & (scored.labels != UNKNOWN)
+    chances = np.take_along_axis(np.exp(scored.log_probabilities) @ calls.covers.T, predictions, axis=1)
+    sureness = (chances * is_wrong).max(axis=1)
     errors = []
-    for index in wrong[np.argsort((np.exp(scores) * allowed).sum(axis=1)[wrong])][:_ERRORS_SHOWN]:
+    for index in np.argsort(-sureness)[: min(_ERRORS_SHOWN, is_wrong.any(axis=1).sum())]:
         film = evaluation.films[index]
         _, grey = read_film(evaluation.site.root / film.entry.name)
         errors.append(
             {
                 "file": film.entry.name,
-                "label": label_names(classes)[film.label],
-                "prediction": classes[predictions[index]],
-                "probability": np.exp(scores[index, predictions[index]]),
+                "label": calls.task.describe(film.labels),
+                "prediction": calls.spoken(predictions[index]),
+                "probability": sureness[index],
                 "warning": evaluation.warnings[index],
                 "picture": plots.picture(grey) if isinstance(grey, Image.Image) else None,
             }
@@ -54,8 +56,8 @@ def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) ->
         record=evaluation.record,
         synthetic=evaluation.record.synthetic,
         summary=summary,
-        curves=plots.curves(histograms, evaluation.record.classes),
-        reliability=plots.reliability(histograms, evaluation.record.classes),
+        curves=plots.curves(histograms, evaluation.record.task.classes),
+        reliability=plots.reliability(histograms, evaluation.record.task.classes),
         errors=_confident_errors(evaluation),
     )
     write_whole(path, page, private=True)

@@ -57,7 +57,7 @@ class RunBudget:
 
     def pay(self, request: Request, split: str, mechanism: Mechanism, compute: Callable[[], Reply]) -> Any:
         """A request that comes again, as after a crash, gets its stored reply, which reveals nothing new."""
-        file = private_folder(self._replies) / hashlib.sha256(wire.to_bytes(request)).hexdigest()
+        file = private_folder(self._replies) / hashlib.sha256(wire.to_bytes(request) + split.encode()).hexdigest()
         earlier = self._ledger.read().releases
         if file.exists() and any(each.reply == file.name for each in self._mine(earlier)):
             return wire.from_bytes(file.read_bytes(), Reply)

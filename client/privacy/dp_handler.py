@@ -10,21 +10,23 @@ from torch import Tensor, nn
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import to_input
 from cxrfed.client.images.film_set import SiteFilms
-from cxrfed.client.inference.scoring import BATCH, score
+from cxrfed.client.inference.scoring import BATCH, score, scored_films
 from cxrfed.client.privacy.dp_budget import RunBudget
-from cxrfed.client.privacy.dp_loss import pooled_loss, within_site_loss
 from cxrfed.client.privacy.dp_scores import noisy_counts, noisy_tally
 from cxrfed.client.privacy.dp_sgd import clipped_sum, per_sample_gradients
 from cxrfed.client.privacy.ledger import Ledger
 from cxrfed.client.privacy.noise import add_noise, uniform
+from cxrfed.client.privacy.policy import contributors_needed
 from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.small_groups import representative_films, usable_films
-from cxrfed.common.labels import label_names
-from cxrfed.common.models.lessons import lesson_weights
+from cxrfed.client.privacy.small_groups import representative_films, set_aside, usable_films
+from cxrfed.client.training.loss import Loss, WithinSiteLoss
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.parts import Parts, class_answers
 from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, Probe, parameters_of, trained_layers
+from cxrfed.common.models.vector import Layout
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import (
+    Calibrate,
     Code,
     Describe,
     Description,
@@ -33,15 +35,21 @@ from cxrfed.common.protocol.messages import (
     NoisyScores,
     NoisySum,
     Orient,
+    PatientCounts,
     Plan,
+    Reply,
+    Summed,
 )
-from cxrfed.common.protocol.noisy_sums import noisy_parts, site_scales
+from cxrfed.common.protocol.noisy_sums import noisy_parts, site_scales, strongest
+from cxrfed.common.task.task import UNKNOWN
 
 # On validation films, 0.25 to 0.5 did about equally well, and 0.75 (hardly any clipping) lost 0.01 of AUROC.
 _CLIPPING_BOUND = 0.35
 _BACKBONE_BATCH = 8
 # In deviations of the counts' noise. A label that a site lacks then shows about once in 700 runs.
 _SHOWS = 3.0
+# Test patients are counted only to foresee whether the run can report a figure, so doubt goes in its favour.
+_SHOWS_IN_TEST = 1.0
 
 
 class DPHandler:
@@ -52,7 +60,9 @@ class DPHandler:
         self._films = films
         self._policy = policy
         self._training = films.splits["train"]
-        self._labels = len(label_names(plan.model.classes))
+        self._task = plan.model.task
+        self._parts = Parts(plan.model, plan.recipe.within_site)
+        self._aside = set_aside(self._task, policy.floor)
         self._schedule = schedule(plan.privacy, plan.rounds)
         self._budget = RunBudget(site, plan, films.division, ledger, folder)
         self._features: tuple[str, Tensor] | None = None
@@ -61,33 +71,50 @@ class DPHandler:
 
     def _counted(self, patients: np.ndarray) -> np.ndarray:
         """By label: those of the patients that are not set aside."""
-        return np.maximum(patients - (self._policy.floor - 1), 0)
+        return np.maximum(patients - self._aside, 0)
 
     def _shows_enough(self, patients: np.ndarray) -> bool:
         """Whether the noisy counts show a group that reaches the floor."""
         return self._policy.floor == 1 or bool(patients.any())
 
+    def _counts(self, request: Describe, split: str, shows: float) -> np.ndarray:
+        mechanism, films = self._schedule.counts, self._films.splits[split]
+
+        def compute() -> PatientCounts:
+            labels = films.labels[representative_films(films.labels, films.patients, self._aside)]
+            counts = noisy_counts(self._task, labels, mechanism.noise_multiplier, shows, self._policy.floor)
+            return PatientCounts(tuple(counts.tolist()), (), self._policy.floor)
+
+        return np.array(self._budget.pay(request, split, mechanism, compute).patients)
+
     def describe(self, request: Describe) -> Description:
-        mechanism = self._schedule.counts
+        counts = self._counts(request, "train", _SHOWS) * self.trains
+        test = self._counts(request, "test", _SHOWS_IN_TEST)
+        return Description(
+            films=tuple(tuple(each.tolist()) for each in (counts, counts * 0, test)),
+            patients=(self._task.total(counts), 0, self._task.total(test)),
+            left_out=0,
+            # Within sites the weights say whom to ask, and the others can still help to mask a sum.
+            trains=self.trains and (self._plan.recipe.within_site or self._shows_enough(counts)),
+            weights=tuple(self._parts.weights(self._counted(counts)).tolist()),
+            min_contributors=contributors_needed(self._plan, self._policy),
+            set_aside=self._aside,
+        )
 
-        def compute() -> Description:
-            films, floor = self._training, self._policy.floor
-            chosen = representative_films(films.labels, films.patients, floor)
-            exact = np.bincount(films.labels[chosen], minlength=self._labels)
-            counts = noisy_counts(exact, mechanism.noise_multiplier, _SHOWS, floor - 1) * self.trains
-            teaching = lesson_weights(self._plan.model, self._plan.recipe.within_site, self._counted(counts))
-            nothing = (0,) * self._labels
-            return Description(
-                films=(tuple(counts.tolist()), nothing, nothing),
-                patients=(int(counts.sum()), 0, 0),
-                left_out=0,
-                # Within sites `teaching` says whom to ask, and a run that noise leaves without teachers still ends.
-                trains=self.trains and (self._plan.recipe.within_site or self._shows_enough(counts)),
-                teaching=tuple(teaching.tolist()),
-                unhidden=self._policy.allow_unhidden_parts,
-            )
+    def answer(self, request: Summed | Evaluate | Calibrate, model: Classifier, layout: Layout) -> Reply:
+        match request:
+            case Evaluate():
+                return self.evaluate(request, model)
+            case Orient() | DPGradientRequest() if not self.trains:
+                raise Refuse(Code.NOT_TRAINING)
+            case Orient():
+                return self.orient(request, model)
+            case DPGradientRequest():
+                return self.step(request, model)
+        raise Refuse(Code.BAD_REQUEST, "the request does not go with the run's privacy setting")
 
-        return self._budget.pay(request, "train", mechanism, compute)
+    def localised(self, model: Classifier) -> Classifier:
+        return model
 
     @cached_property
     def _description(self) -> Description:
@@ -95,7 +122,7 @@ class DPHandler:
 
     def _usable(self) -> np.ndarray:
         """Positions of training films, drawn anew for each release."""
-        return usable_films(self._training.labels, self._training.patients, self._policy.floor)
+        return usable_films(self._training.labels, self._training.patients, self._aside)
 
     def _frozen_features(self, request: Orient | DPGradientRequest, model: Classifier) -> Tensor:
         key, stage = request.weights.fingerprint(), model.stages[0]
@@ -111,7 +138,7 @@ class DPHandler:
         mechanism = self._schedule.direction
         described = np.array(self._description.films[0])
         if not self._shows_enough(described):
-            # Noise alone must not pass for one of a secure sum's three contributors.
+            # Noise alone must not pass for one of a secure sum's contributors.
             return NoisySum(np.zeros(model.stages[0].width + 1, np.float32))
 
         def compute() -> NoisySum:
@@ -123,15 +150,14 @@ class DPHandler:
             exact = clipped_sum(self._training.patients[usable], lambda at: rows[at], rows.shape[1], 1024)
             noisy = add_noise(exact, mechanism.noise_multiplier)
             # The coordinator divides the summed lengths by all the patients described.
-            noisy[-1] *= max(1, described.sum()) / max(1, self._counted(described).sum())
+            noisy[-1] *= max(1, self._task.total(described)) / max(1, self._task.total(self._counted(described)))
             return NoisySum(noisy)
 
         return self._budget.pay(request, "train", mechanism, compute)
 
-    def _teaching(self, request: DPGradientRequest) -> np.ndarray:
-        teaching = np.array(self._description.teaching)
-        teaching[np.isin(np.arange(len(teaching)), request.untaught)] = 0
-        return teaching
+    def _weights(self, request: DPGradientRequest) -> np.ndarray:
+        own = self._description
+        return self._parts.sent(np.array(own.weights), request.contributors, own.min_contributors)
 
     def gradient_sum(self, request: DPGradientRequest, model: Classifier, sample_rate: float) -> np.ndarray:
         """Before noise, in units of the clipping bound."""
@@ -140,13 +166,16 @@ class DPHandler:
         tuning = request.step >= self._schedule.head_steps
         layers = [probe.linear, *(trained_layers(stage, self._plan.privacy) if tuning else [])]
         frozen = None if tuning else self._frozen_features(request, model)
-        usable = self._usable()
+        usable, task, known = self._usable(), self._task, films.labels
+        counted = self._counted(np.array(self._description.films[0]))
+        if self._plan.recipe.within_site or len(task.topics) > 1:
+            known = np.where(np.append(counted, 0)[known] > 0, known, UNKNOWN)
+            usable = usable[(known[usable] != UNKNOWN).any(axis=1)]
         if self._plan.recipe.within_site:
-            counted = self._counted(np.array(self._description.films[0]))
-            loss = within_site_loss(self._plan, counted, self._teaching(request) > 0).to(device)
-            usable = usable[counted[films.labels[usable]] > 0]
+            trained = self._weights(request)[: len(task.answers)] > 0
+            loss: Loss = WithinSiteLoss(task, class_answers(task), counted, trained).to(device)
         else:
-            loss = pooled_loss(self._plan, request.label_weights).to(device)
+            loss = Loss(task.members, task.topic_classes, request.label_weights).to(device)
         people = np.unique(films.patients[usable])
         sampled = usable[np.isin(films.patients[usable], people[uniform(len(people)) < sample_rate])]
 
@@ -155,20 +184,20 @@ class DPHandler:
             def of_films(positions: np.ndarray) -> Tensor:
                 at = sampled[positions]
                 features = stage.features(to_input(films[at].pixels(), device)) if frozen is None else frozen[at]
-                labels = torch.tensor(films.labels[at]).to(device)
-                return gradients(loss(probe(features), labels) * loss.label_weights[labels]) / _CLIPPING_BOUND
+                labels = torch.tensor(known[at]).to(device)
+                return gradients(loss.weighted(loss(probe(features), labels), labels)) / _CLIPPING_BOUND
 
             width = sum(parameter.numel() for parameter in parameters_of(layers))
             return clipped_sum(films.patients[sampled], of_films, width, _BACKBONE_BATCH if tuning else 256)
 
     def _check(self, request: DPGradientRequest, model: Classifier) -> None:
         spec, width = self._plan.model, model.stages[0].width
-        factorised = self._plan.recipe.within_site and spec.hierarchy == "flat" and len(spec.classes) > 2
         if (
             request.step >= len(self._schedule.steps)
-            or (request.probe.shape, request.direction.shape) != ((len(spec.classes), width), (width,))
-            or len(request.label_weights) not in (0, self._labels)
-            or spec.factorised != factorised
+            or (request.probe.shape, request.direction.shape) != ((len(spec.task.classes), width), (width,))
+            or len(request.label_weights) not in (0, len(spec.task.labels))
+            or len(request.contributors) not in (0, self._parts.count)
+            or not spec.suits(self._plan.recipe)
         ):
             raise Refuse(Code.BAD_REQUEST)
 
@@ -177,7 +206,8 @@ class DPHandler:
         mechanism = self._schedule.steps[request.step]
         scales: np.ndarray = np.ones(1, np.float32)
         if self._plan.recipe.within_site:
-            scales = site_scales(self._teaching(request))[noisy_parts(request, model)].astype(np.float32)
+            scales = site_scales(strongest(self._weights(request), self._parts.answers))
+            scales = scales[noisy_parts(request, model)].astype(np.float32)
             if not scales.any():
                 # Asked only to help mask the others' parts. That reads no film, and costs nothing.
                 return NoisySum(scales)
@@ -200,16 +230,8 @@ class DPHandler:
             films = self._films.splits[request.split]
             # Whether some film makes the model overflow is private too.
             scores = score(model, films, blank=request.blank_lungs, must_be_finite=False)
-            tally = noisy_tally(
-                model.spec,
-                films.labels,
-                films.patients,
-                scores,
-                model.decide(scores),
-                mechanism.noise_multiplier,
-                self._policy.floor,
-                distinctions_only=request.split == "val",
-            )
+            scored, floor = scored_films(model, films, scores), self._policy.floor
+            tally = noisy_tally(scored, mechanism.noise_multiplier, floor, pairs_only=request.split == "val")
             return NoisyScores(tally)
 
         return NoisyScores(self._budget.pay(request, request.split, mechanism, compute).tally, self._budget.spent())

@@ -5,10 +5,10 @@ from cxrfed.common.protocol.messages import (
     Code,
     CountPatients,
     Describe,
+    KeyShare,
     Mask,
     Request,
     Scoring,
-    Share,
     StartSum,
     Unmask,
 )
@@ -18,7 +18,7 @@ def _is_part_of_a_test(request: Request) -> bool:
     work = request.work if isinstance(request, StartSum) else request
     if isinstance(work, Scoring):
         return work.split == "test"
-    return isinstance(work, Describe | Share | Mask | Unmask)
+    return isinstance(work, Describe | KeyShare | Mask | Unmask)
 
 
 def check_request(request: Request) -> None:

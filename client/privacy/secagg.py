@@ -11,7 +11,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from filelock import FileLock
 
-from cxrfed.client.privacy.policy import Refuse
+from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.common.privacy import masks
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.held_weights import weights_of
@@ -20,12 +20,12 @@ from cxrfed.common.protocol.messages import (
     Code,
     DPGradientRequest,
     Keys,
+    KeyShare,
     Mask,
     Masked,
     Revealed,
     Scoring,
     Sealed,
-    Share,
     StartSum,
     Summed,
     Train,
@@ -63,15 +63,17 @@ def _slot(work: Summed) -> str:
 
 
 class SecureSum:
-    def __init__(self, request: StartSum, summand: Summand, form: SumFormat, folder: Path, unhidden: bool) -> None:
-        """With `unhidden`, the site lets a part be seen that fewer than three sites contribute to."""
+    def __init__(
+        self, request: StartSum, summand: Summand, form: SumFormat, folder: Path, min_contributors: int
+    ) -> None:
+        """The site keeps its values out of any part that has fewer than `min_contributors`."""
         fixed_point.check_range(summand, form)
         self.attempt, self.work, self.summand = request.attempt, request.work, summand
-        self._form, self._unhidden = form, unhidden
+        self._form, self._min_contributors = form, min_contributors
         self._contribution = hashlib.sha256(summand.vector.data).hexdigest()
         self._file = private_folder(folder / "sums") / f"{_slot(request.work)}.json"
         self._sealing_secret, self._mask_secret, self._own_seed = (secrets.token_bytes(32) for _ in range(3))
-        self._roster: Share | None = None
+        self._roster: KeyShare | None = None
         self._held: dict[int, bytes] = {}
         self._me = -1
 
@@ -83,7 +85,7 @@ class SecureSum:
 
     def keys(self) -> Keys:
         keys = np.stack([masks.public_key(self._sealing_secret), masks.public_key(self._mask_secret)])
-        return Keys(keys, self.summand.part_weights, self._unhidden)
+        return Keys(keys, self.summand.part_weights, self._min_contributors)
 
     def _cipher(self, other: int) -> ChaCha20Poly1305:
         assert self._roster
@@ -92,22 +94,25 @@ class SecureSum:
     def _declarations(self) -> bytes:
         """Sealed with the shares, so that each member vouches to the others for what it contributes to."""
         assert self._roster
-        return self._roster.part_weights.astype("<f8").tobytes() + bytes(self._roster.unhidden)
+        return (
+            self._roster.part_weights.astype("<f8").tobytes() + np.array(self._roster.min_contributors, "<u2").tobytes()
+        )
 
     def _withheld(self, among: tuple[int, ...]) -> np.ndarray:
         assert self._roster
         places = list(among)
-        return masks.withheld_parts(self._roster.part_weights[places], np.array(self._roster.unhidden)[places])
+        return masks.withheld_parts(self._roster.part_weights[places], np.array(self._roster.min_contributors)[places])
 
-    def share(self, request: Share) -> Sealed:
+    def share(self, request: KeyShare) -> Sealed:
         count, keys, own = len(request.members), request.keys, self.keys()
         _require(self._roster is None and masks.needed(count) <= len(set(request.members)) == count <= MAX_SITES)
         _require((keys.shape, keys.dtype) == ((count, 2, masks.KEY_BYTES), np.uint8))
-        _require(request.part_weights.shape == (count, self._form.parts) and len(request.unhidden) == count)
+        _require(request.part_weights.shape == (count, self._form.parts) and len(request.min_contributors) == count)
         mine = np.flatnonzero((keys == own.keys).all(axis=(1, 2)))
         _require(len(mine) == 1 and len(np.unique(keys.reshape(2 * count, -1), axis=0)) == 2 * count)
         me = int(mine[0])
-        _require(np.array_equal(request.part_weights[me], own.part_weights) and request.unhidden[me] == own.unhidden)
+        _require(np.array_equal(request.part_weights[me], own.part_weights))
+        _require(request.min_contributors[me] == own.min_contributors)
         self._refuse_a_second_sum(sorted(request.members))
         self._roster, self._me = request, me
         shares = (

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cxrfed.client.privacy.exposure import what_is_seen
+from cxrfed.common.task.migrations import task_of
 from cxrfed.common.terminal import one_line, print_table
 
 _JOBS = {
@@ -31,19 +33,26 @@ def _protection(settings: dict[str, Any]) -> list[tuple[str, str]]:
 
 def print_study(study: dict[str, Any]) -> None:
     settings = study["settings"]
-    model = settings["model"]
+    task = task_of(settings["model"])
+    model: dict[str, Any] = {key: value for key, value in settings["model"].items() if key != "task"} | {
+        "classes": task.names
+    }
+    settings = settings | {"model": model}
     rows = [
         ("title", study["title"] or "(none given)"),
         ("purpose", study["purpose"] or "(none given)"),
         ("asks to", _JOBS[study["job"]]),
         ("films", study["site"]),
-        ("classes", ", ".join(model["classes"])),
+        ("findings" if task.findings else "classes", ", ".join(task.names)),
     ]
     if study["job"] != "count":
         rows.append(("model", f"{model['backbone']} at {model['preprocessing']['side']} pixels"))
         rows += _protection(settings)
     if study["job"] == "train":
         rows.append(("rounds", str(settings["rounds"])))
+    if "min_contributors" in settings:
+        private, fewest = bool(settings["privacy"]["epsilon"]), max(2, settings["min_contributors"])
+        rows.append(("who sees what", what_is_seen(study["job"], settings["secure"], private, fewest)))
     if earlier := study.get("earlier_runs"):
         rows.append(("model comes from", f"runs {', '.join(earlier)}, at {', '.join(study['trained_at'])}"))
     # A count's plan names a model only because every plan does.

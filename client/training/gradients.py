@@ -71,7 +71,7 @@ class Gradients:
 
     def _backward(self, logits: Tensor, labels: Tensor, share: float = 1.0) -> Tensor:
         losses = self._loss(logits, labels)
-        ((losses * self._loss.label_weights[labels]).mean() * share).backward()
+        (self._loss.weighted(losses, labels).mean() * share).backward()
         return losses.detach().sum()
 
     def _in_parts(self, inputs: Tensor, labels: Tensor, count: int) -> Tensor:

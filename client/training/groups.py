@@ -5,44 +5,80 @@ whatever a run asks for. So no difference between two replies describes fewer. A
 still trained on, but is counted and scored nowhere.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cxrfed.client.config.policy import MIN_PATIENTS
 from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
 from cxrfed.common.config.training import LocalTrainConfig
+from cxrfed.common.protocol.messages import PatientCounts
+from cxrfed.common.task.task import UNKNOWN, Task
 
-MIN_PATIENTS = 5  # unless the site's policy says otherwise
 _NEVER_HELD_OUT = -1
 
 
 @dataclass(frozen=True)
-class Share:
+class Portion:
     """The films that a run trains, validates or tests on."""
 
     films: FilmSet
-    is_counted: np.ndarray  # [film]
+    groups: np.ndarray  # [film, topic], from `groups_of`
+
+    def __getitem__(self, which: np.ndarray) -> "Portion":
+        return Portion(self.films[which], self.groups[which])
 
     @property
     def counted(self) -> FilmSet:
-        return self.films[self.is_counted]
+        """Without the labels that no reply may describe."""
+        labels = np.where(self.groups >= 0, self.films.labels, UNKNOWN)
+        return replace(self.films, labels=labels)[self.groups.max(axis=1) >= 0]
 
     @property
     def withheld(self) -> tuple[int, ...]:
         """The labels that have films beside the counted ones."""
-        return tuple(np.unique(self.films.labels[~self.is_counted]).tolist())
+        return tuple(np.setdiff1d(self.films.labels[self.groups < 0], [UNKNOWN]).tolist())
 
 
-def groups_of(films: FilmSet, min_patients: int) -> np.ndarray:
-    """[film]: its group's number, or -1 if that is too small. Labels that a run's classes merge stay apart."""
-    findings = films.labels if films.finest is None else films.finest
-    groups = np.unique(np.stack([films.labels, findings], axis=1), axis=0, return_inverse=True)[1].ravel()
-    sizes = np.bincount(np.unique(np.stack([groups, films.patients], axis=1), axis=0)[:, 0])
+def _large_groups(keys: np.ndarray, patients: np.ndarray, min_patients: int) -> np.ndarray:
+    """[film]: the number of its row of `keys`, or -1 if too few patients have that row."""
+    groups = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+    sizes = np.bincount(np.unique(np.stack([groups, patients], axis=1), axis=0)[:, 0])
     return np.where(sizes[groups] >= min_patients, groups, -1)
 
 
-def _blocks(films: FilmSet, groups: np.ndarray, min_patients: int) -> list[tuple[int, np.ndarray]]:
-    """The label and patients of each block that may be held out.
+def _with_a_large_remainder(groups: np.ndarray, patients: np.ndarray, min_patients: int) -> np.ndarray:
+    """Another topic's total shows how many films this one leaves out. So those are none, or enough patients'."""
+    if not 0 < len(np.unique(patients[groups < 0])) < min_patients or (groups < 0).all():
+        return groups
+    largest = groups == np.bincount(groups[groups >= 0]).argmax()
+    people = np.unique(patients[largest])
+    return np.where(
+        largest & np.isin(patients, people[: min_patients if len(people) >= 2 * min_patients else None]), -1, groups
+    )
+
+
+def groups_of(films: FilmSet, min_patients: int) -> np.ndarray:
+    """[film, topic]: its group's number, or -1 if it is not counted. Labels that a run's classes merge stay apart."""
+    columns = []
+    for labels in films.labels.T:
+        keys = np.stack([labels, labels if films.finest is None else films.finest], axis=1)
+        groups = np.where(labels == UNKNOWN, -1, _large_groups(keys, films.patients, min_patients))
+        several = films.labels.shape[1] > 1
+        columns.append(_with_a_large_remainder(groups, films.patients, min_patients) if several else groups)
+    return np.stack(columns, axis=1)
+
+
+def count_patients(films: FilmSet, task: Task, min_patients: int) -> PatientCounts:
+    """For `flwr-server count`. There is no total, from which a hidden group could be had by subtraction."""
+    portion = Portion(films, groups_of(films, min_patients))
+    counted = portion.counted
+    patients = (counted[(counted.labels == label).any(axis=1)].patient_count for label in range(len(task.labels)))
+    return PatientCounts(tuple(patients), portion.withheld, min_patients)
+
+
+def _blocks(films: FilmSet, groups: np.ndarray, min_patients: int) -> list[tuple[bytes, np.ndarray]]:
+    """The labels and patients of each block that may be held out.
 
     A patient in several groups would tie their folds together, so the block that has such patients never is.
     """
@@ -54,7 +90,7 @@ def _blocks(films: FilmSet, groups: np.ndarray, min_patients: int) -> list[tuple
         is_tied = np.isin(patients, known[times > 1])
         free = patients[~is_tied][max(0, min_patients - is_tied.sum()) if is_tied.any() else 0 :]
         if len(free) >= min_patients:
-            label = int(films.labels[groups == group][0])
+            label = films.labels[groups == group][0].tobytes()
             blocks += [(label, block) for block in np.array_split(free, len(free) // min_patients)]
     return blocks
 
@@ -71,15 +107,17 @@ def _folds(films: FilmSet, groups: np.ndarray, count: int, min_patients: int) ->
     return fold_of[films.patients]
 
 
-def shares(films: SiteFilms, recipe: LocalTrainConfig, min_patients: int = MIN_PATIENTS) -> dict[str, Share]:
+def portions(films: SiteFilms, recipe: LocalTrainConfig, min_patients: int = MIN_PATIENTS) -> dict[str, Portion]:
     """By split. Training and validation films change places as the recipe asks; test films never do."""
-    groups = {name: groups_of(split, min_patients) for name, split in films.splits.items()}
-    own = {name: Share(split, groups[name] >= 0) for name, split in films.splits.items()}
+    own = {name: Portion(split, groups_of(split, min_patients)) for name, split in films.splits.items()}
     if recipe.validate and not recipe.folds:
         return own
-    both = pool([films.splits["train"], films.splits["val"]])
-    group = np.concatenate([2 * groups["train"], 2 * groups["val"] + 1])  # still negative where too small
-    held = np.zeros(len(both), bool)
+    # Still negative where too small.
+    groups = np.concatenate([2 * own["train"].groups, 2 * own["val"].groups + 1])
+    both = Portion(pool([films.splits["train"], films.splits["val"]]), groups)
+    held = np.zeros(len(groups), bool)
     if recipe.folds:
-        held = _folds(both, group, recipe.folds, min_patients) == recipe.fold
-    return own | {"train": Share(both[~held], group[~held] >= 0), "val": Share(both[held], group[held] >= 0)}
+        # A block's patients are alike in every topic, so that each count changes by whole blocks.
+        alike = np.where((groups >= 0).any(axis=1), _large_groups(groups, both.films.patients, min_patients), -1)
+        held = _folds(both.films, alike, recipe.folds, min_patients) == recipe.fold
+    return own | {"train": both[~held], "val": both[held]}

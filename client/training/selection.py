@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
-from cxrfed.client.training.groups import shares
+from cxrfed.client.training.groups import portions
 from cxrfed.common.config.settings import Recipe
 from cxrfed.common.protocol.sums import drawn
 
@@ -13,13 +13,13 @@ from cxrfed.common.protocol.sums import drawn
 def folds_by_patient(films: FilmSet, count: int, seed: int = 0) -> np.ndarray:
     """Each film's fold. Patients are dealt out label by label, so every fold has its share of a rare one."""
     _, first, owners = np.unique(films.patients, return_index=True, return_inverse=True)
-    order = np.lexsort((np.random.default_rng(seed).random(len(first)), films.labels[first]))
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), *films.labels[first].T))
     return (np.argsort(order) % count)[owners]
 
 
 def divided(films: SiteFilms, recipe: Recipe) -> SiteFilms:
-    """As a simulated site divides them, which counts groups of any size."""
-    return dataclasses.replace(films, splits={name: share.films for name, share in shares(films, recipe, 1).items()})
+    """As a site that counts groups of any size divides them."""
+    return dataclasses.replace(films, splits={name: each.films for name, each in portions(films, recipe, 1).items()})
 
 
 def training_set(films: FilmSet, resample_ratios: tuple[float, ...], seed: int) -> FilmSet:
@@ -27,8 +27,10 @@ def training_set(films: FilmSet, resample_ratios: tuple[float, ...], seed: int) 
     if not resample_ratios:
         return films
     random, positions, is_copy = np.random.default_rng(seed), [], []
-    for label, wanted in enumerate(drawn(np.bincount(films.labels, minlength=len(resample_ratios)), resample_ratios)):
-        held = random.permutation(np.flatnonzero(films.labels == label))
+    for label, wanted in enumerate(
+        drawn(np.bincount(films.labels[:, 0], minlength=len(resample_ratios)), resample_ratios)
+    ):
+        held = random.permutation(np.flatnonzero(films.labels[:, 0] == label))
         positions.append(np.resize(held, wanted))
         is_copy.append(np.arange(wanted) >= len(held))
     copies = np.concatenate(is_copy)

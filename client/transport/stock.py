@@ -16,7 +16,7 @@ from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import choose_device
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.privacy.audit import AuditLog
-from cxrfed.client.privacy.policy import Refuse
+from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.site_context import SiteFolder
 from cxrfed.client.state import State
 from cxrfed.common.errors import Failure, InputError
@@ -32,7 +32,7 @@ _NODE_KEYS = ("site", "name", "state", "device", "evaluate-only")
 class _SuperNodeSite(SiteFolder):
     def admit(self, plan: Plan, policy: Policy) -> None:
         # A secure sum keeps its keys in memory over four messages, and they must never be written down.
-        if policy.require_secure_aggregation:
+        if policy.needs_secure_sums:
             raise Refuse(Code.NEEDS_SECURE_SUM, "a SuperNode cannot give it; use `flwr-client run`")
         if plan.secure:
             raise Refuse(Code.BAD_REQUEST, "a SuperNode cannot take part in secure aggregation")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from cxrfed.common.labels import label_names, squash
+SPLITS = ("train", "val", "test")
 
 
 class Checked:
@@ -15,13 +15,6 @@ class Checked:
     )
 
 
-def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
-    names = label_names(classes)
-    if len(set(map(squash, names))) < len(names):
-        raise ValueError("name each class once, and no class as the denial of another")
-    return classes
-
-
 def _threshold_rule(rule: str | float) -> str | float:
     if not (rule in ("f1", "none") if isinstance(rule, str) else 0 < rule <= 1):
         raise ValueError("give f1, none, or a sensitivity such as 0.95")
@@ -30,7 +23,6 @@ def _threshold_rule(rule: str | float) -> str | float:
 
 Threshold = Annotated[str | float, AfterValidator(_threshold_rule)]
 ClassName = Annotated[str, Field(pattern=r"^\w[\w \-]{0,63}$")]
-Classes = Annotated[tuple[ClassName, ...], Field(min_length=2, max_length=16), AfterValidator(_distinct)]
 # Not `hf-hub:...` or `local-dir:...`, which would make timm fetch or read something.
 Backbone = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}(\.[A-Za-z0-9_\-]{1,80})?$")]
 Side = Annotated[int, Field(ge=32, le=1024)]

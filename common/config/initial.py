@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from cxrfed.common.errors import InputError
+from cxrfed.common.models.migrations import upgraded_model
 
 
 def settings_of_model(folder: Path) -> dict[str, Any]:
     """By dotted name. They stand wherever the command gives no other value."""
     try:
-        record = json.loads((folder / "model.json").read_bytes())
+        record = upgraded_model(json.loads((folder / "model.json").read_bytes()))
         preprocessing = record["preprocessing"]
         margin = preprocessing.get("margin", 0)
         values = {
             "model.backbone": record["backbone"],
             "model.side": preprocessing["side"] - 2 * margin,
             "model.head": record.get("head", "x"),
-            "classes": record["classes"],
+            "task": record["task"],
             "hierarchy": record["hierarchy"],
             "recipe.crop": preprocessing["crop"],
             "recipe.lung_crop": bool(preprocessing.get("lungs")),

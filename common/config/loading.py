@@ -17,17 +17,22 @@ from yaml import YAMLError
 
 from cxrfed import configs
 from cxrfed.common.config.initial import settings_of_model
+from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import OPERATIONAL, Settings
-from cxrfed.common.config.stored import read_stored_settings
+from cxrfed.common.config.training import PLAIN_FEDAVG
 from cxrfed.common.config.user_folder import as_word, base_settings, check_folder
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.storage import complaints, to_plain
+from cxrfed.common.task.catalogue import asks_the_same, choose_task
+from cxrfed.common.task.task import Task
 
 S = TypeVar("S", bound=Settings)
 CONFIGS = Path(configs.__file__).parent
 # Taken as typed: Hydra's grammar would stumble over the commas, brackets and accents of real paths and names.
 _AS_TYPED = ("data", "external", "out", "state", "init", "model.weights", "partition.column", "study", "purpose")
-_SYNONYMS = {"aggregator=mean": "strategy=fedavg", "aggregator=median": "strategy=median"}
+TASK_WORDS = ("task", "classes", "findings", "healthy")
+# Private training has a schedule and rates of its own. Of the recipe it uses only these.
+_OF_A_PRIVATE_RECIPE = ("name", "within_site", "crop", "lung_crop", "validate")
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -44,16 +49,21 @@ def named_backbone(name: str) -> str:
     return OmegaConf.load(files[name]).backbone if name in files else name
 
 
-def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | None = None) -> S:
-    """With `problems`, unknown settings are added to it, so the caller can check its other input before it stops."""
+def parse_settings(
+    kind: type[S], words: Sequence[str], problems: Problems | None = None, task: Task | None = None
+) -> S:
+    """With `problems`, unknown settings are added to it, so the caller can check its other input before it stops.
+
+    `task` stands where neither the words nor a model to start from name one.
+    """
     found = problems or Problems()
-    known = [key for key, _ in flatten(to_plain(kind()))] + ["strategy.options"]
+    known = [key for key, _ in flatten(to_plain(kind())) if not key.startswith("task.")]
+    known += ["strategy.options", *TASK_WORDS]
     user_folder, words = _with_user_folder(words)
     overrides, typed = [], {}
     for word in words:
         key, _, value = word.lstrip("+").partition("=")
-        key, _, value = _SYNONYMS.get(f"{key}={value}", f"{key}={value}").partition("=")
-        if key in _AS_TYPED and key in known and value:
+        if key in (*_AS_TYPED, "task") and key in known and value:
             typed[key] = _as_typed(key, value)
         else:
             with found:
@@ -64,12 +74,21 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
         values = _compose(list(by_key.values()), user_folder)
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise InputError(*found.lines, f"settings: {' '.join(str(error).split())}") from error
-    values.pop("task", None)
-    values.setdefault("recipe", {}).setdefault("name", by_key.get("recipe", "").removeprefix("recipe="))
+    named = {"name": by_key.get("recipe", "").removeprefix("recipe=")}
+    values["recipe"] = PLAIN_FEDAVG | named | values.get("recipe", {})
     for key, text in typed.items():
         _assign(values, key, text)
     given = by_key.keys() | typed.keys()
-    if "init" in typed and not ("out" in typed and Path(typed["out"], "config.yaml").is_file()):
+    try:
+        values["task"] = _task(values, "task" in typed, user_folder)
+    except InputError as error:
+        raise InputError(*found.lines, *error.lines) from error
+    if not given.isdisjoint(TASK_WORDS):
+        given = given - set(TASK_WORDS) | {"task"}
+    elif task:
+        values["task"] = task
+    resumes = "out" in typed and Path(typed["out"], "config.yaml").is_file()
+    if "init" in typed and not resumes:
         for key, value in settings_of_model(Path(typed["init"])).items():
             if key not in given and not (key.startswith("model.") and "model" in given):
                 _assign(values, key, value)
@@ -80,9 +99,31 @@ def parse_settings(kind: type[S], words: Sequence[str], problems: Problems | Non
         settings = TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
         raise InputError(*found.lines, *complaints(error)) from error
+    if settings.privacy.on and not resumes:
+        found.lines += _unused_in_private(given)
     if problems is None:
         found.raise_any()
     return settings
+
+
+def _task(values: dict[str, Any], is_named: bool, user_folder: Path | None) -> Task:
+    """Takes the shorthands out of `values`."""
+
+    def names(key: str) -> list[str] | None:
+        found = values.pop(key, None)
+        return None if found is None else list(map(str, found if isinstance(found, list) else [found]))
+
+    name, healthy = values["task"] if is_named else None, values.pop("healthy", None)
+    return choose_task(name, names("classes"), names("findings"), healthy and str(healthy), user_folder)
+
+
+def _unused_in_private(given: set[str]) -> list[str]:
+    recipe = {key for key in given if key.startswith("recipe.")} - {f"recipe.{name}" for name in _OF_A_PRIVATE_RECIPE}
+    return [
+        f"{key}: has no effect with privacy=dp, which has its own training. Leave it out; rounds and privacy.steps "
+        "set how long that is."
+        for key in sorted(recipe | given & {"smoothing"})
+    ]
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -140,6 +181,8 @@ def _over_stored(file: Path, kind: type[Settings], values: dict[str, Any], given
         return values
     if values["recipe"]["name"] == stored["recipe"]["name"]:
         given = given - {"recipe"}
+    if asks_the_same(values["task"], TypeAdapter(Task).validate_python(stored["task"])):
+        given = given - {"task"}  # a newer release may know more synonyms
     merged = {key: value for key, value in stored.items() if key not in OPERATIONAL and key not in given}
     for key, value in flatten(values):
         if any(key == each or key.startswith(f"{each}.") for each in given):
@@ -150,7 +193,9 @@ def _over_stored(file: Path, kind: type[Settings], values: dict[str, Any], given
 def _as_typed(key: str, value: str) -> str:
     if value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
-    if key in ("partition.column", "study", "purpose") or (key == "model.weights" and value in ("imagenet", "random")):
+    if key in ("partition.column", "study", "purpose", "task") or (
+        key == "model.weights" and value in ("imagenet", "random")
+    ):
         return value
     return str(Path(value).expanduser().resolve())
 
@@ -158,10 +203,6 @@ def _as_typed(key: str, value: str) -> str:
 def _override(key: str, value: str, known: list[str], user_folder: Path | None) -> list[str]:
     if not value:
         raise InputError(f"{key}: has no value. Write settings as SETTING=VALUE.")
-    if key == "recipe.fitted_head":
-        if value.lower() == "false":
-            return []
-        raise InputError(f"{key}: the fitted head learnt the scanner, and was removed. Leave this setting out.")
     groups = {name.partition(".")[0] for name in known if "." in name}
     folders = [folder / key for folder in (CONFIGS, user_folder) if folder and key in groups]
     choices = sorted(file.stem for folder in folders for file in folder.glob("*.yaml"))

@@ -8,8 +8,6 @@ from pydantic import Field
 from cxrfed.common.config.fields import (
     Backbone,
     Checked,
-    Classes,
-    ClassName,  # noqa: F401
     Crop,
     Delta,
     Device,
@@ -22,8 +20,9 @@ from cxrfed.common.config.fields import (
     Threshold,
     Title,
 )
-from cxrfed.common.config.training import Recipe
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.config.training import LocalTrainConfig, Recipe
+from cxrfed.common.task.catalogue import default_task
+from cxrfed.common.task.task import Task
 
 MAX_PRIVATE_STEPS = 1000
 LUNG_FINDER = 1  # the version that new models use
@@ -51,15 +50,18 @@ class ModelSpec(Checked):
     """All that is needed, beside the weights, to rebuild a model."""
 
     backbone: Backbone
-    classes: Classes = DEFAULT_CLASSES
+    task: Task = field(default_factory=default_task)
     hierarchy: Hierarchy = "flat"
     preprocessing: Preprocessing = Preprocessing()
     head: HeadKind = "x"
-    factorised: bool = False  # a flat model's outputs are the healthy class's log-odds, and logits among the others
+    factorised: bool = False  # a flat model's outputs answer each question apart, and not the classes at once
 
     def __post_init__(self) -> None:
-        if self.factorised and (self.hierarchy != "flat" or len(self.classes) < 3):
-            raise ValueError("only a flat model of three classes or more is factorised")
+        if self.factorised and (self.hierarchy != "flat" or not self.task.has_follow_ups):
+            raise ValueError("only a flat model with a question that follows another is factorised")
+
+    def suits(self, recipe: LocalTrainConfig) -> bool:
+        return self.factorised == (recipe.within_site and self.hierarchy == "flat" and self.task.has_follow_ups)
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,9 @@ class Settings(Checked):
     recipe: Recipe = field(default_factory=Recipe)
     privacy: Privacy = field(default_factory=Privacy)
     strategy: StrategyConfig = field(default_factory=StrategyConfig)
-    classes: Classes = DEFAULT_CLASSES
+    task: Task = field(default_factory=default_task)
     hierarchy: Hierarchy = "flat"
-    secure_aggregation: bool | Literal["auto"] = "auto"  # auto: in a deployment of three training sites or more
+    secure_aggregation: bool | Literal["auto"] = "auto"  # auto: from two training sites up; true: three
     wire_bits: Literal[16, 32] = 32
     smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the earlier rounds' share in the model that is judged
     calibrate: bool = True
@@ -127,10 +129,12 @@ class Settings(Checked):
     out: str | None = None
 
     def __post_init__(self) -> None:
-        if self.hierarchy == "hierarchical" and len(self.classes) < 3:
-            raise ValueError("hierarchy=hierarchical needs three classes or more; use hierarchy=flat")
+        if self.hierarchy == "hierarchical" and (len(self.task.topics) > 1 or not self.task.has_follow_ups):
+            raise ValueError("hierarchy=hierarchical needs a healthy class and two others or more; use hierarchy=flat")
+        if len(self.task.topics) > 1 and self.recipe.training_set != "raw":
+            raise ValueError("recipe.training_set resamples films by their one class; with findings leave it raw")
         if self.privacy.on and self.strategy.kind != "fedavg":
-            raise ValueError("privacy=dp has its own training; leave strategy and aggregator unset")
+            raise ValueError("privacy=dp has its own training; leave strategy unset")
         if self.privacy.on and self.rounds * self.privacy.steps > MAX_PRIVATE_STEPS:
             raise ValueError(f"rounds times privacy.steps is over {MAX_PRIVATE_STEPS}; lower one of them")
         if self.privacy.on and (unusable := [name for name in _NOT_UNDER_DP if getattr(self.recipe, name)]):
@@ -150,8 +154,8 @@ class Settings(Checked):
         margin = min(round(self.model.side / 14), (1024 - self.model.side) // 2) * (self.recipe.augmentation == "crop")
         lungs = LUNG_FINDER if self.recipe.lung_crop else 0
         preprocessing = Preprocessing(self.model.side + 2 * margin, self.recipe.crop, margin, lungs)
-        factorised = self.recipe.within_site and self.hierarchy == "flat" and len(self.classes) > 2
-        return ModelSpec(self.model.backbone, self.classes, self.hierarchy, preprocessing, self.model.head, factorised)
+        factorised = self.recipe.within_site and self.hierarchy == "flat" and self.task.has_follow_ups
+        return ModelSpec(self.model.backbone, self.task, self.hierarchy, preprocessing, self.model.head, factorised)
 
 
 @dataclass(frozen=True)

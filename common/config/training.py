@@ -1,15 +1,29 @@
-"""The recipe: how sites train, and what the coordinator decides around that.
-
-A default here is what a stored run that lacks the setting goes on with. Today's recipes are in configs/recipe.
-"""
+"""The recipe: how sites train, and what the coordinator decides around that. `Recipe()` is the default recipe."""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from cxrfed.common.config.fields import Checked, Crop, Dropout, Rate, RoundCount
+
+# Where plain FedAvg differs from the default. A recipe's file, and a stored run, lists its changes from these.
+PLAIN_FEDAVG: dict[str, Any] = {
+    "name": "fedavg",
+    "within_site": False,
+    "batch_size": 16,
+    "min_steps": 1,
+    "learning_rate": 1e-4,
+    "head_rate": 1.0,
+    "schedule": "constant",
+    "dropout": (0.7, 0.5),
+    "augmentation": "paper",
+    "frozen_stages": 0,
+    "freeze_statistics": False,
+    "lung_crop": False,
+    "keep_by": "balanced_accuracy",
+}
 
 
 @dataclass(frozen=True)
@@ -17,24 +31,24 @@ class LocalTrainConfig(Checked):
     """The settings that a hospital acts on. Only these travel."""
 
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
-    batch_size: Annotated[int, Field(ge=2, le=4096)] = 16
-    min_steps: Annotated[int, Field(ge=1, le=1000)] = 1  # of an epoch; a site with too few films takes smaller batches
+    batch_size: Annotated[int, Field(ge=2, le=4096)] = 32
+    min_steps: Annotated[int, Field(ge=1, le=1000)] = 12  # of an epoch; a site with few films takes smaller batches
     optimizer: Literal["adam", "sgd"] = "adam"
-    head_rate: Annotated[float, Field(gt=0, le=100)] = 1.0  # times the learning rate
+    head_rate: Annotated[float, Field(gt=0, le=100)] = 1.67  # times the learning rate
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine"] = "cosine"
     cycle_rounds: RoundCount | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    dropout: tuple[Dropout, Dropout] = (0.7, 0.5)
-    augmentation: Literal["none", "paper", "scanner", "crop", "shift", "varied"] = "paper"
+    dropout: tuple[Dropout, Dropout] = (0.3, 0.3)
+    augmentation: Literal["none", "paper", "scanner", "crop", "shift", "varied"] = "varied"
     validate: bool = True  # if not, the validation films are trained on
     folds: Annotated[int, Field(ge=2, le=10)] | None = None
     fold: Annotated[int, Field(ge=0)] = 0
     keep_optimizer: bool = False
-    frozen_stages: Annotated[int, Field(ge=0, le=100)] = 0
-    freeze_statistics: bool = False
-    within_site: bool = False  # learn only from contrasts between films of one site
+    frozen_stages: Annotated[int, Field(ge=0, le=100)] = 4
+    freeze_statistics: bool = True
+    within_site: bool = True  # learn only from contrasts between films of one site
     loss: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None = None  # a user's own, by the name of its entry point
     fedprox: Annotated[float, Field(ge=0)] = 0.0
     site_statistics: bool = False
@@ -50,14 +64,14 @@ class LocalTrainConfig(Checked):
 class Recipe(LocalTrainConfig):
     """Adds the settings that stay with the coordinator."""
 
-    name: Annotated[str, Field(pattern=r"^\w{1,32}$")] = "fedavg"
-    learning_rate: Rate = 1e-4
+    name: Annotated[str, Field(pattern=r"^\w{1,32}$")] = "default"
+    learning_rate: Rate = 3e-4
     crop: Crop = 0.0
-    lung_crop: bool = False
+    lung_crop: bool = True
     normalise_by: Literal["imagenet", "films"] = "imagenet"
     training_set: Literal["raw", "augmented", "balanced"] = "raw"
     class_size: Annotated[int, Field(ge=1, le=100_000)] = 1000
-    keep_by: Literal["balanced_accuracy", "auprc", "auroc"] = "balanced_accuracy"
+    keep_by: Literal["balanced_accuracy", "auprc", "auroc"] = "auroc"
     stop_patience: RoundCount | None = None
     plateau_patience: Annotated[int, Field(ge=0)] | None = None
     class_weights: bool = False

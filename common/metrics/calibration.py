@@ -1,22 +1,20 @@
-"""Calibration from comparisons within sites: one slope and one set of offsets for each distinction.
+"""Calibration from comparisons within sites: one slope and one set of offsets for each question.
 
 Each site fits intercepts of its own, so neither its class shares nor its scanner's shift can move the slope.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import astuple
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.interpolate import CubicSpline
 from scipy.optimize import minimize
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import log_softmax, logsumexp
 from scipy.stats import norm
 
-from cxrfed.common.config.settings import ModelSpec
-from cxrfed.common.labels import label_members
 from cxrfed.common.metrics.intervals import Estimate, Z
-from cxrfed.common.models.distinctions import Distinction, attributed, distinctions
-from cxrfed.common.models.metadata import MAX_OFFSET, MAX_SLOPE, OperatingPoint, Scaling, Verdict
+from cxrfed.common.models.metadata import MAX_OFFSET, MAX_SLOPE, Judgement, OperatingPoint, Scaling, Verdict
+from cxrfed.common.models.parts import attributed
+from cxrfed.common.task.task import Task, having
 
 # A short run's logits may be a hundredth of their proper size, and a fitted one's ten times it.
 SLOPES = MAX_SLOPE / 2.0 ** np.arange(17)[::-1]
@@ -27,15 +25,16 @@ _OFFSET_STEP = 0.05
 
 
 class SiteContrast:
-    """One site's films on the sides of one distinction. A label that may be on several sides takes no part."""
+    """One site's films on the sides of one question. A label that may be on several sides takes no part."""
 
-    def __init__(self, distinction: Distinction, members: np.ndarray, labels: np.ndarray, scores: np.ndarray) -> None:
-        """`members` is [label, class], and `scores` are the uncalibrated log-probabilities, [film, class]."""
-        inside = ~(members[:, None] & ~distinction.sides).any(axis=2)[labels]  # [film, side]
-        self._held = inside.any(axis=0)
+    def __init__(self, task: Task, question: int, labels: np.ndarray, scores: np.ndarray) -> None:
+        """`labels` is [film, topic], and `scores` are the uncalibrated log-probabilities, [film, class]."""
+        span = task.spans[question]
+        inside = np.stack([having(labels, side) for side in task.certain.T[span]], axis=1)  # [film, side]
+        self._held = np.asarray(inside.any(axis=0))
         taking_part = inside.any(axis=1)
         truth = inside[taking_part][:, self._held]
-        sides = distinction.sides[self._held]
+        sides = task.sides[span][self._held]
         self._logits = logsumexp(np.where(sides, scores[taking_part, None], -np.inf), axis=2)
         self._centre = self._logits.sum(axis=0) / max(len(truth), 1)
         # Softened targets, after Platt, keep the slope finite when few films are perfectly apart.
@@ -91,20 +90,6 @@ def common_offsets(offsets: Sequence[np.ndarray], films: Sequence[np.ndarray]) -
     return np.linalg.lstsq(np.sum(weights, axis=0), pull, rcond=1e-9)[0]
 
 
-def films_by_side(distinction: Distinction, members: np.ndarray, films: np.ndarray) -> np.ndarray:
-    return films @ ~(members[:, None] & ~distinction.sides).any(axis=2)
-
-
-def distinction_aurocs(
-    within_sites: Callable[..., Estimate | None], classes: int, healthy: int
-) -> list[Estimate | None]:
-    """[distinction], from a `Metrics.within_sites`. The leaf's is the mean over the sick classes, interval and all."""
-    if classes == 2:
-        return [within_sites(healthy)]
-    sick = [astuple(auroc) for index in range(classes) if (auroc := within_sites(index, among_sick=True))]
-    return [within_sites(healthy), Estimate(*np.mean(sick, axis=0).tolist()) if sick else None]
-
-
 def verdict_on(auroc: Estimate | None, looks: int = 1) -> Verdict:
     """From the within-site AUROC of the best of `looks` rounds. Bonferroni's rule widens the interval for that."""
     if auroc is None:
@@ -115,38 +100,35 @@ def verdict_on(auroc: Estimate | None, looks: int = 1) -> Verdict:
     return Verdict.UNCONFIRMED if auroc.value >= CONVINCING else Verdict.UNSUPPORTED
 
 
-def base_rates(films: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+def base_rates(films: np.ndarray, task: Task) -> np.ndarray:
     """[class], from films by label. Half a film more of each keeps every class possible."""
-    counts = attributed(np.asarray(films, float), label_members(classes)).sum(axis=0) + 0.5
-    return counts / counts.sum()
+    counts = attributed(np.asarray(films, float), task.members).sum(axis=0) + 0.5
+    return counts / (task.topic_classes @ counts)[task.topic_of]
 
 
 def scaling(
-    distinction: Distinction,
+    task: Task,
+    question: int,
     rates: np.ndarray,
-    verdict: Verdict,
-    auroc: Estimate | None = None,
+    judgements: Sequence[Judgement],
     slope: float = 1.0,
-    offsets: np.ndarray | float = 0.0,
+    offsets: np.ndarray | float | None = 0.0,
+    *,
+    fitted: bool = False,
 ) -> Scaling:
-    """`slope` and `offsets` give log-likelihood ratios, and the base rates are added. A shrunk one has only those."""
-    if verdict.shrunk:
-        slope, offsets = 0.0, 0.0
-    total = np.clip(offsets + np.log(distinction.sides @ rates), -MAX_OFFSET, MAX_OFFSET)
-    return Scaling(slope, tuple(total.tolist()), verdict, auroc)
+    """`slope` and `offsets` give log-likelihood ratios, and the base rates are added. `judgements` is [pair].
+
+    Without `offsets`, the outputs hold base rates already.
+    """
+    own = [each for pair, each in zip(task.pairs, judgements) if pair.question == question]
+    best = min(own, key=lambda each: list(Verdict).index(each.verdict))
+    priors = np.log(task.sides[task.spans[question]] @ rates)
+    total = np.zeros(len(priors)) if offsets is None else np.clip(offsets + priors, -MAX_OFFSET, MAX_OFFSET)
+    return Scaling(slope, tuple(total.tolist()), best.verdict, best.auroc, fitted, tuple(own) if len(own) > 1 else ())
 
 
-def with_base_rates(spec: ModelSpec, rates: np.ndarray, verdicts: Sequence[Verdict]) -> OperatingPoint:
+def with_base_rates(task: Task, rates: np.ndarray) -> OperatingPoint:
     """For a network whose outputs are log-likelihood ratios, and are taken as they are."""
-    scalings = tuple(scaling(each, rates, verdict) for each, verdict in zip(distinctions(spec), verdicts))
+    unchecked = [Judgement(Verdict.UNCHECKED)] * len(task.pairs)
+    scalings = tuple(scaling(task, question, rates, unchecked) for question in range(len(task.questions)))
     return OperatingPoint(scalings=scalings, base_rates=tuple(rates.tolist()))
-
-
-def ceilings(spec: ModelSpec, decision: OperatingPoint) -> np.ndarray | None:
-    """[class]: with one of two distinctions shrunk, a sick class can get no more than its base rate on that one."""
-    shrunk = [index for index, each in enumerate(decision.scalings) if not each.slope]
-    if len(decision.scalings) != 2 or len(shrunk) != 1:
-        return None
-    root, leaf = distinctions(spec)
-    shares = softmax(decision.scalings[shrunk[0]].offsets) @ (root, leaf)[shrunk[0]].sides
-    return np.where(leaf.sides.any(axis=0), np.maximum(shares, 1e-300), 1.0)

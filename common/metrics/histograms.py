@@ -1,14 +1,15 @@
 """Score histograms, and the curves and pooled figures that follow from them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 import numpy as np
 from scipy.special import expit
 
 from cxrfed.common.metrics.bins import BINS, merged_histogram, odds_at, position_of
-from cxrfed.common.metrics.tally import ScoredFilms, exact_auroc, label_sides
+from cxrfed.common.metrics.tally import ScoredFilms, exact_auroc
 
 POSITIVES, NEGATIVES = 0, 1
 # Of an AUROC. Finer sums would let someone who holds the pictures solve for the ones that were added.
@@ -27,49 +28,43 @@ def _share_below(histogram: np.ndarray, odds: np.ndarray) -> np.ndarray:
 
 def label_groups(films: ScoredFilms, min_patients: int) -> Iterator[tuple[int, int, np.ndarray]]:
     """A class, a side and [film] for each histogram. A side's labels are binned apart, since their scores lie apart."""
-    for label in np.unique(films.labels):
-        chosen = films.labels == label
+    for label in np.flatnonzero(films.task.count(films.labels)).tolist():
+        chosen = films.with_label(label)
         if len(np.unique(films.patients[chosen])) >= min_patients:
-            for index, side in np.ndindex(len(films.classes), 2):
-                if label_sides(films.classes, index)[side][label]:
+            for index in films.task.named:
+                for side in np.flatnonzero(films.task.class_sides(index)[:, label]).tolist():
                     yield index, side, chosen
 
 
 @dataclass(frozen=True)
 class ScoreHistograms:
-    counts: np.ndarray  # [class, its own films or those known to be otherwise, fixed bin of `spread_odds`]
-    ceilings: np.ndarray | None = None  # as in ScoredFilms
+    counts: np.ndarray  # [class, its own films or those known to be otherwise, fixed bin of `odds`]
 
     @classmethod
     def fine(cls, films: ScoredFilms) -> Self:
         """Nearly every film has a bin to itself, so these never leave a hospital."""
-        counts = np.zeros((len(films.classes), 2, BINS))
-        for index, side in np.ndindex(counts.shape[:2]):
-            odds = films.spread_odds[films.sides(index)[side], index]
+        counts = np.zeros((len(films.task.classes), 2, BINS))
+        for index, side in product(films.task.named, (POSITIVES, NEGATIVES)):
+            odds = films.odds[films.sides(index)[side], index]
             counts[index, side] = np.bincount(position_of(odds).astype(int), minlength=BINS)
-        return cls(counts, films.ceilings)
+        return cls(counts)
 
     @classmethod
-    def merged(cls, films: ScoredFilms, min_patients: int, only: int | None = None, *, one_bin: bool = False) -> Self:
-        """In bins of at least `min_patients` patients: for every class, or `only` for one."""
-        counts = np.zeros((len(films.classes), 2, BINS))
+    def merged(cls, films: ScoredFilms, min_patients: int, only: Collection[int], *, one_bin: bool = False) -> Self:
+        """In bins of at least `min_patients` patients: for `only` these classes."""
+        counts = np.zeros((len(films.task.classes), 2, BINS))
         for index, side, chosen in label_groups(films, min_patients):
-            if only in (None, index):
-                odds, patients = films.spread_odds[chosen, index], films.patients[chosen]
+            if index in only:
+                odds, patients = films.odds[chosen, index], films.patients[chosen]
                 counts[index, side] += merged_histogram(
                     odds, patients, min_patients, positive=side == POSITIVES, one_bin=one_bin
                 )
-        return cls(counts, films.ceilings)
+        return cls(counts)
 
     def balanced(self) -> "ScoreHistograms":
         """Both sides of a class weigh the same, and nothing if one is missing. Sums of these compare within sites."""
         films = self.counts.sum(axis=2, keepdims=True)
-        return ScoreHistograms(
-            self.counts * films[:, ::-1] / np.maximum(films.sum(axis=1, keepdims=True), 1), self.ceilings
-        )
-
-    def ceiling(self, index: int) -> float:
-        return 1.0 if self.ceilings is None else float(self.ceilings[index])
+        return ScoreHistograms(self.counts * films[:, ::-1] / np.maximum(films.sum(axis=1, keepdims=True), 1))
 
     def has_both_sides(self, index: int) -> bool:
         return bool(self.counts[index].any(axis=1).all())
@@ -92,7 +87,7 @@ class ScoreHistograms:
         """For each tenth of the probability scale that has films: their number, mean probability and true share."""
         if not self.has_both_sides(index):
             return None
-        chances = self.ceiling(index) * expit(odds_at(np.arange(BINS) + 0.5))
+        chances = expit(odds_at(np.arange(BINS) + 0.5))
         films = self.counts[index].sum(axis=0)
         tenths = np.minimum(chances * 10, 9).astype(int)
         count, said, seen = (np.bincount(tenths, each) for each in (films, films * chances, self.counts[index, 0]))
@@ -111,10 +106,10 @@ class ScoreHistograms:
         Merged bins alone miss the pooled AUROC by up to 0.1. The ranks cancel the first-order part of that error (they
         are its Hájek projection). For pairs within the site the rest is known too, and is added in.
         """
-        own = ScoreHistograms.merged(films, min_patients)
+        own = ScoreHistograms.merged(films, min_patients, films.calls.pooled)
         found = np.zeros((len(self.counts), 2))
         for index in filter(self.has_both_sides, range(len(found))):
-            positives, negatives = (films.spread_odds[side, index] for side in films.sides(index))
+            positives, negatives = (films.odds[side, index] for side in films.sides(index))
             share = self._ranks(index, positives, negatives)
             if own.has_both_sides(index):
                 estimated = own._ranks(index, positives, negatives) - auroc_from_histograms(*own.counts[index])

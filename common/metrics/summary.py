@@ -1,181 +1,231 @@
 """Figures and their intervals, from tallies alone."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from cxrfed.common.labels import label_members, label_names
 from cxrfed.common.metrics import intervals
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.intervals import Estimate
-from cxrfed.common.metrics.tally import Tally, label_sides
+from cxrfed.common.metrics.tally import Tally
+from cxrfed.common.task.calls import Calls
 
-OVERALL = ("healthy_against_sick", "accuracy", "balanced_accuracy")
+OVERALL = ("healthy_against_sick", "mean_auroc", "accuracy", "balanced_accuracy")
 BY_CLASS = ("sensitivity", "specificity", "ppv", "auroc", "auprc")
 
 
-def balanced_labels(films: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
-    """The labels that balanced accuracy averages: the classes present, and coarse labels that cover an absent one."""
-    absent = films[: len(classes)] == 0
-    is_class = np.arange(len(films)) < len(classes)
-    return np.flatnonzero((films > 0) & (is_class | (label_members(classes) & absent).any(axis=1)))
+def mean_of(estimates: Sequence[Estimate | None]) -> Estimate | None:
+    found = [each for each in estimates if each]
+    return intervals.weighted_mean(found, [1] * len(found)) if found else None
 
 
-def balanced_accuracy(confusion: np.ndarray, classes: tuple[str, ...]) -> float | None:
-    films = confusion.sum(axis=1)
-    labels = balanced_labels(films, classes)
-    right = (confusion * label_members(classes)).sum(axis=1)
-    return float(np.mean(right[labels] / films[labels])) if len(labels) else None
+class Figures(ABC):
+    """Of one site or several, with or without privacy noise. Each is None where the films cannot answer it."""
+
+    def __init__(self, calls: Calls, films: np.ndarray) -> None:
+        self.calls, self.task, self.films = calls, calls.task, films
+
+    @abstractmethod
+    def share(self, hits: np.ndarray, among: np.ndarray) -> Estimate | None:
+        """Both mark cells of the confusion table."""
+
+    @abstractmethod
+    def confusion(self) -> np.ndarray:
+        """[label, chosen class]"""
+
+    @abstractmethod
+    def within_sites(self, contrast: int) -> Estimate | None:
+        """AUROC over pairs of films from one site, which recognising the site cannot raise."""
+
+    @abstractmethod
+    def pooled_auroc(self, contrast: int) -> Estimate | None:
+        """Over all pairs of films, whichever sites they are from."""
+
+    def auprc(self, index: int) -> Estimate | None:
+        return None
+
+    def calibration_error(self) -> float | None:
+        """The mean gap between probability and true share, over films and then over classes."""
+        return None
+
+    def _rows(self, labels: np.ndarray) -> np.ndarray:
+        return labels[:, None] & (self.task.label_topic[:, None] == self.task.topic_of)
+
+    def accuracy(self) -> Estimate | None:
+        return self.share(self.calls.right, self._rows(self.calls.judged))
+
+    def balanced_accuracy(self) -> Estimate | None:
+        recalls = [self.share(self.calls.right, self._rows(group)) for group in self.calls.balanced_groups(self.films)]
+        return mean_of(recalls) if all(recalls) else None
+
+    def _cells(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the call that a class stands for: the rows of its own films, those of its rivals, and its columns."""
+        cover = self.calls.covers[index]
+        own, rivals = self.task.within(self.task.against_the_rest(cover))
+        # It may show only inside coarse labels, as `normal` does where films are `non-covid`.
+        is_unasked = not self.films[own].any() and self.films[(self.task.members & cover).any(axis=1)].any()
+        is_scored = not (is_unasked or self.calls.is_undecided[index])
+        columns = ~(self.calls.covers & ~cover).any(axis=1)
+        return self._rows(own & is_scored), self._rows(rivals & is_scored), np.tile(columns, (len(own), 1))
+
+    def sensitivity(self, index: int) -> Estimate | None:
+        own, _, called = self._cells(index)
+        return self.share(called, own)
+
+    def specificity(self, index: int) -> Estimate | None:
+        _, rivals, called = self._cells(index)
+        return self.share(~called, rivals)
+
+    def ppv(self, index: int) -> Estimate | None:
+        own, rivals, called = self._cells(index)
+        return self.share(own, (own | rivals) & called)
+
+    def auroc(self, index: int) -> Estimate | None:
+        """Of a class against the rest, over all pairs of films."""
+        return self.pooled_auroc(self.task.class_contrast[index])
+
+    def class_within_sites(self, index: int) -> Estimate | None:
+        return self.within_sites(self.task.class_contrast[index])
+
+    def pair_aurocs(self) -> list[Estimate | None]:
+        """[pair], within sites."""
+        return [self.within_sites(index) for index in range(len(self.task.pairs))]
+
+    def healthy_against_sick(self) -> Estimate | None:
+        return None if self.task.healthy is None else self.class_within_sites(self.task.healthy)
+
+    def among_sick(self, index: int | None = None) -> Estimate | None:
+        """The mean over the pairs of a question that follows another: all, or those with this class."""
+        task = self.task
+        wanted = [
+            number
+            for number, pair in enumerate(task.pairs)
+            if task.questions[pair.question].given and (index is None or task.contrasts[number, :, index].any())
+        ]
+        return mean_of([self.within_sites(number) for number in wanted])
+
+    def mean_auroc(self) -> Estimate | None:
+        """Over the findings, or all pairs of answers, within sites."""
+        return mean_of(self.pair_aurocs())
+
+    def lead(self) -> Estimate | None:
+        """The figure that reports lead with."""
+        return self.mean_auroc() if self.task.healthy is None else self.healthy_against_sick()
+
+    def _by_class(self, name: str) -> dict[str, Estimate | None]:
+        """A class that shares its call has only its ranking. The call follows under its own name."""
+        calls, task, figure = self.calls, self.task, getattr(self, name)
+        of_ranking = name in ("auroc", "auprc")
+        row = {task.classes[i]: figure(i) if of_ranking or calls.is_alone[i] else None for i in task.named}
+        for index in calls.possible[~(calls.is_alone | calls.is_undecided)[calls.possible]]:
+            contrast = task.contrast_of(calls.covers[index]) if name == "auroc" else None
+            ranking = None if contrast is None else self.pooled_auroc(contrast)
+            row[calls.names[index]] = ranking if of_ranking else figure(index)
+        return row
+
+    def summary(self) -> dict[str, Any]:
+        """One entry of metrics.json."""
+        task, calls = self.task, self.calls
+        overall = {name: getattr(self, name)() for name in OVERALL}
+        rows = {name: self._by_class(name) for name in BY_CLASS}
+        rows["pairs"] = {pair.title: auroc for pair, auroc in zip(task.pairs, self.pair_aurocs())}
+
+        def each(part: Callable[[Estimate], Any]) -> dict[str, Any]:
+            return {name: estimate and part(estimate) for name, estimate in overall.items()} | {
+                name: {title: one and part(one) for title, one in row.items()} for name, row in rows.items()
+            }
+
+        shown = [row for row, films in enumerate(self.films) if films or row < len(task.classes)]
+        return {
+            "n": task.total(self.films),
+            **each(lambda estimate: estimate.value),
+            "healthy": None if task.healthy is None else task.classes[task.healthy],
+            "focus": [calls.title(index) for index in calls.focus],
+            "classes_left_out": calls.left_out(self.films),
+            "calibration_error": self.calibration_error(),
+            "confusion": self.confusion()[shown][:, calls.possible].tolist(),
+            "confusion_rows": [task.labels[row] for row in shown],
+            "confusion_columns": [calls.names[index] for index in calls.possible],
+            "intervals": each(lambda estimate: [estimate.low, estimate.high]),
+        }
 
 
-def classes_left_out(films: np.ndarray, classes: tuple[str, ...]) -> list[str]:
-    """The classes that no film may be of, and of which accuracy and balanced accuracy therefore say nothing."""
-    covered = np.asarray(label_members(classes)[films > 0].any(axis=0))
-    return [name for name, is_covered in zip(classes, covered) if not is_covered]
+class Metrics(Figures):
+    """From exact counts."""
 
-
-class Metrics:
-    """Each figure is None where the films cannot answer it."""
-
-    def __init__(self, tally: Tally, classes: tuple[str, ...]) -> None:
+    def __init__(self, tally: Tally, calls: Calls) -> None:
+        super().__init__(calls, tally.films)
         self.tally = tally
-        self.classes = classes
-        self.films = tally.films
         self._sites = [self]
-        self._members = label_members(classes)
-        self._right = (tally.confusion * self._members).sum(axis=1)
 
     @classmethod
     def of_sites(
         cls,
         tallies: Sequence[Tally],
-        classes: tuple[str, ...],
+        calls: Calls,
         pooled: ScoreHistograms | None = None,
         placements: np.ndarray | None = None,
     ) -> Self:
         """Counts add up. Figures that rank the films of several sites together need the sites' summed histograms."""
-        healthy = tallies[0].healthy if tallies else 0
-        tallies = [tally for tally in tallies if tally.films.any()]
+        task, tallies = calls.task, [tally for tally in tallies if tally.films.any()]
         if len(tallies) == 1:
-            return cls(tallies[0], classes)
-        confusion = sum((tally.confusion for tally in tallies), np.zeros(label_members(classes).shape, np.int64))
-        auroc: list[float | None] = [None] * len(classes)
-        if pooled and placements is not None:
-            auroc = [pooled.auroc(index, placements) for index in range(len(classes))]
+            return cls(tallies[0], calls)
+        auroc: list[float | None] = [None] * len(task.contrasts)
+        for index in calls.pooled:
+            if pooled and placements is not None and auroc[task.class_contrast[index]] is None:
+                auroc[task.class_contrast[index]] = pooled.auroc(index, placements)
+        sizes = [task.total(tally.films) for tally in tallies]
         total = Tally(
-            healthy,
-            confusion,
-            sum((tally.pairs for tally in tallies), np.zeros(len(confusion), np.int64)),
-            float(sum(tally.loss * tally.films.sum() for tally in tallies) / max(confusion.sum(), 1)),
+            sum((tally.confusion for tally in tallies), np.zeros(task.members.shape, np.int64)),
+            sum((tally.squares for tally in tallies), np.zeros(len(task.labels), np.int64)),
+            float(np.dot([tally.loss for tally in tallies], sizes) / max(sum(sizes), 1)),
             auroc=tuple(auroc),
-            among_sick=(None,) * len(classes),
-            auprc=tuple(pooled.auprc(index) if pooled else None for index in range(len(classes))),
+            auprc=tuple(pooled.auprc(index) if pooled else None for index in range(len(task.classes))),
             calibration_error=pooled.calibration_error() if pooled else None,
         )
-        metrics = cls(total, classes)
-        metrics._sites = [cls(tally, classes) for tally in tallies]
+        metrics = cls(total, calls)
+        metrics._sites = [cls(tally, calls) for tally in tallies]
         return metrics
 
     def effective_size(self, labels: Any) -> float:
         """Kish's effective size: as if each patient's films were right or wrong together."""
-        return float(self.films[labels].sum() ** 2 / self.tally.pairs[labels].sum())
+        return float(self.films[labels].sum() ** 2 / self.tally.squares[labels].sum())
 
-    def _share(self, count: float, labels: Any) -> Estimate | None:
-        films = self.films[labels].sum()
-        return intervals.proportion(count / films, self.effective_size(labels)) if films else None
-
-    def negatives(self, index: int) -> np.ndarray:
-        return ~self._members[:, index]
-
-    def _unasked(self, index: int) -> bool:
-        """Whether the class shows only inside coarse labels, as `normal` does where films are `non-covid`."""
-        return not self.films[index] and bool(self.films[self._members[:, index]].any())
-
-    def accuracy(self) -> Estimate | None:
-        return self._share(self._right.sum(), slice(None))
-
-    def balanced_accuracy(self) -> Estimate | None:
-        labels = balanced_labels(self.films, self.classes)
-        recalls = [recall for label in labels if (recall := self._share(self._right[label], label))]
-        return intervals.weighted_mean(recalls, [1] * len(recalls)) if recalls else None
-
-    def sensitivity(self, index: int) -> Estimate | None:
-        return self._share(self._right[index], index)
-
-    def specificity(self, index: int) -> Estimate | None:
-        negatives = self.negatives(index)
-        cleared = (self.films - self.tally.confusion[:, index])[negatives].sum()
-        return None if self._unasked(index) else self._share(cleared, negatives)
-
-    def ppv(self, index: int) -> Estimate | None:
-        answered = self.negatives(index) | (np.arange(len(self.films)) == index)
-        called = self.tally.confusion[:, index] * answered
-        if not called.sum() or self._unasked(index):
+    def share(self, hits: np.ndarray, among: np.ndarray) -> Estimate | None:
+        by_label = (self.tally.confusion * among).sum(axis=1)
+        if not (total := by_label.sum()):
             return None
-        films_a_patient = (called * self.tally.pairs / np.maximum(self.films, 1)).sum() / called.sum()
-        return intervals.proportion(called[index] / called.sum(), called.sum() / films_a_patient)
+        # A film's calls on several topics count as one piece of evidence too.
+        topics = len(np.unique(self.task.label_topic[by_label > 0]))
+        calls_a_patient = topics * by_label @ (self.tally.squares / np.maximum(self.films, 1)) / total
+        return intervals.proportion(self.tally.confusion[hits & among].sum() / total, total / calls_a_patient)
 
-    def sides(self, index: int) -> tuple[int, int]:
-        """How many films are of the class, and how many are known not to be."""
-        return int(self.films[index]), int(self.films[self.negatives(index)].sum())
+    def confusion(self) -> np.ndarray:
+        return self.tally.confusion
 
-    def _effective_sides(self, index: int, *, among_sick: bool) -> tuple[float, float]:
-        own, rivals = label_sides(self.classes, index, self.tally.healthy if among_sick else None)
-        return self.effective_size(own), self.effective_size(rivals)
+    def _effective_sides(self, contrast: int) -> list[float]:
+        return [self.effective_size(side) for side in self.task.contrast_labels[contrast]]
 
-    def auroc(self, index: int, *, among_sick: bool = False) -> Estimate | None:
-        """Over all pairs of films, whichever sites they are from."""
-        value = (self.tally.among_sick if among_sick else self.tally.auroc)[index]
-        if value is None:
-            return None
-        return intervals.area_under_roc(value, *self._effective_sides(index, among_sick=among_sick))
+    def pooled_auroc(self, contrast: int) -> Estimate | None:
+        value = self.tally.auroc[contrast]
+        return None if value is None else intervals.area_under_roc(value, *self._effective_sides(contrast))
 
-    def contrast_size(self, index: int, *, among_sick: bool = False) -> float:
+    def contrast_size(self, contrast: int) -> float:
         """A site's weight among others, n·m / (n + m): van Elteren's, in effective films on the two sides."""
-        own, rivals = self._effective_sides(index, among_sick=among_sick)
-        return own * rivals / (own + rivals)
+        first, second = self._effective_sides(contrast)
+        return first * second / (first + second)
 
-    def within_sites(self, index: int, *, among_sick: bool = False) -> Estimate | None:
-        """AUROC over pairs of films from one site, which recognising the site cannot raise."""
+    def within_sites(self, contrast: int) -> Estimate | None:
         parts = [
-            (estimate, site.contrast_size(index, among_sick=among_sick))
-            for site in self._sites
-            if (estimate := site.auroc(index, among_sick=among_sick))
+            (auroc, site.contrast_size(contrast)) for site in self._sites if (auroc := site.pooled_auroc(contrast))
         ]
         return intervals.weighted_mean(*zip(*parts)) if parts else None
-
-    def healthy_against_sick(self) -> Estimate | None:
-        return self.within_sites(self.tally.healthy)
 
     def auprc(self, index: int) -> Estimate | None:
         value = self.tally.auprc[index]
         return None if value is None else intervals.proportion(value, self.effective_size(index))
 
     def calibration_error(self) -> float | None:
-        """The mean gap between probability and true share, over films and then over classes."""
         return self.tally.calibration_error
-
-    def summary(self) -> dict[str, Any]:
-        """One entry of metrics.json."""
-        overall = {name: getattr(self, name)() for name in OVERALL}
-        by_class = {
-            name: {label: getattr(self, name)(index) for index, label in enumerate(self.classes)} for name in BY_CLASS
-        }
-
-        def each(part: Any) -> dict[str, Any]:
-            return {name: part(estimate) for name, estimate in overall.items()} | {
-                name: {label: part(estimate) for label, estimate in row.items()} for name, row in by_class.items()
-            }
-
-        shown = [row for row, films in enumerate(self.films) if films or row < len(self.classes)]
-        return {
-            "n": int(self.films.sum()),
-            **each(lambda estimate: estimate and estimate.value),
-            "healthy": self.classes[self.tally.healthy],
-            "classes_left_out": classes_left_out(self.films, self.classes),
-            "calibration_error": self.calibration_error(),
-            "confusion": self.tally.confusion[shown].tolist(),
-            "confusion_rows": [label_names(self.classes)[row] for row in shown],
-            "intervals": each(lambda estimate: estimate and [estimate.low, estimate.high]),
-        }

@@ -28,4 +28,4 @@ def render_card(spec: ModelSpec, facts: ModelMetadata) -> str:
         loader=PackageLoader("cxrfed.common.models"), finalize=_as_text, undefined=StrictUndefined, trim_blocks=True
     )
     pages.globals.update(NOT_A_DEVICE=NOT_A_DEVICE, SYNTHETIC=SYNTHETIC, listed=listed)
-    return pages.get_template("card.md").render(spec=spec, facts=facts, limits=describe_limits(spec, facts))
+    return pages.get_template("card.md").render(spec=spec, facts=facts, limits=describe_limits(spec.task, facts))

@@ -1,8 +1,6 @@
 """The model folder: `model.safetensors`, `model.json` and the model card."""
 
-import dataclasses
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
@@ -11,32 +9,10 @@ from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.models.card import render_card
-from cxrfed.common.models.metadata import ModelMetadata
+from cxrfed.common.models.metadata import ModelMetadata, ModelRecord, fields_of
+from cxrfed.common.models.migrations import MODEL_FORMAT, upgraded_model
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.storage import read_record, write_record, write_whole
-
-_FORMAT = 2
-
-
-@dataclass(frozen=True)
-class ModelRecord(ModelMetadata, ModelSpec):
-    sha256: str = ""
-
-    def __post_init__(self) -> None:
-        if not self.fits(self.classes):
-            raise ValueError("thresholds and calibration do not go with the classes")
-
-    @property
-    def spec(self) -> ModelSpec:
-        return ModelSpec(**_fields(self, ModelSpec))
-
-    @property
-    def facts(self) -> ModelMetadata:
-        return ModelMetadata(**_fields(self, ModelMetadata))
-
-
-def _fields(value: object, kind: type) -> dict:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+from cxrfed.common.storage import read_record, to_plain, write_record, write_whole
 
 
 def save_model(model: Classifier, folder: Path, facts: ModelMetadata) -> None:
@@ -45,16 +21,13 @@ def save_model(model: Classifier, folder: Path, facts: ModelMetadata) -> None:
     write_whole(folder / "model.safetensors", weights)
     write_whole(folder / "MODEL_CARD.md", render_card(model.spec, facts))
     digest = hashlib.sha256(weights).hexdigest()
-    write_record(
-        folder / "model.json",
-        ModelRecord(**_fields(model.spec, ModelSpec), **_fields(facts, ModelMetadata), sha256=digest),
-        version=_FORMAT,
-    )
+    record = ModelRecord(**fields_of(model.spec, ModelSpec), **fields_of(facts, ModelMetadata), sha256=digest)
+    write_record(folder / "model.json", {"classes": record.task.names, **to_plain(record)}, version=MODEL_FORMAT)
 
 
 def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:
     remedy = "Give the `model` folder of a run, copied whole."
-    record = read_record(folder / "model.json", ModelRecord, remedy, version=_FORMAT)
+    record = read_record(folder / "model.json", ModelRecord, remedy, version=MODEL_FORMAT, upgrade=upgraded_model)
     file = folder / "model.safetensors"
     weights = file.read_bytes() if file.is_file() else b""
     if hashlib.sha256(weights).hexdigest() != record.sha256:

@@ -1,14 +1,18 @@
 """What is known of a trained model beside its weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import Annotated
+from math import comb
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from cxrfed.common.config.settings import Checked, ClassName, Threshold
+from cxrfed.common.config.fields import Checked, ClassName, Threshold
+from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.lineage import MAX_ANCESTORS, Ancestor
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.task import MAX_LABELS, Task
 
 OUTLINE_SIDE = 8
 MAX_SLOPE = 1024.0
@@ -27,48 +31,71 @@ def fitting(text: str) -> str:
 
 
 class Verdict(StrEnum):
-    """What is known of whether the model makes a distinction."""
+    """What is known of whether the model tells two answers apart."""
 
     SUPPORTED = "supported"  # on validation films, within sites
     UNCONFIRMED = "unconfirmed"  # it does well there, but on too few patients to rule out luck
     UNCHECKED = "unchecked"  # no validation films judged it
     UNSUPPORTED = "unsupported"
-    NOT_LEARNT = "not learnt"  # no site could teach it
+    NOT_LEARNT = "not learnt"  # no site held enough patients of both
+    WITHHELD = "withheld"  # some did, but too few for a sum to hide their updates
 
     @property
-    def shrunk(self) -> bool:
-        return self in (Verdict.UNSUPPORTED, Verdict.NOT_LEARNT)
+    def unsupported(self) -> bool:
+        """The model's calls then leave the two open. Its scores keep whatever ranking they have."""
+        return self in (Verdict.UNSUPPORTED, Verdict.NOT_LEARNT, Verdict.WITHHELD)
+
+
+@dataclass(frozen=True)
+class Judgement(Checked):
+    verdict: Verdict
+    auroc: Estimate | None = None  # within sites, on the validation films behind the verdict
 
 
 @dataclass(frozen=True)
 class Scaling(Checked):
-    """One distinction's logits become `slope * logits + offsets`. The offsets include the log base rates."""
+    """One question's logits become `slope * logits + offsets`. The offsets include the log base rates."""
 
     slope: Annotated[float, Field(ge=0, le=MAX_SLOPE)]
     offsets: Annotated[tuple[Annotated[float, Field(ge=-MAX_OFFSET, le=MAX_OFFSET)], ...], Field(max_length=16)]
-    verdict: Verdict
-    auroc: Estimate | None = None  # within sites, on the validation films behind the verdict
+    verdict: Verdict  # this and `auroc`: of its best pair of answers
+    auroc: Estimate | None = None
     fitted: bool = False  # to validation films, so that the probabilities are calibrated
+    pairs: Annotated[tuple[Judgement, ...], Field(max_length=120)] = ()  # if it has more than one
 
 
 @dataclass(frozen=True)
 class OperatingPoint(Checked):
     """How a network's outputs become probabilities and a prediction."""
 
-    thresholds: Annotated[dict[ClassName, Annotated[float, Field(gt=0, lt=1)]], Field(max_length=1)] = field(
+    # By answer. One that follows another is chosen only if that is.
+    thresholds: Annotated[dict[ClassName, Annotated[float, Field(gt=0, lt=1)]], Field(max_length=MAX_LABELS)] = field(
         default_factory=dict
     )
     calibration: tuple[tuple[Slope, Offset], ...] = ()  # in models of format 1: [class], applied to its log-odds
-    scalings: tuple[Scaling, ...] = ()  # [distinction]
+    scalings: tuple[Scaling, ...] = ()  # [question]
     base_rates: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()  # [class]: the shares that probabilities assume
 
-    def fits(self, classes: tuple[str, ...]) -> bool:
-        sides = [2, len(classes) - 1] if len(classes) > 2 else [2]
+    def fits(self, task: Task) -> bool:
+        answers = [len(question.answers) for question in task.questions]
         return (
-            self.thresholds.keys() <= set(classes)
-            and {len(self.calibration), len(self.base_rates)} <= {0, len(classes)}
-            and [len(scaling.offsets) for scaling in self.scalings] in ([], sides)
+            self.thresholds.keys() <= set(task.answers)
+            and {len(self.calibration), len(self.base_rates)} <= {0, len(task.classes)}
+            and [len(scaling.offsets) for scaling in self.scalings] in ([], answers)
+            and all(len(scaling.pairs) in (0, comb(count, 2)) for scaling, count in zip(self.scalings, answers))
         )
+
+    @property
+    def judgements(self) -> list[Judgement]:
+        """[pair]; empty for a model that was never judged."""
+        return [
+            judgement
+            for each in self.scalings
+            for judgement in each.pairs or [Judgement(each.verdict, each.auroc)] * comb(len(each.offsets), 2)
+        ]
+
+    def calls(self, task: Task) -> Calls:
+        return Calls(task, frozenset(index for index, each in enumerate(self.judgements) if each.verdict.unsupported))
 
     @property
     def calibrated(self) -> bool:
@@ -121,6 +148,7 @@ class Provenance(Checked):
     within_sites: dict[Text, Estimate | None] = field(default_factory=dict)  # test AUROC, by title
     contributions: dict[Text, Contribution] = field(default_factory=dict)
     notes: tuple[Text, ...] = ()  # on what the results leave out
+    exposures: tuple[Text, ...] = ()  # on who could work out whose update
 
 
 @dataclass(frozen=True)
@@ -156,3 +184,26 @@ class ModelMetadata(OperatingPoint):
     @property
     def decision(self) -> OperatingPoint:
         return OperatingPoint(self.thresholds, self.calibration, self.scalings, self.base_rates)
+
+
+def fields_of(value: object, kind: type) -> dict[str, Any]:
+    return {each.name: getattr(value, each.name) for each in fields(kind)}
+
+
+@dataclass(frozen=True)
+class ModelRecord(ModelMetadata, ModelSpec):
+    """model.json."""
+
+    sha256: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.fits(self.task):
+            raise ValueError("thresholds and calibration do not go with the classes")
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec(**fields_of(self, ModelSpec))
+
+    @property
+    def facts(self) -> ModelMetadata:
+        return ModelMetadata(**fields_of(self, ModelMetadata))

@@ -1,34 +1,16 @@
 """EfficientNet-X and its relatives: a timm backbone under the X head, flat or hierarchical."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import label_members
+from cxrfed.common.models import decisions
 from cxrfed.common.models.backbones import create_backbone
-from cxrfed.common.models.distinctions import healthy_index
 from cxrfed.common.models.metadata import OperatingPoint
-
-_FAR = 1e30
-
-
-def stage_outputs(spec: ModelSpec) -> list[np.ndarray]:
-    """For each stage, [output, class]: the classes that each of its outputs covers."""
-    exact = np.eye(len(spec.classes), dtype=bool)
-    return [exact] if spec.hierarchy == "flat" else [np.stack([exact[0], ~exact[0]]), exact[1:]]
-
-
-def stage_targets(spec: ModelSpec) -> list[np.ndarray]:
-    """For each stage, [label, output]: the outputs that are right for a label.
-
-    A label that allows every output, or none, teaches the stage nothing, and its row is all False.
-    """
-    allowed = [label_members(spec.classes) @ outputs.T for outputs in stage_outputs(spec)]
-    return [rows & ~rows.all(axis=1, keepdims=True) for rows in allowed]
+from cxrfed.common.models.parts import output_answers
+from cxrfed.common.task.calls import Calls
 
 
 class Head(nn.Module):
@@ -105,7 +87,7 @@ class Classifier(nn.Module):
         self.spec = spec
         self.decision = OperatingPoint()
         self.prior_shift: tuple[float, ...] = ()  # [class]: the log of a hospital's own share over the base rate
-        self.stages = [Stage(spec, len(outputs), dropout) for outputs in stage_outputs(spec)]
+        self.stages = [Stage(spec, len(outputs), dropout) for outputs in output_answers(spec)]
         for index, stage in enumerate(self.stages):
             self.add_module(f"stage{index}", stage)
         self.to(memory_format=torch.channels_last).eval()
@@ -114,74 +96,24 @@ class Classifier(nn.Module):
     def device(self) -> torch.device:
         return self.stages[0].mean.device
 
+    @property
+    def calls(self) -> Calls:
+        return self.decision.calls(self.spec.task)
+
     def from_logits(self, logits: list[Tensor]) -> Tensor:
         """From each stage's outputs to calibrated log-probabilities."""
-        if self.spec.factorised or self.spec.hierarchy == "hierarchical":
-            scores = join_distinctions(self.spec, split_distinctions(self.spec, logits))
-        else:
-            scores = logits[0].log_softmax(dim=1)
-        return self.calibrated(scores)
+        return self.calibrated(decisions.class_scores(self.spec, logits))
 
     def calibrated(self, scores: Tensor) -> Tensor:
         """From the network's own log-probabilities to those of its operating point."""
-        if self.decision.scalings:
-            healthy = healthy_index(self.spec)
-            sick = torch.cat([scores[:, :healthy], scores[:, healthy + 1 :]], dim=1)
-            root = torch.cat([scores[:, healthy : healthy + 1], sick.logsumexp(dim=1, keepdim=True)], dim=1)
-            scaled = [
-                scaling.slope * (logits - logits[:, :1]) + scores.new_tensor(scaling.offsets)
-                for scaling, logits in zip(self.decision.scalings, (root, sick))
-            ]
-            scores = join_distinctions(self.spec, scaled)
-        if self.decision.calibration:
-            slopes, offsets = scores.new_tensor(self.decision.calibration).unbind(dim=1)
-            scores = (-nn.functional.softplus(-(slopes * against_the_rest(scores) + offsets))).log_softmax(dim=1)
-        if self.prior_shift:
-            scores = (scores + scores.new_tensor(self.prior_shift)).log_softmax(dim=1)
-        return scores
+        return decisions.calibrated(self.spec.task, self.decision, scores, self.prior_shift)
 
     def forward(self, films: Tensor) -> Tensor:
         return self.from_logits([stage(films) for stage in self.stages])
 
     def choose(self, scores: Tensor) -> Tensor:
-        """The predicted class. A class with a threshold is chosen by that alone, and else the likeliest other one."""
-        place = torch.arange(len(self.spec.classes), device=scores.device)
-        ranks = scores.clamp(min=-_FAR / 2)
-        shrunk = any(scaling.verdict.shrunk for scaling in self.decision.scalings)
-        if self.spec.hierarchy == "hierarchical" or self.spec.factorised or shrunk:
-            # The root alone decides whether a film is healthy, however the rest is split among the sick classes.
-            healthy = healthy_index(self.spec)
-            ranks = torch.where(place == healthy, torch.where(scores >= math.log(0.5), 1.0, -_FAR), ranks)
-        for name, threshold in self.decision.thresholds.items():
-            passes = scores.exp() >= threshold
-            ranks = torch.where(place == self.spec.classes.index(name), torch.where(passes, 2.0, -2 * _FAR), ranks)
-        return ranks.argmax(dim=1)
+        """[film, topic]: the class that stands for each call."""
+        return decisions.choose(self.spec, self.decision, scores)
 
     def decide(self, scores: np.ndarray) -> np.ndarray:
         return self.choose(torch.from_numpy(scores)).numpy()
-
-
-def against_the_rest(scores: Tensor) -> Tensor:
-    """Each class's log-odds."""
-    others = scores[:, None] - _FAR * torch.eye(scores.shape[1], device=scores.device)
-    return scores - others.logsumexp(dim=2)
-
-
-def split_distinctions(spec: ModelSpec, logits: list[Tensor]) -> list[Tensor]:
-    """From each stage's outputs to each distinction's logits, [film, side]."""
-    if spec.hierarchy == "hierarchical":
-        return logits
-    healthy = healthy_index(spec)
-    own = logits[0][:, healthy : healthy + 1]
-    sick = torch.cat([logits[0][:, :healthy], logits[0][:, healthy + 1 :]], dim=1)
-    against = torch.zeros_like(own) if spec.factorised else sick.logsumexp(dim=1, keepdim=True)
-    root = torch.cat([own, against], dim=1)
-    return [root, sick] if len(spec.classes) > 2 else [root]
-
-
-def join_distinctions(spec: ModelSpec, logits: list[Tensor]) -> Tensor:
-    """From each distinction's logits to log-probabilities, [film, class]."""
-    root = logits[0].log_softmax(dim=1)
-    sick = root[:, 1:] + logits[1].log_softmax(dim=1) if len(logits) > 1 else root[:, 1:]
-    healthy = healthy_index(spec)
-    return torch.cat([sick[:, :healthy], root[:, :1], sick[:, healthy:]], dim=1)

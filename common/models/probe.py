@@ -1,12 +1,13 @@
 """What is trained under differential privacy: one linear layer on a backbone's features, and perhaps the backbone."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from timm.models import group_parameters
 from torch import Tensor, nn
 
-from cxrfed.common.config.settings import ModelSpec, Privacy
-from cxrfed.common.models.distinctions import LEAF, ROOT, healthy_index
+from cxrfed.common.config.settings import Privacy
 from cxrfed.common.models.network import Stage
 
 # All films' features point much the same way. Damping that direction leaves more of the clipping bound for the rest.
@@ -20,16 +21,19 @@ def damp(vectors: Tensor, direction: Tensor) -> Tensor:
     return vectors - _DAMPING * (vectors @ direction)[:, None] * direction
 
 
-def lesson_of_rows(spec: ModelSpec) -> np.ndarray:
-    """[class]: within sites, the healthy class's row is the root's log-odds, and the others are the leaf's logits."""
-    return np.where(np.arange(len(spec.classes)) == healthy_index(spec), ROOT, LEAF)
+def _layer_groups(backbone: Any) -> list[list[nn.Parameter]]:
+    """From the first to the last. A user's own backbone is taken child by child."""
+    if not hasattr(backbone, "group_matcher"):
+        return [group for child in backbone.children() if (group := list(child.parameters()))]
+    groups = group_parameters(backbone, backbone.group_matcher(coarse=True), return_values=True)
+    return [groups[index] for index in sorted(groups)]
 
 
 def trained_layers(stage: Stage, privacy: Privacy) -> list[nn.Module]:
     """The backbone's convolutions and linear layers within `privacy.train`. Normalisation layers never change."""
-    groups = group_parameters(stage.backbone, stage.backbone.group_matcher(coarse=True), return_values=True)
-    chosen = {"head": [], "last_blocks": sorted(groups)[-2:], "all": list(groups)}[privacy.train]
-    parameters = {id(parameter) for index in chosen for parameter in groups[index]}
+    groups = _layer_groups(stage.backbone)
+    chosen = {"head": [], "last_blocks": groups[-2:], "all": groups}[privacy.train]
+    parameters = {id(parameter) for group in chosen for parameter in group}
     return [
         layer
         for layer in stage.backbone.modules()

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cxrfed.common.models.distinctions import LEAF, ROOT, healthy_index
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.parts import output_answers
 from cxrfed.common.protocol.messages import Weights
 
 
@@ -40,15 +40,15 @@ class Layout:
         self.is_parameter = where(lambda name, _: name in parameters)
         self.is_integer = where(lambda _, tensor: not tensor.is_floating_point())
         self.is_variance = where(lambda name, _: name.endswith("running_var"))
-        # The lesson that each position learns, or `lessons` where it learns them all. See `models.lessons`.
-        self.lessons = 2 if model.spec.factorised else len(model.stages)
-        self.part_of = np.repeat(np.arange(len(ends), dtype=np.int8), np.diff(ends, prepend=0))
-        if model.spec.factorised:
-            outputs = np.where(np.arange(len(model.spec.classes)) == healthy_index(model.spec), ROOT, LEAF)
-            self.part_of[:] = self.lessons
-            self.part_of[where(lambda name, _: name.endswith("head.fc3.bias"))] = outputs
-            rows = where(lambda name, _: name.endswith("head.fc3.weight"))
-            self.part_of[rows] = np.repeat(outputs, rows.sum() // len(outputs))
+        # See `models.parts`.
+        answers = len(model.spec.task.answers)
+        self.part_of = np.repeat(answers + np.arange(len(ends), dtype=np.int8), np.diff(ends, prepend=0))
+        starts = dict(zip(state, np.cumsum([0, *(tensor.numel() for tensor in state.values())])))
+        for index, outputs in enumerate(output_answers(model.spec)):
+            for name in (f"stage{index}.head.fc3.bias", f"stage{index}.head.fc3.weight"):
+                self.part_of[starts[name] : starts[name] + state[name].numel()] = np.repeat(
+                    outputs, state[name][0].numel()
+                )
 
     def fits(self, weights: Weights) -> bool:
         halved = 0 if weights.fp16 is None else int(self.is_parameter.sum())

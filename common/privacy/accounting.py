@@ -66,7 +66,8 @@ class Schedule:
     def cost(self) -> np.ndarray:
         """No patient is in two splits, so a run costs what its dearest split does."""
         training = total_cost([self.counts, self.direction, *self.steps])
-        return np.max([training, cost(self.validation), total_cost([self.scores, self.blanked_scores])], axis=0)
+        test = total_cost([self.counts, self.scores, self.blanked_scores])
+        return np.max([training, cost(self.validation), test], axis=0)
 
 
 def _schedule(noise: float, privacy: Privacy, rounds: int) -> Schedule:
@@ -78,7 +79,13 @@ def _schedule(noise: float, privacy: Privacy, rounds: int) -> Schedule:
     each = (1 - _COUNTS - _DIRECTION) / steps
     all_steps = (share(each),) * head_steps + (share(each, privacy.sample_rate),) * (steps - head_steps)
     return Schedule(
-        share(_COUNTS), share(_DIRECTION), all_steps, head_steps, share(1), share(1 - _BLANKED), share(_BLANKED)
+        share(_COUNTS),
+        share(_DIRECTION),
+        all_steps,
+        head_steps,
+        share(1),
+        share(1 - _COUNTS - _BLANKED),
+        share(_BLANKED),
     )
 
 

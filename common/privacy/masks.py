@@ -36,10 +36,10 @@ def agree(secret: bytes, their_key: np.ndarray, purpose: str) -> bytes:
     return HKDF(hashes.SHA256(), KEY_BYTES, None, f"cxrfed {purpose}".encode()).derive(shared)
 
 
-def withheld_parts(part_weights: np.ndarray, unhidden: np.ndarray) -> np.ndarray:
-    """[part]: those that too few of these members contribute to, unless each that does lets that be seen."""
+def withheld_parts(part_weights: np.ndarray, min_contributors: np.ndarray) -> np.ndarray:
+    """[part]: those with fewer contributors than one of them demands. Both arrays are by member."""
     contributes = part_weights > 0
-    return (contributes.sum(axis=0) < MIN_SECURE_SITES) & (contributes & ~unhidden[:, None]).any(axis=0)
+    return np.asarray((contributes * min_contributors[:, None] > contributes.sum(axis=0)).any(axis=0))
 
 
 def apply_mask(arrays: Sequence[np.ndarray], seed: bytes, *, add: bool) -> None:

@@ -20,8 +20,9 @@ from cxrfed.common.metrics.noisy import NoisyTally
 from cxrfed.common.metrics.tally import Tally
 from cxrfed.common.models.lineage import MAX_ANCESTORS, RunName, Text
 from cxrfed.common.models.metadata import MAX_SLOPE, ModelMetadata, OperatingPoint
+from cxrfed.common.task.task import MAX_LABELS, MAX_QUESTIONS
 
-VERSION = 3
+VERSION = 4
 MAX_FILMS = 10_000_000
 MAX_RESAMPLE_RATIO = 100
 MAX_SITES = 256  # in one secure sum
@@ -31,9 +32,13 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Attempt = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 LabelWeights = tuple[Annotated[float, Field(ge=0)], ...]  # for the loss
 ResampleRatio = Annotated[float, Field(ge=0, le=MAX_RESAMPLE_RATIO)]
-LabelIndex = Annotated[int, Field(ge=0, lt=32)]
-Labels = Annotated[tuple[LabelIndex, ...], Field(max_length=32)]
-Lessons = tuple[Annotated[int, Field(ge=0, le=1)], ...]  # see `models.lessons`
+LabelIndex = Annotated[int, Field(ge=0, lt=MAX_LABELS)]
+Labels = Annotated[tuple[LabelIndex, ...], Field(max_length=MAX_LABELS)]
+ByPart = Annotated[tuple[int, ...], Field(max_length=MAX_LABELS)]  # see `models.parts`
+PartWeights = Annotated[
+    tuple[Annotated[int, Field(ge=0, le=MAX_QUESTIONS * MAX_FILMS)], ...], Field(max_length=MAX_LABELS)
+]
+MinContributors = Annotated[int, Field(ge=1, le=MAX_SITES)]
 Split = Literal["train", "val", "test"]
 
 
@@ -78,6 +83,8 @@ class Plan(Checked):
     privacy: Privacy = field(default_factory=Privacy)
     secure: bool = False  # sums go through secure aggregation
     study: Study = field(default_factory=Study)
+    # Of each part of a sum, unless a site's policy says otherwise. A simulation keeps to it without masking.
+    min_contributors: MinContributors = 1
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ class Describe(Checked):
 
 @dataclass(frozen=True)
 class CountPatients(Checked):
-    """Of its plan's model only the classes matter."""
+    """Of its plan's model only the task matters."""
 
     plan: Plan
 
@@ -100,7 +107,7 @@ class Train(Checked):
     learning_rate: Rate
     label_weights: LabelWeights = ()
     resample_ratios: tuple[ResampleRatio, ...] = ()  # [label]: films to train on for each held
-    untaught: Lessons = ()  # to leave alone
+    contributors: ByPart = ()  # how many sites have each part; a site leaves alone those with too few for it
     retry: Annotated[int, Field(ge=0)] = 0  # how often this round was given up; each retry has a seed of its own
 
 
@@ -128,7 +135,7 @@ class DPGradientRequest(Checked):
     probe: np.ndarray  # [class, feature]
     direction: np.ndarray  # [feature]
     label_weights: LabelWeights = ()
-    untaught: Lessons = ()  # as in Train
+    contributors: ByPart = ()  # as in Train
 
 
 @dataclass(frozen=True)
@@ -151,17 +158,16 @@ class Evaluate(Scoring):
 
 @dataclass(frozen=True)
 class Calibrate(Scoring):
-    """Asks how well each of a fixed set of slopes fits one distinction or, given the slope, for the offsets."""
+    """Asks how well each of a fixed set of slopes fits each question or, given the slopes, for the offsets."""
 
-    distinction: Annotated[int, Field(ge=0, le=1)] = 0
-    slope: Annotated[float, Field(gt=0, le=MAX_SLOPE)] | None = None
+    slopes: tuple[Annotated[float, Field(gt=0, le=MAX_SLOPE)], ...] = ()  # [question]
 
 
 @dataclass(frozen=True)
 class BinScores(Scoring):
     """Asks for score histograms, to be added over the sites."""
 
-    for_threshold: bool = False  # of one class only, its two sides weighing the same
+    for_threshold: bool = False  # of the positive classes only, their two sides weighing the same
 
 
 @dataclass(frozen=True)
@@ -184,13 +190,13 @@ class StartSum(Checked):
 
 
 @dataclass(frozen=True)
-class Share(Checked):
+class KeyShare(Checked):
     plan: Plan
     attempt: Attempt
     members: tuple[str, ...]
     keys: np.ndarray  # [member, key, byte]
     part_weights: np.ndarray  # [member, part], as each sent them with its keys
-    unhidden: tuple[bool, ...]  # [member], likewise
+    min_contributors: tuple[MinContributors, ...]  # [member], likewise
 
 
 @dataclass(frozen=True)
@@ -228,9 +234,10 @@ class Description(Checked):
     patients: tuple[Count, ...]  # [train, val or test]
     left_out: Count  # bad rows, repeats and films without a label
     trains: bool
-    teaching: Annotated[tuple[Count, ...], Field(max_length=2)] = ()  # [lesson]: the site's weight in the average
-    unhidden: bool = False  # its policy lets a part be seen that fewer than three sites contribute to
+    weights: PartWeights = ()  # the site's in each average; 0 where it cannot contribute
+    min_contributors: MinContributors = 1  # that it demands of a part with its own update in it
     withheld: Annotated[tuple[Labels, ...], Field(max_length=3)] = ((), (), ())  # by split: labels with such a group
+    set_aside: Count = 0  # under differential privacy: of each label's patients
 
 
 @dataclass(frozen=True)
@@ -243,7 +250,7 @@ class PatientCounts(Checked):
 @dataclass(frozen=True)
 class Update(Checked):
     weights: Weights
-    films: tuple[Count, ...]  # [lesson]: the site's weight in the average; 0 where it taught nothing
+    part_weights: PartWeights  # 0 where it trained nothing
     loss: Annotated[float, Field(ge=0)]  # the mean over the round
 
 
@@ -260,20 +267,20 @@ class SubgroupScores(Checked):
 
     attribute: LabelIndex  # both are places in `common.metrics.subgroups.SUBGROUPS`
     subgroup: LabelIndex
-    tally: Tally  # only its counts and one AUROC
+    tally: Tally  # only its counts and its leading AUROCs
 
 
 @dataclass(frozen=True)
 class Scores(Checked):
     tally: Tally
     withheld: Labels  # those with a group of too few patients, which the tally leaves out
-    cut: Annotated[int, Field(ge=0, le=BINS)] | None = None  # a round bin edge that reaches the sensitivity asked for
+    cuts: tuple[Annotated[int, Field(ge=0, le=BINS)] | None, ...] = ()  # [answer]: round edges for the sensitivity
     subgroups: Annotated[tuple[SubgroupScores, ...], Field(max_length=32)] = ()  # of the final test only
 
 
 @dataclass(frozen=True)
 class Fit(Checked):
-    values: np.ndarray  # rounded: the loss at each fixed slope, or an offset for each side
+    values: np.ndarray  # rounded: the loss, [question, fixed slope], or the offsets, [answer]
 
 
 @dataclass(frozen=True)
@@ -307,7 +314,7 @@ class NoisySum(Checked):
 class Keys(Checked):
     keys: np.ndarray  # two public keys, made for one sum
     part_weights: np.ndarray  # [part]: 0 where the site contributes nothing
-    unhidden: bool  # as in Description
+    min_contributors: MinContributors  # as in Description
 
 
 @dataclass(frozen=True)
@@ -335,6 +342,7 @@ class Done(Checked):
 
 class Code(StrEnum):
     DATA = "data"
+    LABELS = "labels"
     POLICY_MODEL = "policy-model"
     POLICY_SIDE = "policy-side"
     POLICY_EPOCHS = "policy-epochs"
@@ -361,6 +369,7 @@ class Code(StrEnum):
 
 MEANINGS = {
     Code.DATA: "its site.yaml, films or labels have problems; `flwr-client check` lists them at the hospital",
+    Code.LABELS: "its labels hold words that this task does not know; the hospital's log lists them",
     Code.POLICY_MODEL: "its policy does not allow this model",
     Code.POLICY_SIDE: "its policy does not allow this image side",
     Code.POLICY_EPOCHS: "its policy does not allow this many epochs a round",
@@ -371,7 +380,7 @@ MEANINGS = {
     Code.RUN_SPENT: "it has already spent that step's share of the run's ε, since work was repeated",
     Code.UNKNOWN_WEIGHTS: "it no longer holds weights that it was sent before",
     Code.NEEDS_DP: "its policy demands differential privacy; use privacy=dp",
-    Code.NEEDS_SECURE_SUM: "its policy demands secure aggregation, which needs three training sites",
+    Code.NEEDS_SECURE_SUM: "its policy demands secure aggregation, which this run does not use",
     Code.OVER_LIMIT: "this run would take it past its lifetime privacy limit; lower privacy.epsilon",
     Code.NO_PATIENT_IDS: "differential privacy protects patients, and some of its films have no patient id",
     Code.ALREADY_SUMMED: "it has already helped unmask this sum with other members or values",
@@ -391,7 +400,7 @@ class Refusal(Checked):
     code: Code
 
 
-Request = CountPatients | Describe | Summed | StartSum | Share | Mask | Unmask | Evaluate | Calibrate | Finish
+Request = CountPatients | Describe | Summed | StartSum | KeyShare | Mask | Unmask | Evaluate | Calibrate | Finish
 Reply = (
     Description
     | PatientCounts

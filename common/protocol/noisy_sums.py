@@ -1,33 +1,37 @@
 """The parts of the sums that are sent under differential privacy.
 
-Within sites, a gradient has a part for each lesson, and a last one for the backbone if that is trained.
+Within sites, a gradient has the parts of `models.parts`: the probe's rows are answers, and the backbone a stage.
 """
 
 import numpy as np
 
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.probe import lesson_of_rows, parameters_of, trained_layers
+from cxrfed.common.models.parts import class_answers
+from cxrfed.common.models.probe import parameters_of, trained_layers
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, NoisySum, Summed
 
-BACKBONE = 2  # after the root and the leaf
 # The weight at which a site counts half. Weighting in proportion would give the least noise, but would let the
 # largest site drown out the next; with this, sites of some hundred patients count nearly alike.
 _HALF_SCALE = 100
 
 
-def site_scales(teaching: np.ndarray) -> np.ndarray:
-    """[part]: what a site multiplies its noisy gradient by. Every site's noise is alike, however little it teaches."""
-    scales = teaching / (teaching + _HALF_SCALE)
-    return np.append(np.pad(scales, (0, BACKBONE - len(scales))), scales.max())
+def strongest(weights: np.ndarray, answers: int) -> np.ndarray:
+    """[answer, and then the backbone]: a site's weights, with its largest for the backbone."""
+    return np.append(weights[:answers], weights[:answers].max() * (weights[answers] > 0))
+
+
+def site_scales(weights: np.ndarray) -> np.ndarray:
+    """What a site multiplies its noisy gradient by. Every site's noise is alike, however few patients it has."""
+    return weights / (weights + _HALF_SCALE)
 
 
 def _parts(request: Summed, size: int) -> np.ndarray:
     if not (isinstance(request, DPGradientRequest) and request.plan.recipe.within_site):
         return np.zeros(size, np.int8)
-    spec = request.plan.model
-    parts = np.full(size, BACKBONE, np.int8)
-    parts[: request.probe.size] = np.repeat(lesson_of_rows(spec), request.probe.shape[1])
+    task = request.plan.model.task
+    parts = np.full(size, len(task.answers), np.int8)
+    parts[: request.probe.size] = np.repeat(class_answers(task), request.probe.shape[1])
     return parts
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.parts import stage_answers
 from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol.messages import (
     BinScores,
@@ -24,7 +26,7 @@ from cxrfed.common.protocol.messages import (
 )
 from cxrfed.common.protocol.noisy_sums import noisy_part_weights, noisy_parts
 
-MIN_SECURE_SITES = 3
+MIN_SECURE_SITES = 2
 # In weights and base rates, a group too small to be counted stands for this many films: about half of the usual limit.
 _STAND_IN = 2
 
@@ -55,6 +57,11 @@ def with_stand_ins(films: Sequence[int] | np.ndarray, withheld: Sequence[int]) -
     return np.array(films) + _STAND_IN * np.isin(np.arange(len(films)), withheld)
 
 
+def weighing_films(recipe: LocalTrainConfig, films: Sequence[int] | np.ndarray, withheld: Sequence[int]) -> np.ndarray:
+    """By label: what a site's weights follow from. Within sites, a group too small to be counted is no side."""
+    return with_stand_ins(films, () if recipe.within_site else withheld)
+
+
 def training_films(description: Description) -> np.ndarray:
     return with_stand_ins(description.films[0], description.withheld[0])
 
@@ -67,33 +74,29 @@ def drawn(films: np.ndarray, resample_ratios: tuple[float, ...]) -> np.ndarray:
 def sum_format(request: Summed, model: Classifier, layout: Layout) -> SumFormat:
     match request:
         case Train():
-            # The changes, and then the loss, which all lessons share.
-            part_of = np.append(layout.part_of, np.int8(layout.lessons))
-            return SumFormat(part_of, layout.lessons + 1, np.append(layout.is_parameter, False), layout.lessons)
+            # The changes, and then the loss, which goes with the first stage.
+            stages, answers = stage_answers(model.spec).shape
+            part_of = np.append(layout.part_of, np.int8(answers))
+            return SumFormat(part_of, answers + stages, np.append(layout.is_parameter, False), answers)
         case Survey():
             return SumFormat.wide(np.zeros(3, np.int8))
         case BinScores():
             # Each class's own films are a part, and so are its rivals.
-            return SumFormat.wide(np.arange(2 * len(model.spec.classes), dtype=np.int8).repeat(BINS))
+            return SumFormat.wide(np.arange(2 * len(model.spec.task.classes), dtype=np.int16).repeat(BINS))
         case RankScores():
-            return SumFormat.wide(np.arange(len(model.spec.classes), dtype=np.int8).repeat(2))
+            return SumFormat.wide(np.arange(len(model.spec.task.classes), dtype=np.int16).repeat(2))
     return SumFormat.wide(noisy_parts(request, model))
-
-
-def update_part_weights(films: tuple[int, ...] | np.ndarray) -> np.ndarray:
-    """From a site's weight in each lesson. The last part is what the lessons share."""
-    return np.array([*films, sum(films)], float)
 
 
 def summand(request: Summed, reply: Reply, layout: Layout) -> Summand:
     match request, reply:
         case Train(), Update():
-            weights = update_part_weights(reply.films)
+            weights = np.array(reply.part_weights, float)
             before = layout.unpack(request.weights)
             vector = np.empty(layout.size + 1)
             np.subtract(layout.unpack(reply.weights, before), before, out=vector[:-1], dtype=np.float64)
             vector[:-1] *= weights[layout.part_of]
-            vector[-1] = reply.loss * weights[-1]
+            vector[-1] = reply.loss * weights[len(request.plan.model.task.answers)]
             return Summand(vector, weights)
         case _, PixelSums():
             return Summand(reply.vector.astype(np.float64), (reply.vector[:1] > 0).astype(float))

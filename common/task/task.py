@@ -8,6 +8,7 @@ UNKNOWN. Answers, classes and labels are each numbered through the whole task, a
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
@@ -134,7 +135,7 @@ class Task(Checked):
     def title(self, question: int) -> str:
         if self.questions[question].is_finding:
             return self.questions[question].name
-        return " against ".join(map(self.spelt, np.flatnonzero(self.question_of == question)))
+        return " against ".join(map(self.spelt, np.flatnonzero(self.question_of == question).tolist()))
 
     # Topics and their classes.
 
@@ -231,7 +232,7 @@ class Task(Checked):
     @cached_property
     def certain(self) -> np.ndarray:
         """[label, answer]: whether it must have it."""
-        return ~(self.members @ ~self.sides.T)
+        return self.within(self.sides).T
 
     def label_allowing(self, classes: np.ndarray) -> int | None:
         return next((int(label) for label in np.flatnonzero((self.members == classes).all(axis=1))), None)
@@ -241,9 +242,35 @@ class Task(Checked):
         rivals = ~self.members[:, index] & (self.label_topic == self.topic_of[index])
         return np.stack([np.arange(len(self.labels)) == index, rivals])
 
-    def pair_sides(self, pair: Pair) -> np.ndarray:
-        """[2, label]: those known to have each of its answers."""
-        return self.certain[:, list(pair.answers)].T
+    def within(self, classes: np.ndarray) -> np.ndarray:
+        """[..., label]: those that allow nothing but these, [..., class]."""
+        return ~(~classes @ self.members.T)
+
+    @cached_property
+    def contrasts(self) -> np.ndarray:
+        """[contrast, 2, class]: what AUROCs compare. First each pair, then any other class against its topic's rest."""
+        found = [self.sides[list(pair.answers)] for pair in self.pairs]
+        for own in np.eye(len(self.classes), dtype=bool):
+            if _place_of(sides := self.against_the_rest(own), found) is None:
+                found.append(sides)
+        return np.array(found)
+
+    def against_the_rest(self, classes: np.ndarray) -> np.ndarray:
+        return np.stack([classes, self.topic_classes[self.topic_of[classes.argmax()]] & ~classes])
+
+    def contrast_of(self, classes: np.ndarray) -> int | None:
+        """The one that sets these classes against the rest of their topic."""
+        return _place_of(self.against_the_rest(classes), self.contrasts)
+
+    @cached_property
+    def class_contrast(self) -> tuple[int, ...]:
+        """[class]"""
+        return tuple(self.contrast_of(own) or 0 for own in np.eye(len(self.classes), dtype=bool))
+
+    @cached_property
+    def contrast_labels(self) -> np.ndarray:
+        """[contrast, 2, label]: the labels known to be on each side."""
+        return self.within(self.contrasts)
 
     def count(self, labels: np.ndarray) -> np.ndarray:
         """[label], from [film, topic]."""
@@ -277,6 +304,12 @@ class Task(Checked):
     def find_label(self, text: str) -> int | None:
         """The label that a name or a synonym means."""
         return self._spellings.get(squash(text))
+
+
+def _place_of(sides: np.ndarray, contrasts: Sequence[np.ndarray] | np.ndarray) -> int | None:
+    """An AUROC is the same with its sides swapped."""
+    same = (index for index, each in enumerate(contrasts) if (each == sides).all() or (each[::-1] == sides).all())
+    return next(same, None)
 
 
 def having(labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -1,5 +1,5 @@
 # @package _global_
-# Plain FedAvg: every recipe setting at its default, and the likeliest class is predicted.
+# Plain FedAvg: what a recipe is where its file says nothing, and the likeliest class is predicted.
 recipe:
   name: fedavg
 calibrate: false

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from cxrfed.common.labels import SPLITS, label_names
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.metrics.calibration import SLOPES
 from cxrfed.common.metrics.subgroups import SUBGROUPS
-from cxrfed.common.metrics.tally import Tally, label_sides
-from cxrfed.common.models.distinctions import distinctions, healthy_index
-from cxrfed.common.models.lessons import lesson_weights
+from cxrfed.common.metrics.tally import Tally
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.parts import Parts
 from cxrfed.common.models.vector import Layout
 from cxrfed.common.privacy import masks
 from cxrfed.common.protocol import fixed_point
@@ -27,6 +26,7 @@ from cxrfed.common.protocol.messages import (
     Fit,
     Histograms,
     Keys,
+    KeyShare,
     Mask,
     Masked,
     NoisyScores,
@@ -42,7 +42,6 @@ from cxrfed.common.protocol.messages import (
     Revealed,
     Scores,
     Sealed,
-    Share,
     StartSum,
     Summed,
     Survey,
@@ -50,7 +49,7 @@ from cxrfed.common.protocol.messages import (
     Unmask,
     Update,
 )
-from cxrfed.common.protocol.sums import SumFormat, drawn, sum_format, training_films, update_part_weights
+from cxrfed.common.protocol.sums import SumFormat, drawn, sum_format, training_films, weighing_films
 from cxrfed.server.federation.replies import Cause
 
 # Far above any real weight or sum, and far enough below overflow for the arithmetic that follows.
@@ -58,13 +57,13 @@ _HUGE = 1e18
 
 
 def declared_weights(request: Train, declared: Description) -> np.ndarray:
-    """[lesson]: the weight that a site's update should have."""
-    weights, plan = np.array(declared.teaching), request.plan
+    """[part]: the weights that a site's update should have."""
+    weights, plan = np.array(declared.weights), request.plan
+    parts = Parts(plan.model, plan.recipe.within_site)
     if request.resample_ratios:
-        films = drawn(training_films(declared), request.resample_ratios)
-        weights = lesson_weights(plan.model, plan.recipe.within_site, films) * (weights > 0)
-    weights[list(request.untaught)] = 0
-    return weights
+        films = weighing_films(plan.recipe, declared.films[0], declared.withheld[0])
+        weights = parts.weights(drawn(films, request.resample_ratios)) * (weights > 0)
+    return parts.sent(weights, request.contributors, declared.min_contributors)
 
 
 def _are_counts(array: np.ndarray, *shape: int, limit: int = MAX_FILMS) -> bool:
@@ -93,8 +92,8 @@ def _are_at_most(array: np.ndarray, films: np.ndarray | float) -> bool:
 class ReplyChecks:
     def __init__(self, plan: Plan, model: Classifier, layout: Layout) -> None:
         self._plan, self._model, self._layout = plan, model, layout
-        self._labels, self._classes = len(label_names(model.spec.classes)), len(model.spec.classes)
-        self._healthy = healthy_index(model.spec)
+        self._task = model.spec.task
+        self._labels, self._classes = self._task.members.shape
         # Of the secure sum in progress.
         self.summing: SumFormat | None = None
         self.senders = 0
@@ -121,12 +120,10 @@ class ReplyChecks:
             case Evaluate(), Scores() if declared and not self._plan.privacy.on:
                 return self._scores(reply, np.array(declared.films[SPLITS.index(request.split)]))
             case Evaluate(), NoisyScores() if self._plan.privacy.on:
-                fits = reply.tally.fits(self._plan.model.classes) and reply.tally.healthy == self._healthy
-                return None if fits else Cause.WRONG_LAYOUT
+                return None if reply.tally.fits(self._task) else Cause.WRONG_LAYOUT
             case Calibrate(), Fit():
-                sides = len(distinctions(self._plan.model)[request.distinction].sides)
-                size = len(SLOPES) if request.slope is None else sides
-                return _flaw_in_layout(reply.values, np.float64, size) or _flaw_in_values(reply.values)
+                shape = [len(self._task.answers)] if request.slopes else [len(self._task.questions), len(SLOPES)]
+                return _flaw_in_layout(reply.values, np.float64, *shape) or _flaw_in_values(reply.values)
             case BinScores(), Histograms() if declared:
                 flaw = _flaw_in_layout(reply.counts, np.float64, self._classes, 2, BINS)
                 films = sum(declared.films[SPLITS.index(request.split)])
@@ -144,7 +141,7 @@ class ReplyChecks:
                 return _flaw_in_layout(reply.vector, np.float32, size) or _flaw_in_values(reply.vector)
             case StartSum(), Keys() if self.summing and declared:
                 return self._keys(request.work, reply, self.summing, declared)
-            case Share(), Sealed():
+            case KeyShare(), Sealed():
                 return _flaw_in_layout(reply.shares, np.uint8, len(request.members), masks.SEALED_BYTES)
             case Mask(), Masked() if self.summing:
                 return None if fixed_point.fits(reply, self.summing) else Cause.WRONG_LAYOUT
@@ -170,7 +167,7 @@ class ReplyChecks:
         known = all(label < self._labels for labels in reply.withheld for label in labels)
         if shape != ([self._labels] * len(SPLITS), len(SPLITS), len(SPLITS)) or not known:
             return Cause.WRONG_LAYOUT
-        if len(reply.teaching) != self._layout.lessons:
+        if len(reply.weights) != Parts(self._plan.model, self._plan.recipe.within_site).count:
             return Cause.WRONG_LAYOUT
         if self._plan.privacy.on:
             return None
@@ -189,21 +186,25 @@ class ReplyChecks:
         except ValueError:
             return Cause.IMPOSSIBLE
         if isinstance(work, Train):
-            agrees = np.array_equal(weights, update_part_weights(declared_weights(work, declared)))
+            agrees = np.array_equal(weights, declared_weights(work, declared))
+            agrees &= reply.min_contributors == declared.min_contributors
             return None if agrees else Cause.WRONG_COUNTS
         return None if np.isin(weights, (0, 1)).all() else Cause.IMPOSSIBLE
 
     def _update(self, update: Update, declared: np.ndarray) -> Cause | None:
-        if not self._layout.fits(update.weights) or len(update.films) != len(declared):
+        if not self._layout.fits(update.weights) or len(update.part_weights) != len(declared):
             return Cause.WRONG_LAYOUT
-        if not np.array_equal(update.films, declared):
+        if not np.array_equal(update.part_weights, declared):
             return Cause.WRONG_COUNTS
         vector = self._layout.unpack(update.weights)
         negative_variance = (vector[self._layout.is_variance] < 0).any()
         return _flaw_in_values(vector, np.array(update.loss)) or (Cause.IMPOSSIBLE if negative_variance else None)
 
     def _scores(self, scores: Scores, declared: np.ndarray) -> Cause | None:
-        if any(label >= self._labels for label in scores.withheld):
+        if any(label >= self._labels for label in scores.withheld) or len(scores.cuts) not in (
+            0,
+            len(self._task.answers),
+        ):
             return Cause.WRONG_LAYOUT
         if flaw := self._tally(scores.tally):
             return flaw
@@ -225,20 +226,16 @@ class ReplyChecks:
     def _tally(self, tally: Tally) -> Cause | None:
         if not (
             _are_counts(tally.confusion, self._labels, self._classes)
-            and _are_counts(tally.pairs, self._labels, limit=MAX_FILMS**2)
-            and {len(tally.auroc), len(tally.among_sick), len(tally.auprc)} == {self._classes}
-            and tally.healthy == self._healthy
+            and _are_counts(tally.squares, self._labels, limit=MAX_FILMS**2)
+            and (len(tally.auroc), len(tally.auprc)) == (len(self._task.contrasts), self._classes)
         ):
             return Cause.WRONG_LAYOUT
         films = tally.films
-        if ((tally.pairs < films) | (tally.pairs > films**2)).any() or not self._has_films_for_its_figures(tally):
+        if ((tally.squares < films) | (tally.squares > films**2)).any() or not self._has_films_for_its_figures(tally):
             return Cause.IMPOSSIBLE
         return _flaw_in_values(np.array(tally.loss))
 
     def _has_films_for_its_figures(self, tally: Tally) -> bool:
-        for figures, without in ((tally.auroc, None), (tally.auprc, None), (tally.among_sick, self._healthy)):
-            for index, figure in enumerate(figures):
-                sides = label_sides(self._plan.model.classes, index, without)
-                if figure is not None and (index == without or not all(tally.films[side].any() for side in sides)):
-                    return False
-        return True
+        has_both = (self._task.contrast_labels @ tally.films).all(axis=1)
+        figures = (*enumerate(tally.auroc), *zip(self._task.class_contrast, tally.auprc))
+        return all(figure is None or has_both[contrast] for contrast, figure in figures)

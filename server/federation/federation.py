@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from cxrfed.common.errors import Failure
+from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import Layout
+from cxrfed.common.privacy.masks import withheld_parts
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.messages import Code, Describe, Plan, Request, Summed, Train
-from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format, summand, update_part_weights
+from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format, summand
 from cxrfed.server.federation.checks import ReplyChecks, declared_weights
 from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.held_weights import HeldWeights
@@ -59,7 +60,7 @@ class Federation:
         """Has new members describe themselves, and says why any has not. The first time, it waits for a quorum."""
         roster, request = self.roster, Describe(self.plan)
         asked = roster.members().keys() - roster.described
-        if not roster.descriptions:
+        if not roster.described:
             query = Query(self._channel, request, asked, at_least=MIN_SECURE_SITES if self.plan.secure else 1)
         else:
             if not self.plan.privacy.on:
@@ -75,12 +76,12 @@ class Federation:
 
     def require_trainers(self) -> None:
         if not self.roster.trainers:
-            raise Failure("No site has enough training patients. Add films, or invite another site.")
+            raise InputError("No site has enough training patients. Add films, or invite another site.")
         strangers = self.roster.voters - set(self.roster.described)
         if self.plan.secure and len(self.roster.trainers) + len(strangers) < MIN_SECURE_SITES:
-            raise Failure(
-                f"Secure aggregation needs {MIN_SECURE_SITES} training sites, and has {len(self.roster.trainers)}. "
-                "Invite more and give the same command, or start a new run with secure_aggregation=false."
+            raise InputError(
+                f"Only {self.roster.trainers[0]} has enough training patients, and secure aggregation needs two such "
+                "sites. Start a run with secure_aggregation=false, or invite another site and give the same command."
             )
 
     def sum(self, request: Summed, sites: Sites, *, quorum: bool = True) -> Sum | Failed:
@@ -88,12 +89,12 @@ class Federation:
         form = sum_format(request, self.model, self.layout)
         if not self.plan.secure:
             return self._open_sum(request, form, sites, quorum)
-        total = SecureAggregator(self._channel, request, form).sum(lambda: self._three_or_more(sites), wait=quorum)
+        total = SecureAggregator(self._channel, request, form).sum(lambda: self._enough_to_mask(sites), wait=quorum)
         if isinstance(total, Sum) and not self._is_sound(request, total):
             return Failed(Cause.FAILED_CHECKS, total.failures)
         return total
 
-    def _three_or_more(self, sites: Sites) -> set[str]:
+    def _enough_to_mask(self, sites: Sites) -> set[str]:
         """Sites that contribute nothing can still help to mask parts whose contributors let them be seen."""
         trainers = set(self.roster.trainers)
         asked = trainers.intersection(sites() if callable(sites) else sites)
@@ -103,18 +104,20 @@ class Federation:
         return self._channel.checks.sum_is_sound(request, total.vector, total.total_weights)
 
     def _open_sum(self, request: Summed, form: SumFormat, sites: Sites, quorum: bool) -> Sum | Failed:
-        """Where a secure sum is possible its rounding is used, so that it makes no difference to the model."""
+        """It rounds as a secure sum does, and withholds what the plan would, so that masking changes no model."""
         asked, totals = sorted(sites() if callable(sites) else sites), np.ones(form.parts)
         rounds = len(self.roster.trainers) >= MIN_SECURE_SITES
         if isinstance(request, Train) and asked:
             declared = (declared_weights(request, self.roster.descriptions[name]) for name in asked)
-            totals = np.sum([update_part_weights(each) for each in declared], axis=0)
+            totals = np.sum(list(declared), axis=0)
         scale = fixed_point.scales(form, totals)
         exact: Any = 0
         rounded: Any = 0
         weights: dict[str, np.ndarray] = {}
         too_large: dict[str, Reason] = {}
-        query = Query(self._channel, request, sites, quorum=quorum, any_order=rounds)
+        query = Query(
+            self._channel, request, sites, quorum=quorum, at_least=min(self.plan.min_contributors, 2), any_order=rounds
+        )
         for name, reply in query:
             part = summand(request, reply, self.layout)
             if rounds:
@@ -132,4 +135,11 @@ class Federation:
             return Failed(Cause.TOO_FEW, failures)
         # The rounding was made to fit all that were asked.
         vector = rounded / scale if rounds and sorted(weights) == asked else exact
-        return Sum(vector, weights, np.zeros(form.parts, bool), failures)
+        needed = np.array([self.roster.descriptions[name].min_contributors for name in weights])
+        withheld = withheld_parts(np.array(list(weights.values())), needed)
+        seen = {name: each * ~withheld for name, each in weights.items()}
+        if withheld.any():
+            if not any(each[: form.essential].any() for each in seen.values()):
+                return Failed(Cause.TOO_FEW, failures)
+            vector = vector * ~withheld[form.part_of]
+        return Sum(vector, seen, withheld, failures)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cxrfed.common.labels import SPLITS
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.protocol.messages import Description
 from cxrfed.common.protocol.sums import training_films
 from cxrfed.server.transport.grid import Member, SiteGrid
@@ -46,7 +46,7 @@ class Roster:
         self.enrolment.node_ids[name] = member.node_id
         if description == earlier:
             return
-        if earlier and earlier.films != description.films:
+        if earlier and earlier.weights and earlier.films != description.films:
             log.info(f"{name}'s films have changed. The run goes on with its new counts.")
         if not description.trains and name in self.voters:
             log.info(f"{name} has too few training patients to send an update. It will only be tested on.")
@@ -55,11 +55,12 @@ class Roster:
 
     @property
     def described(self) -> list[str]:
-        ids = self.enrolment.node_ids
+        """A description without weights was stored by an earlier release, which counted otherwise."""
+        ids, descriptions = self.enrolment.node_ids, self.descriptions
         return sorted(
             name
             for name, member in self.members().items()
-            if name in self.descriptions and ids.get(name, member.node_id) == member.node_id
+            if name in descriptions and descriptions[name].weights and ids.get(name, member.node_id) == member.node_id
         )
 
     @property

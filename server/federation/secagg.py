@@ -9,7 +9,7 @@ import numpy as np
 
 from cxrfed.common.privacy import masks
 from cxrfed.common.protocol import fixed_point
-from cxrfed.common.protocol.messages import Code, Keys, Mask, Request, Share, StartSum, Summed, Unmask
+from cxrfed.common.protocol.messages import Code, Keys, KeyShare, Mask, Request, StartSum, Summed, Unmask
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat
 from cxrfed.common.protocol.wire import combine_shares
 from cxrfed.server.federation.queries import Channel, Query, Sites
@@ -54,6 +54,7 @@ class SecureAggregator:
             log.info(
                 f"Without {', '.join(sorted(self._failures))} the secure sum has too few sites. Starting it again."
             )
+            self._channel.progress.wait_until(self._failures, None)
             self._channel.clock.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -77,10 +78,10 @@ class SecureAggregator:
         _require(count >= enough)
         keys = np.stack([each.keys for each in self._members.values()])
         weights = np.stack([each.part_weights for each in self._members.values()])
-        unhidden = np.array([each.unhidden for each in self._members.values()])
+        needed = np.array([each.min_contributors for each in self._members.values()])
 
         def withheld(among: list[int]) -> np.ndarray:
-            return masks.withheld_parts(weights[among], unhidden[among])
+            return masks.withheld_parts(weights[among], needed[among])
 
         def require_use(among: list[int]) -> None:
             """Some part must be left to see, unless none had anything to hide."""
@@ -89,7 +90,7 @@ class SecureAggregator:
             _require(not hidden.any() or (weights[among, : len(hidden)].any(axis=0) & ~hidden).any())
 
         require_use(list(range(count)))
-        share = Share(plan, attempt, tuple(self._members), keys, weights, tuple(unhidden.tolist()))
+        share = KeyShare(plan, attempt, tuple(self._members), keys, weights, tuple(needed.tolist()))
         sealed = dict(self._exchange(share, range(count)))
         senders = sorted(sealed)
         require_use(senders)

@@ -1,25 +1,28 @@
-"""The kept model's operating point: which distinctions it makes, their calibration, and its threshold."""
+"""The kept model's operating point: which answers it tells apart, their calibration, and its thresholds."""
 
 import dataclasses
+from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import focus_class, focus_index, label_members
+from cxrfed.common.figures import listed
 from cxrfed.common.metrics import calibration
-from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.noisy import NoisyMetrics
-from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, wants_threshold
-from cxrfed.common.models.distinctions import LEAF, distinctions, healthy_index
-from cxrfed.common.models.lessons import lesson_names
-from cxrfed.common.models.metadata import OperatingPoint, Scaling, Verdict
-from cxrfed.common.protocol.messages import BinScores, Calibrate, Evaluate, Split, Weights
+from cxrfed.common.metrics.summary import Figures
+from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, thresholded_classes
+from cxrfed.common.models.metadata import Judgement, OperatingPoint, Verdict
+from cxrfed.common.protocol.messages import BinScores, Calibrate, Evaluate, Request, Split, Weights
+from cxrfed.common.task.calls import Calls
+from cxrfed.server.federation.contributors import holders, of_pairs
 from cxrfed.server.federation.federation import Federation
+from cxrfed.server.federation.replies import explain
 from cxrfed.server.federation.roster import Roster
-from cxrfed.server.federation.teaching import holders_of_both_sides
 from cxrfed.server.jobs.checkpoint import History
+from cxrfed.server.jobs.model_selection import prefers_later_rounds
 from cxrfed.server.jobs.pooling import summed_histograms
 from cxrfed.server.jobs.validation import raw_decision
 from cxrfed.server.report.groups import Group
@@ -29,158 +32,165 @@ _FEWEST_TO_JUDGE = 5
 
 
 def check_threshold(settings: Settings, roster: Roster) -> None:
-    focus = focus_class(settings.classes)
-    if isinstance(settings.threshold, float) and not roster.films("val")[settings.classes.index(focus)]:
+    task = settings.task
+    if isinstance(settings.threshold, float) and not roster.films("val")[list(task.focus)].any():
         raise InputError(
-            f"threshold={settings.threshold}: no site has enough validation patients of {focus} to report on. "
+            f"threshold={settings.threshold}: no site has enough validation patients of "
+            f"{listed([task.classes[index] for index in task.focus], 'or')} to report on. "
             "Add some, or start anew with threshold=none."
         )
 
 
-def teachers(federation: Federation, history: History) -> list[list[str]]:
-    """[distinction]: the sites whose own films showed the kept model both its sides."""
-    lines = history.rounds[: history.best_round]
-    if not federation.plan.recipe.within_site or not any(line.get("taught") for line in lines):
-        trained = {name for line in lines for name in line["sites"]}
-        return [[name for name in holders if name in trained] for holders in holders_of_both_sides(federation)]
-    return [
-        sorted({name for line in lines for name in line.get("taught", {}).get(lesson, ())})
-        for lesson in lesson_names(federation.plan.model)
-    ]
+def pair_contributors(federation: Federation, history: History) -> tuple[list[list[str]], list[list[str]]]:
+    """[pair]: the sites that hold both its answers, and those whose own films showed both to the kept model."""
+    task, lines = federation.plan.model.task, history.rounds[: history.best_round]
+    trained = {answer: [name for line in lines for name in line["contributors"][answer]] for answer in task.answers}
+    held_by = holders(federation, with_those_who_left=True)
+    return held_by, of_pairs(task, held_by, trained)
 
 
-class _Calibrator:
-    def __init__(self, federation: Federation, kept: Weights, history: History) -> None:
-        self._federation = federation
-        self._plan = federation.plan
-        self._kept = kept
-        self._looks = sum(bool(line.get("val_films")) for line in history.rounds)
-        self._distinctions = distinctions(self._plan.model)
-        self.rates = calibration.base_rates(federation.roster.training_films(), self._plan.model.classes)
+class Calibrator:
+    def __init__(self, settings: Settings, kept: Weights, federation: Federation, history: History) -> None:
+        self._settings, self._kept, self._federation, self._history = settings, kept, federation, history
+        self._plan, self._task = federation.plan, settings.task
+        self._rates = calibration.base_rates(federation.roster.training_films(), self._task)
+        self._absent: dict[str, str] = {}
+        self.notes: list[str] = []  # on what had to be left undone
 
-    def _results(self, split: Split) -> Group:
+    def _ask(self, request: Request, sites: Collection[str]) -> dict[str, Any]:
+        replies = self._federation.query(request, sites)
+        self._absent |= {name: explain(why) for name, why in replies.failures.items()}
+        return dict(sorted(replies.ok.items()))
+
+    def _results(self, split: Split) -> Figures:
         request = Evaluate(self._plan, self._kept, split, decision=raw_decision(self._federation))
-        replies = self._federation.query(request, self._federation.roster.trainers)
-        return Group(self._plan.model, [reply for _, reply in sorted(replies.ok.items())])
+        return Group(Calls(self._task), list(self._ask(request, self._federation.roster.trainers).values())).metrics
 
     @cached_property
-    def _validation(self) -> Group:
+    def _validation(self) -> Figures:
         return self._results("val")
 
     @cached_property
-    def _training(self) -> Group:
+    def _training(self) -> Figures:
         return self._results("train")
 
-    def as_trained(self, index: int, verdict: Verdict, auroc: Estimate | None = None) -> Scaling:
-        """The outputs of a recipe that does not train within sites hold base rates already."""
-        distinction = self._distinctions[index]
-        offsets = 0.0 if self._plan.recipe.within_site else -np.log(distinction.sides @ self.rates)
-        return calibration.scaling(distinction, self.rates, verdict, auroc, offsets=offsets)
+    def _privately_judged(self, pair: int) -> Judgement:
+        """Noisy figures can say whether two answers are told apart, but not how sure the model should be."""
+        metrics, auroc = self._validation, self._validation.within_sites(pair)
+        if auroc is None and len(self._task.pairs) > 1 and (pair or self._task.findings):
+            # Its figure is mostly too noisy to be given, and a row of noise would name diseases at random.
+            shown = isinstance(metrics, NoisyMetrics) and metrics.beats_chance(pair)
+            return Judgement(Verdict.SUPPORTED if shown else Verdict.UNSUPPORTED, auroc)
+        return Judgement(calibration.verdict_on(auroc), auroc)
 
-    def privately_checked(self, index: int) -> Scaling:
-        """Noisy figures can say whether a distinction is made, but not how sure the model should be."""
-        group = self._validation
-        auroc = group.distinction_aurocs[index]
-        verdict = calibration.verdict_on(auroc)
-        if index == LEAF and isinstance(group.metrics, NoisyMetrics):
-            # Its figure is mostly too noisy to be given, and a leaf of noise would name diseases at random.
-            shown = any(group.metrics.beats_chance(each, among_sick=True) for each in range(len(group.classes)))
-            verdict = Verdict.SUPPORTED if shown else Verdict.UNSUPPORTED
-        return self.as_trained(index, verdict, auroc)
-
-    def calibrated(self, index: int) -> Scaling:
-        auroc = self._validation.distinction_aurocs[index]
-        verdict = calibration.verdict_on(auroc, self._looks)
-        rarer = sum(np.sort(sides)[-2] for sides in self._films_by_side(index, "val").values())
-        if auroc and not verdict.shrunk:
-            return self._fitted(index, "val", verdict, auroc)
+    def _judged(self, pair: int) -> tuple[Judgement, Split | None]:
+        """Also the films that its question's scale can be fitted to."""
+        history, auroc = self._history, self._validation.within_sites(pair)
+        # The last round of a cosine schedule is not picked for its score.
+        is_last = prefers_later_rounds(self._settings.recipe) and history.best_round == len(history.rounds)
+        verdict = calibration.verdict_on(
+            auroc, 1 if is_last else sum(bool(each["val_films"]) for each in history.rounds)
+        )
+        if auroc and not verdict.unsupported:
+            return Judgement(verdict, auroc), "val"
+        earlier = history.inherited[pair] if history.inherited else None
+        if auroc and earlier and earlier.auroc and not earlier.verdict.unsupported and auroc.high >= earlier.auroc.low:
+            # These films are too few to confirm what the starting model had shown, and do not contradict it.
+            return Judgement(Verdict.UNCONFIRMED, auroc), "val"
+        held = self._federation.roster.films_by_site("val").values()
+        rarer = sum((self._task.contrast_labels[pair] @ films).min() for films in held)
         if auroc and (rarer >= _FEWEST_TO_JUDGE or auroc.value <= 0.5):
-            return dataclasses.replace(self.as_trained(index, verdict, auroc), fitted=True)
+            return Judgement(verdict, auroc), "val"
         if not self._plan.recipe.within_site:
-            return self.as_trained(index, Verdict.UNCHECKED)
+            return Judgement(Verdict.UNCHECKED), None
         # With too few validation patients, training films can still set the scale, or show that nothing was learnt.
-        trained = self._training.distinction_aurocs[index]
-        if trained and trained.value < calibration.CONVINCING:
-            return self.as_trained(index, Verdict.UNSUPPORTED, auroc)
-        return dataclasses.replace(self._fitted(index, "train", Verdict.UNCHECKED, None), fitted=False)
+        trained = self._training.within_sites(pair)
+        was_shown = earlier and earlier.verdict in (Verdict.SUPPORTED, Verdict.UNCONFIRMED)
+        if (trained and trained.value < calibration.CONVINCING and not was_shown) or (
+            not trained and earlier and earlier.verdict is Verdict.UNSUPPORTED
+        ):
+            return Judgement(Verdict.UNSUPPORTED, auroc), "train"
+        return Judgement(Verdict.UNCHECKED), "train"
 
-    def _films_by_side(self, index: int, split: Split) -> dict[str, np.ndarray]:
-        members = label_members(self._plan.model.classes)
-        held = self._federation.roster.films_by_site(split)
+    def _judgements(self) -> list[tuple[Judgement, Split | None]]:
+        """[pair]"""
+        plan, inherited, found = self._plan, self._history.inherited, list[tuple[Judgement, Split | None]]()
+        for pair, (held_by, trained_by) in enumerate(zip(*pair_contributors(self._federation, self._history))):
+            was_learnt = inherited and inherited[pair].verdict not in (Verdict.NOT_LEARNT, Verdict.WITHHELD)
+            # A private run writes its own last layer over that of the model that it starts from.
+            if plan.recipe.within_site and not trained_by and not (was_learnt and not plan.privacy.on):
+                is_withheld = held_by and plan.min_contributors > 1
+                found.append((Judgement(Verdict.WITHHELD if is_withheld else Verdict.NOT_LEARNT), None))
+            elif not self._settings.calibrate or (plan.privacy.on and not plan.recipe.validate):
+                found.append((Judgement(Verdict.UNCHECKED), None))
+            else:
+                found.append((self._privately_judged(pair), None) if plan.privacy.on else self._judged(pair))
+        return found
+
+    def _fit(self, split: Split) -> dict[int, tuple[float, np.ndarray]]:
+        """The slope and offsets of each question that some site can fit."""
+        task, request = self._task, Calibrate(self._plan, self._kept, split)
+        sides = {name: films @ task.certain for name, films in self._federation.roster.films_by_site(split).items()}
+        fits = {name: np.bincount(task.question_of, films > 0) > 1 for name, films in sides.items()}
+        able = [name for name in fits if fits[name].any()]
+        if not (losses := self._ask(request, able) if able else {}):
+            return {}
+        slopes = tuple(map(calibration.best_slope, np.sum([reply.values for reply in losses.values()], axis=0)))
+        own = self._ask(dataclasses.replace(request, slopes=slopes), list(losses))
         return {
-            name: calibration.films_by_side(self._distinctions[index], members, each) for name, each in held.items()
+            index: (
+                slope,
+                calibration.common_offsets(*zip(*((own[name].values[span], sides[name][span]) for name in own))),
+            )
+            for index, (slope, span) in enumerate(zip(slopes, task.spans))
+            if any(fits[name][index] for name in own)
         }
 
-    def _fitted(self, index: int, split: Split, verdict: Verdict, auroc: Estimate | None) -> Scaling:
-        federation, distinction = self._federation, self._distinctions[index]
-        films = self._films_by_side(index, split)
-        holders = [name for name, sides in films.items() if np.count_nonzero(sides) > 1]
-        request = Calibrate(self._plan, self._kept, split, distinction=index)
-        losses = federation.query(request, holders).ok if holders else {}
-        if not losses:
-            return self.as_trained(index, verdict, auroc)
-        slope = calibration.best_slope(np.sum([reply.values for reply in losses.values()], axis=0))
-        own = sorted(federation.query(dataclasses.replace(request, slope=slope), list(losses)).ok.items())
-        if not own:
-            return self.as_trained(index, verdict, auroc)
-        offsets = calibration.common_offsets([reply.values for _, reply in own], [films[name] for name, _ in own])
-        return dataclasses.replace(
-            calibration.scaling(distinction, self.rates, verdict, auroc, slope, offsets), fitted=True
+    def _scaled(self) -> OperatingPoint:
+        task, within_site = self._task, self._plan.recipe.within_site
+        if not (self._settings.calibrate or within_site):
+            return OperatingPoint()
+        judgements, splits = zip(*self._judgements())
+        fits = {split: self._fit(split) for split in ("val", "train") if split in splits}
+        scalings = []
+        for index in range(len(task.questions)):
+            own = {split for pair, split in zip(task.pairs, splits) if pair.question == index}
+            split = next((split for split in fits if split in own and index in fits[split]), None)
+            # The outputs of a recipe that does not train within sites hold base rates already.
+            slope, offsets = fits[split][index] if split else (1.0, 0.0 if within_site else None)
+            scalings.append(
+                calibration.scaling(task, index, self._rates, judgements, slope, offsets, fitted=split == "val")
+            )
+        has_base_rates = within_site or all(each.fitted for each in scalings)
+        return OperatingPoint(
+            scalings=tuple(scalings), base_rates=tuple(self._rates.tolist()) if has_base_rates else ()
         )
 
-
-def _scaled(settings: Settings, kept: Weights, federation: Federation, history: History) -> OperatingPoint:
-    plan = federation.plan
-    if not (settings.calibrate or plan.recipe.within_site):
-        return OperatingPoint()
-    calibrator, scalings = _Calibrator(federation, kept, history), []
-    for index, taught_by in enumerate(teachers(federation, history)):
-        if plan.recipe.within_site and not taught_by:
-            scalings.append(calibrator.as_trained(index, Verdict.NOT_LEARNT))
-        elif not settings.calibrate or (plan.privacy.on and not plan.recipe.validate):
-            scalings.append(calibrator.as_trained(index, Verdict.UNCHECKED))
-        elif plan.privacy.on:
-            scalings.append(calibrator.privately_checked(index))
-        else:
-            scalings.append(calibrator.calibrated(index))
-    has_base_rates = plan.recipe.within_site or all(each.fitted for each in scalings)
-    return OperatingPoint(
-        scalings=tuple(scalings), base_rates=tuple(calibrator.rates.tolist()) if has_base_rates else ()
-    )
-
-
-def _blind_to_healthy_films(federation: Federation) -> bool:
-    """A threshold overrules the root, so one that is fitted among the sick alone may call every healthy film sick."""
-    spec, roster = federation.plan.model, federation.roster
-    healthy, focus = healthy_index(spec), focus_index(spec.classes)
-    if len(spec.classes) == 2 or not roster.training_films()[healthy]:
-        return False
-    members = label_members(spec.classes)
-    may_be_healthy = members[:, healthy] & ~members[:, focus]
-    held = roster.films_by_site("val").values()
-    return sum(films[may_be_healthy].sum() for films in held if films[focus]) < _FEWEST_TO_JUDGE
-
-
-def _threshold(rule: str | float, kept: Weights, decision: OperatingPoint, federation: Federation) -> float | None:
-    plan, roster = federation.plan, federation.roster
-    if not isinstance(rule, str):
+    def _thresholds(self, decision: OperatingPoint, classes: list[int]) -> dict[str, float | None]:
+        task, rule, trainers = self._task, self._settings.threshold, self._federation.roster.trainers
+        if isinstance(rule, str):
+            request = BinScores(self._plan, self._kept, "val", decision=decision, for_threshold=True)
+            total = summed_histograms(self._federation, request, trainers, partly=True)
+            return {task.classes[i]: threshold_for_f1(total, i, self._rates[i]) for i in classes} if total else {}
+        replies = self._ask(Evaluate(self._plan, self._kept, "val", decision=decision, sensitivity=rule), trainers)
         # The lowest of the sites' own cuts reaches that sensitivity at every one of them.
-        replies = federation.query(Evaluate(plan, kept, "val", decision=decision, sensitivity=rule), roster.trainers).ok
-        cuts = [reply.cut for reply in replies.values() if reply.cut is not None]
-        return threshold_at(min(cuts)) if cuts else None
-    if _blind_to_healthy_films(federation):
-        return None
-    classes, focus = plan.model.classes, focus_index(plan.model.classes)
-    request = BinScores(plan, kept, "val", decision=decision, for_threshold=True)
-    total = summed_histograms(federation, request, roster.trainers, partly=True)
-    prevalence = calibration.base_rates(roster.training_films(), classes)[focus]
-    return threshold_for_f1(total, focus, prevalence) if total else None
+        by_answer = zip(task.answers, zip(*(reply.cuts for reply in replies.values() if reply.cuts)))
+        return {name: threshold_at(min(found)) for name, cuts in by_answer if (found := set(cuts) - {None})}
 
-
-def settle_decision(settings: Settings, kept: Weights, federation: Federation, history: History) -> OperatingPoint:
-    decision = _scaled(settings, kept, federation, history)
-    if federation.plan.privacy.on or not wants_threshold(settings.spec, settings.threshold, decision):
+    def settle(self) -> OperatingPoint:
+        decision, task = self._scaled(), self._task
+        calls = decision.calls(task)
+        if not self._plan.privacy.on and (classes := thresholded_classes(calls, self._settings.threshold)):
+            thresholds = {name: value for name, value in self._thresholds(decision, classes).items() if value}
+            decision = dataclasses.replace(decision, thresholds=thresholds)
+            if unset := [
+                task.classes[i] for i in classes if thresholds.keys().isdisjoint(np.array(task.answers)[task.path(i)])
+            ]:
+                who = "too few sites for a secure sum" if self._plan.min_contributors > 1 else "no site"
+                self.notes.append(
+                    f"No threshold is set for {listed(unset)}: {who} had validation results both with and without it."
+                )
+        self.notes += [
+            f"The model was checked and calibrated without {name}: {why}." for name, why in sorted(self._absent.items())
+        ]
         return decision
-    if (threshold := _threshold(settings.threshold, kept, decision, federation)) is None:
-        return decision
-    return dataclasses.replace(decision, thresholds={focus_class(settings.classes): threshold})

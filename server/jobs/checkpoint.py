@@ -12,12 +12,15 @@ from pydantic import TypeAdapter
 
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.errors import InputError
-from cxrfed.common.models.lessons import lesson_weights
 from cxrfed.common.models.lineage import Ancestor
+from cxrfed.common.models.metadata import Judgement
 from cxrfed.common.storage import to_plain, write_whole
 from cxrfed.server.federation.roster import Enrolment
+from cxrfed.server.jobs.migrations import upgrade_checkpoint
 
-_FORMAT = 2
+_FORMAT = 3
+
+SiteFigures = dict[str, tuple[float, float]]  # by `recipe.keep_by`: one site's figure, and its weight among the sites
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,10 @@ class Event:
 @dataclass
 class History(Enrolment):
     rounds: list[dict[str, Any]] = field(default_factory=list)  # the lines of rounds.jsonl
-    best_round: int = 0
+    best_round: int = 0  # 0: the model that it started from
+    # Of that model, with `init`: its validation figures by site, and what was known of each pair of answers.
+    start: dict[str, SiteFigures] = field(default_factory=dict)
+    inherited: list[Judgement] = field(default_factory=list)
     given_up: list[Event] = field(default_factory=list)
     withdrawals: list[Event] = field(default_factory=list)  # `round` is the last that had ended by then
     invited: dict[str, int] = field(default_factory=dict)  # node ids, as last seen
@@ -49,19 +55,6 @@ class Checkpoint:
     )  # the strategy's state, and the weights `ema` and `best`
 
 
-def _from_format_1(history: dict[str, Any], arrays: dict[str, np.ndarray], spec: ModelSpec) -> None:
-    """Its best round may owe its score to a fitted head, so any later round replaces it."""
-    history["best_round"] = history.pop("kept_round")
-    del history["kept_confusions"]
-    for description in history["descriptions"].values():
-        weights = lesson_weights(spec, False, np.array(description["films"][0])) * description["trains"]
-        description["teaching"] = weights.tolist()
-    for old, new in (("kept", "best"), ("smoothed", "ema")):
-        if old in arrays:
-            arrays[new] = arrays.pop(old)
-    arrays.pop("outline", None)
-
-
 def read_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -70,8 +63,7 @@ def read_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:
                 raise InputError(f"{path}: is from a newer cxrfed. Upgrade to resume this run.")
             history, names = json.loads(file.metadata()["history"]), file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
-        if version == 1:
-            _from_format_1(history, arrays, spec)
+        upgrade_checkpoint(version, history, arrays, spec.task)
         return Checkpoint(TypeAdapter(History).validate_python(history), arrays)
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: is damaged. Restore it from a backup, or choose another `out`.") from error

@@ -5,7 +5,7 @@ from cxrfed.common.models.vector import load_vector
 from cxrfed.common.protocol.messages import Evaluate, Weights
 from cxrfed.common.storage import write_whole
 from cxrfed.server.federation.federation import Federation
-from cxrfed.server.jobs.calibration import settle_decision
+from cxrfed.server.jobs.calibration import Calibrator
 from cxrfed.server.jobs.checkpoint import Checkpoint
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.report.model_metadata import model_metadata
@@ -17,10 +17,11 @@ def conclude(federation: Federation, folder: RunFolder, checkpoint: Checkpoint, 
     settings, best = folder.settings, Weights(federation.layout.digest, checkpoint.arrays["best"])
     federation.progress.begin("setting the threshold")
     absent = federation.gather()
-    decision = settle_decision(settings, best, federation, checkpoint.history)
+    calibrator = Calibrator(settings, best, federation, checkpoint.history)
+    decision = calibrator.settle()
     federation.progress.begin("testing")
     request = Evaluate(federation.plan, best, "test", decision=decision)
-    results = final_test(settings, request, federation, checkpoint.history, synthetic, absent)
+    results = final_test(settings, request, federation, checkpoint.history, synthetic, absent, calibrator.notes)
     load_vector(federation.model, best.vector)
     save_model(federation.model, folder.model, model_metadata(results))
     write_whole(folder.report, render_run(results))

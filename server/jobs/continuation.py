@@ -8,12 +8,13 @@ import torch
 from cxrfed.common.config.loading import flatten
 from cxrfed.common.config.settings import ModelSpec, Settings
 from cxrfed.common.errors import InputError
-from cxrfed.common.models.distinctions import healthy_index
-from cxrfed.common.models.folder import ModelRecord, load_model
+from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.lineage import MAX_ANCESTORS, Ancestor
+from cxrfed.common.models.metadata import Judgement, ModelRecord, Verdict
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Study
 from cxrfed.common.storage import to_plain
+from cxrfed.common.task.catalogue import asks_the_same
 
 
 def ancestry(record: ModelRecord) -> tuple[Ancestor, ...]:
@@ -49,8 +50,12 @@ def _check_fit(folder: Path, record: ModelRecord, spec: ModelSpec) -> None:
     differences = [
         f"its {key} is {theirs[key]}, and these settings give {value}"
         for key, value in flatten(to_plain(spec))
-        if key != "factorised" and theirs[key] != value
+        if key != "factorised" and not key.startswith("task.") and theirs[key] != value
     ]
+    if not asks_the_same(record.task, spec.task):
+        differences.append(
+            f"it predicts {', '.join(record.task.names)}, and these settings {', '.join(spec.task.names)}"
+        )
     if differences:
         raise InputError(
             f"{folder}: does not fit this run ({'; '.join(differences)}). Leave those settings to the model."
@@ -61,15 +66,18 @@ def _check_fit(folder: Path, record: ModelRecord, spec: ModelSpec) -> None:
 
 @torch.no_grad()
 def _refactor(model: Classifier) -> None:
-    """Between a softmax's healthy logit and healthy log-odds, taking the sick logits' mean for their log-sum-exp."""
-    healthy = healthy_index(model.spec)
+    """Between a softmax's logits and a factorised head's log-odds, taking logits' mean for their log-sum-exp."""
+    task = model.spec.task
     for parameter in model.stages[0].head.fc3.parameters():
-        sick = (parameter.sum(dim=0) - parameter[healthy]) / (len(parameter) - 1)
-        parameter[healthy] += -sick if model.spec.factorised else sick
+        for span in reversed(task.spans) if model.spec.factorised else task.spans:
+            sides = torch.tensor(task.sides[span])
+            for followed in sides[sides.sum(dim=1) > 1]:
+                mean = parameter[followed].mean(dim=0)
+                parameter[sides.any(dim=0) & ~followed] += -mean if model.spec.factorised else mean
 
 
-def initial_model(settings: Settings) -> tuple[Classifier, tuple[Ancestor, ...]]:
-    """The model's weights without its calibration or threshold, which the new run sets again."""
+def initial_model(settings: Settings) -> tuple[Classifier, tuple[Ancestor, ...], list[Judgement]]:
+    """The model's weights without its calibration or threshold, which the new run sets again, and its verdicts."""
     folder = Path(settings.init or ".")
     stored, record = load_model(folder)
     _check_fit(folder, record, settings.spec)
@@ -77,4 +85,4 @@ def initial_model(settings: Settings) -> tuple[Classifier, tuple[Ancestor, ...]]
     model.load_state_dict(stored.state_dict())
     if record.factorised != settings.spec.factorised:
         _refactor(model)
-    return model, ancestry(record)
+    return model, ancestry(record), record.judgements or [Judgement(Verdict.UNCHECKED)] * len(record.task.pairs)

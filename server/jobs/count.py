@@ -1,4 +1,4 @@
-"""The counting job: patients by class at each site, and what each could teach."""
+"""The counting job: patients by class at each site, and what each could contribute to."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,11 +8,9 @@ import numpy as np
 
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.config.training import LocalTrainConfig
-from cxrfed.common.labels import label_members, label_names
-from cxrfed.common.models.distinctions import Distinction, distinctions
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.parts import holds_pairs
 from cxrfed.common.protocol.messages import Code, CountPatients, PatientCounts, Plan, Study
-from cxrfed.common.protocol.sums import with_stand_ins
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason, explain
 from cxrfed.server.jobs.run_folder import RunFolder, new_run_id
@@ -24,25 +22,16 @@ def _why_not(reason: Reason) -> str:
     return explain(reason)
 
 
-def _teaches_class(counts: PatientCounts, classes: tuple[str, ...], index: int) -> bool:
-    """It has enough patients of the class, and some who are known not to be of it."""
-    held = with_stand_ins(counts.patients, counts.withheld)
-    return bool(counts.patients[index] and held[~label_members(classes)[:, index]].any())
-
-
-def _teaches(counts: PatientCounts, distinction: Distinction) -> bool:
-    enough = np.array(counts.patients)[distinction.targets.any(axis=1)].any()
-    return bool(enough and distinction.contrast(with_stand_ins(counts.patients, counts.withheld)))
-
-
 def tabulate(spec: ModelSpec, counts: dict[str, PatientCounts], external: set[str]) -> dict[str, Any]:
-    classes, trainers = spec.classes, {name: each for name, each in counts.items() if name not in external}
+    task = spec.task
+    patients = {name: np.array(each.patients) for name, each in counts.items() if name not in external}
+    pairs = {name: holds_pairs(spec, each) for name, each in patients.items()}
     sites = {
         name: {
             "patients": {
                 label: number or (None if index in each.withheld else 0)
-                for index, (label, number) in enumerate(zip(label_names(classes), each.patients))
-                if label in classes or number or index in each.withheld
+                for index, (label, number) in enumerate(zip(task.labels, each.patients))
+                if label in task.classes or number or index in each.withheld
             },
             "min_patients": each.min_patients,
             "evaluate_only": name in external,
@@ -50,15 +39,14 @@ def tabulate(spec: ModelSpec, counts: dict[str, PatientCounts], external: set[st
         for name, each in counts.items()
     }
     return {
-        "classes": classes,
+        "classes": task.names,
         "sites": sites,
         "could_teach": {
-            label: [name for name, each in trainers.items() if _teaches_class(each, classes, index)]
-            for index, label in enumerate(classes)
+            task.classes[index]: [name for name, each in patients.items() if (task.class_sides(index) @ each).all()]
+            for index in task.named
         },
         "distinctions": {
-            distinction.title: [name for name, each in trainers.items() if _teaches(each, distinction)]
-            for distinction in distinctions(spec)
+            pair.title: [name for name in pairs if pairs[name][index]] for index, pair in enumerate(task.pairs)
         },
     }
 
@@ -69,7 +57,7 @@ class CountJob:
 
     @classmethod
     def of(cls, folder: RunFolder) -> "CountJob":
-        return cls(Classifier(ModelSpec(folder.settings.model.backbone, folder.settings.classes)))
+        return cls(Classifier(ModelSpec(folder.settings.model.backbone, folder.settings.task)))
 
     def plan(self, folder: RunFolder) -> Plan:
         """Each count is a study of its own, unless a site has yet to decide on the last."""

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.errors import Failure, InputError
-from cxrfed.common.models.folder import ModelRecord, load_model
+from cxrfed.common.models.folder import load_model
+from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import Description, Evaluate, Plan, Weights
@@ -18,6 +19,7 @@ from cxrfed.server.federation.replies import Cause, Reason, explain
 from cxrfed.server.jobs.checkpoint import History
 from cxrfed.server.jobs.continuation import ancestry, study_of
 from cxrfed.server.jobs.run_folder import RunFolder
+from cxrfed.server.jobs.start import check_private_test
 from cxrfed.server.report.results import final_test
 from cxrfed.server.report.run_report import render_run
 
@@ -70,7 +72,9 @@ class EvaluateJob:
         run = dataclasses.replace(folder.record(secure=bool(provenance and provenance.secure)), earlier=earlier)
         folder.save_record(run)
         study = study_of(settings, "evaluate", earlier)
-        return Plan(run.id, self.record.spec, LocalTrainConfig(), 0, 1, settings.privacy, run.secure, study)
+        return Plan(
+            run.id, self.record.spec, LocalTrainConfig(), 0, 1, settings.privacy, run.secure, study, 1 + run.secure
+        )
 
     def run(self, federation: Federation, folder: RunFolder) -> None:
         if folder.finished:
@@ -83,6 +87,7 @@ class EvaluateJob:
         roster.training_sites = set(federation.plan.study.trained_at)
         roster.training_sites |= {name for name, each in roster.descriptions.items() if _holds_patients_back(each)}
 
+        check_private_test(federation)
         federation.progress.begin("testing")
         weights = Weights(federation.layout.digest, to_vector(self.model))
         request = Evaluate(federation.plan, weights, "test", decision=record.decision)

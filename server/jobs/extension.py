@@ -4,18 +4,17 @@ import logging
 import shutil
 from pathlib import Path
 
-from cxrfed.common.labels import SPLITS, label_names
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import Description
 from cxrfed.common.storage import PARTIAL, write_whole
 from cxrfed.server.jobs.checkpoint import Checkpoint, History, read_checkpoint, write_checkpoint
+from cxrfed.server.jobs.migrations import upgrade_round
 from cxrfed.server.jobs.rounds_file import read_rounds
 from cxrfed.server.jobs.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-_NO_NODE = -1
 
 
 def _copy_of(folder: RunFolder, rounds: int) -> Path:
@@ -32,14 +31,16 @@ def keep_state(folder: RunFolder, checkpoint: Checkpoint) -> None:
 def _history_from_results(folder: RunFolder) -> History:
     """Each site has to describe itself again, but one that has left keeps its place on the model's card."""
     metrics = folder.read_metrics()
-    history = History(rounds=read_rounds(folder.path), best_round=metrics["kept_round"])
+    history = History(
+        rounds=[upgrade_round(line, folder.settings.task) for line in read_rounds(folder.path)],
+        best_round=metrics["kept_round"],
+    )
     history.invited = folder.record().members or {}
-    labels = label_names(folder.settings.classes)
+    labels = folder.settings.task.labels
     for name, held in metrics["data"].items():
         films = tuple(tuple(held["films"][split].get(label, 0) for label in labels) for split in SPLITS)
         patients = tuple(held["patients"][split] for split in SPLITS)
         history.descriptions[name] = Description(films, patients, held["left_out"], trains=bool(patients[0]))
-        history.node_ids[name] = _NO_NODE
     return history
 
 

@@ -4,7 +4,7 @@ import logging
 
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.vector import to_vector
-from cxrfed.common.protocol.messages import Code, Finish, Weights
+from cxrfed.common.protocol.messages import Code, Describe, Finish, Weights
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.jobs.run_folder import RunFolder
 
@@ -23,8 +23,10 @@ def hand_over(federation: Federation, folder: RunFolder) -> None:
         members = {name for name, member in invited.items() if record.members.get(name) == member.node_id}
     model, stored = load_model(folder.model)
     request = Finish(federation.plan, Weights(federation.layout.digest, to_vector(model)), stored.facts)
-    replies = federation.query(request, members - set(record.delivered), quorum=False)
+    # A site that has refused the study, left it or never approved it declines this, and so is sent no weights.
+    willing = federation.query(Describe(federation.plan), members - set(record.delivered), quorum=False)
+    replies = federation.query(request, list(willing.ok), quorum=False)
     record.delivered += replies.ok
     folder.save_record(record)
-    if missed := sorted(name for name, why in replies.failures.items() if why not in _DECLINED):
+    if missed := sorted(name for name, why in (willing.failures | replies.failures).items() if why not in _DECLINED):
         log.info(f"{', '.join(missed)} did not collect the model. The same command offers it again.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from cxrfed.common.config.loading import parse_settings
+from cxrfed.common.config.loading import TASK_WORDS, parse_settings
 from cxrfed.common.config.settings import OPERATIONAL, Deployment
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.storage import complaints, to_plain
@@ -26,7 +26,7 @@ class Evaluation(Deployment):
 
 @dataclass(frozen=True)
 class Counting(Deployment):
-    """Only `classes` says anything about the model."""
+    """Only `task` says anything about the model."""
 
 
 _SETTINGS: dict[Kind, type[Deployment]] = {"train": Deployment, "evaluate": Evaluation, "count": Counting}
@@ -45,8 +45,8 @@ def evaluation_settings(model: Path, words: Sequence[str], problems: Problems) -
 
 def counting_settings(federation: FederationFolder, words: Sequence[str]) -> Counting:
     """Equal counts share a folder, so that a site can approve one after it has been given up."""
-    _require_only(words, ("classes", *_OF_EVERY_JOB), "count")
-    settings = parse_settings(Counting, [f"deadline={_COUNT_DEADLINE}", *words])
+    _require_only(words, (*TASK_WORDS, *_OF_EVERY_JOB), "count")
+    settings = parse_settings(Counting, [f"deadline={_COUNT_DEADLINE}", *words], task=federation.register().task)
     name = hashlib.sha256(json.dumps(deciding(to_plain(settings))).encode()).hexdigest()[:16]
     return replace(settings, out=str(federation.path.resolve() / "counts" / name))
 

@@ -1,20 +1,20 @@
 """What the coordinator decides between rounds: the rate, the round to keep, and when to stop."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from cxrfed.common.config.training import Recipe
 from cxrfed.common.metrics.intervals import Z
-from cxrfed.server.jobs.checkpoint import History
-
-SiteFigures = dict[str, tuple[float, float]]  # by `recipe.keep_by`: one site's figure, and its weight among the sites
+from cxrfed.server.jobs.checkpoint import History, SiteFigures
 
 
-def learning_rate(recipe: Recipe, losses: list[float | None]) -> float:
+def learning_rate(recipe: Recipe, rounds: list[dict[str, Any]]) -> float:
     """The paper's rule: a tenth, whenever the loss has not fallen for `plateau_patience` rounds."""
+    watched = "val_loss" if any(line["val_films"] for line in rounds) else "train_loss"
     rate, best, stalled = recipe.learning_rate, np.inf, 0
-    for loss in losses:
+    for loss in (line[watched] for line in rounds):
         if loss is not None and recipe.plateau_patience is not None:
             best, stalled = (loss, 0) if loss < best else (best, stalled + 1)
             if stalled >= max(1, recipe.plateau_patience):
@@ -44,19 +44,26 @@ def _clearly_worse(new: Mapping[str, SiteFigures], earlier: Mapping[str, SiteFig
     shared = [name for name in new.keys() & earlier.keys() if "auroc" in new[name] and "auroc" in earlier[name]]
     now, before = (within_sites({name: each[name] for name in shared}, "auroc") for each in (new, earlier))
     if now is None or before is None:
-        return not beats_best(new, earlier, "auroc")
+        return False
     # A site's weight is nm / (n + m), and Mann and Whitney's variance at an AUROC of 0.5 is a twelfth of its inverse.
     variance = before * (1 - before) / (3 * sum(earlier[name]["auroc"][1] for name in shared))
     return now < before - Z * variance**0.5
 
 
-def keeps_round(new: Mapping[str, SiteFigures], history: History, recipe: Recipe) -> bool:
+def prefers_later_rounds(recipe: Recipe) -> bool:
     """Under a cosine schedule later rounds are steadier, so an earlier one must be better by more than luck."""
-    earlier = [line.get("val_by_site", {}) for line in history.rounds]
-    if recipe.keep_by == "auroc" and recipe.schedule == "cosine" and recipe.stop_patience is None:
+    return recipe.keep_by == "auroc" and recipe.schedule == "cosine" and recipe.stop_patience is None
+
+
+def keeps_round(new: Mapping[str, SiteFigures], history: History, recipe: Recipe) -> bool:
+    """The model that the run started from is a candidate too, as round 0."""
+    earlier = [history.start, *(line.get("val_by_site", {}) for line in history.rounds)]
+    if prefers_later_rounds(recipe):
         return not any(_clearly_worse(new, each) for each in earlier)
-    return beats_best(new, earlier[history.best_round - 1] if history.best_round else {}, recipe.keep_by)
+    return beats_best(new, earlier[history.best_round], recipe.keep_by)
 
 
-def stops_early(recipe: Recipe, history: History) -> bool:
-    return recipe.stop_patience is not None and len(history.rounds) - history.best_round >= recipe.stop_patience
+def has_stalled(recipe: Recipe, history: History) -> bool:
+    """An extension starts with its patience whole."""
+    waited = len(history.rounds) - max([history.best_round, *history.extended_after])
+    return recipe.stop_patience is not None and waited >= recipe.stop_patience

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from cxrfed.common.metrics.bins import BINS
-from cxrfed.common.metrics.calibration import ceilings
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.protocol.messages import BinScores, Evaluate, NoisyScores, RankScores, Scores
 from cxrfed.server.federation.federation import Federation
@@ -20,23 +19,21 @@ def summed_histograms(
     total = federation.sum(request, sites, quorum=False)
     if not isinstance(total, Sum) or not (partly or set(sites) <= set(total.sites)):
         return None
-    return ScoreHistograms(
-        total.vector.reshape(-1, 2, BINS).clip(min=0), ceilings(request.plan.model, request.decision)
-    )
+    return ScoreHistograms(total.vector.reshape(-1, 2, BINS).clip(min=0))
 
 
 def pooled_group(federation: Federation, asked: Evaluate, replies: Mapping[str, Scores | NoisyScores]) -> Group:
     """The sites that gave these replies, together."""
-    spec, each = federation.plan.model, list(replies.values())
+    calls, each = asked.decision.calls(federation.plan.model.task), list(replies.values())
     holders = [name for name, reply in replies.items() if isinstance(reply, Scores) and reply.tally.films.any()]
     # One site's own AUROC is exact, and only the unblanked films get curves.
-    if len(holders) < 1 + asked.blank_lungs:
-        return Group(spec, each)
+    if len(holders) < 1 + asked.blank_lungs or not calls.pooled:
+        return Group(calls, each)
     about = asked.plan, asked.weights, asked.split, asked.blank_lungs, asked.decision
     pooled = summed_histograms(federation, BinScores(*about), holders)
     placements: np.ndarray | None = None
-    if pooled and len(holders) > 1 and any(map(pooled.has_both_sides, range(len(spec.classes)))):
+    if pooled and len(holders) > 1 and any(map(pooled.has_both_sides, calls.pooled)):
         total = federation.sum(RankScores(*about, pooled=pooled.counts), holders, quorum=False)
         if isinstance(total, Sum):
             placements = total.vector.reshape(-1, 2)
-    return Group(spec, each, pooled, placements)
+    return Group(calls, each, pooled, placements)

@@ -6,15 +6,14 @@ from cxrfed.common.config.settings import Deployment
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.protocol.messages import MAX_SITES
-from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.server.jobs.base import Job
 from cxrfed.server.jobs.continuation import initial_model
 from cxrfed.server.jobs.count import CountJob
 from cxrfed.server.jobs.evaluate import EvaluateJob
 from cxrfed.server.jobs.kinds import Counting, Evaluation
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.server.jobs.train import TrainJob
+from cxrfed.server.jobs.start import fewest_contributors, wants_secure_sums
+from cxrfed.server.jobs.train_job import TrainJob
 from cxrfed.server.strategies.table import make_strategy
 from cxrfed.server.transport.invitations import FederationFolder
 
@@ -29,14 +28,17 @@ def _trainers(federation: FederationFolder, settings: Deployment) -> int:
 
 
 def _wants_secure_sums(settings: Deployment, trainers: int) -> bool:
-    secure = trainers >= MIN_SECURE_SITES if settings.secure_aggregation == "auto" else settings.secure_aggregation
-    if secure and not MIN_SECURE_SITES <= trainers <= MAX_SITES:
+    if not wants_secure_sums(settings, trainers):
+        make_strategy(settings, secure=False)
+        return False
+    fewest = fewest_contributors(settings)
+    if (settings.quorum or fewest) < fewest:
         raise InputError(
-            f"Secure aggregation takes {MIN_SECURE_SITES} to {MAX_SITES} training sites, and {trainers} are invited. "
-            "Change the invitations, or set secure_aggregation=false."
+            f"quorum={settings.quorum}: secure aggregation hides each update in a sum of at least {fewest}. Set "
+            f"quorum={fewest}, or add secure_aggregation=false to let the coordinator see each site's update."
         )
-    make_strategy(settings, secure=bool(secure))
-    return bool(secure)
+    make_strategy(settings, secure=True)
+    return True
 
 
 def _check_training(federation: FederationFolder, settings: Deployment, folder: RunFolder, ending: bool) -> None:
@@ -52,17 +54,21 @@ def _check_training(federation: FederationFolder, settings: Deployment, folder: 
         initial_model(settings)
 
 
+def check_out_and_model(folder: RunFolder, problems: Problems) -> None:
+    with problems:
+        if not folder.settings.out:
+            raise InputError("out: is not set. Add out=RUN, the folder for the results, so that the run can resume.")
+        folder.check_available()
+    with problems:
+        check_backbone(folder.settings.model.backbone)
+
+
 def check_job(
     federation: FederationFolder, settings: Deployment, problems: Problems, *, ending: bool = False
 ) -> RunFolder:
     """Raises with everything that is wrong, `problems` included. A job that is `ending` needs no site."""
     folder = run_folder(settings)
-    with problems:
-        if not settings.out:
-            raise InputError("out: is not set. Add out=RUN, the folder for the results, so that the run can resume.")
-        folder.check_available()
-    with problems:
-        check_backbone(settings.model.backbone)
+    check_out_and_model(folder, problems)
     with problems:
         members = federation.register().members
         if not folder.begun and (unknown := set(settings.sites or ()) - members.keys()):

@@ -12,11 +12,12 @@ from typing import Any
 import yaml
 
 from cxrfed.common.config.loading import flatten
+from cxrfed.common.config.migrations import RUN_FORMAT, read_stored_settings
 from cxrfed.common.config.settings import OPERATIONAL, Settings
-from cxrfed.common.config.stored import RUN_FORMAT, read_stored_settings
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.lineage import Ancestor
 from cxrfed.common.storage import PARTIAL, held, read_record, to_plain, write_record, write_whole
+from cxrfed.common.task.migrations import task_of
 from cxrfed.server.jobs.checkpoint import Checkpoint, History, read_checkpoint, write_checkpoint
 from cxrfed.server.jobs.tensorboard_events import write_events
 
@@ -38,6 +39,12 @@ def new_run_id() -> str:
 
 def _stored(settings: Settings) -> dict[str, Any]:
     return {"kind": type(settings).__name__.lower(), **to_plain(settings)}
+
+
+def _comparable(stored: dict[str, Any]) -> dict[str, Any]:
+    """By dotted name, with a task as what it asks."""
+    task = task_of(stored)
+    return dict(flatten(stored | {"task": f"[{', '.join(map(task.title, range(len(task.questions))))}]"}))
 
 
 class RunFolder:
@@ -75,8 +82,8 @@ class RunFolder:
             if self.path.is_file() or any(f.name != _LOCK and f.suffix != PARTIAL for f in self.path.iterdir()):
                 raise InputError(f"{self.path}: already holds other files. {elsewhere}")
             return
-        stored = dict(flatten(read_stored_settings(self.config)))
-        defaults, now = (dict(flatten(_stored(each))) for each in (type(self.settings)(), self.settings))
+        stored = _comparable(read_stored_settings(self.config))
+        defaults, now = (_comparable(_stored(each)) for each in (type(self.settings)(), self.settings))
         before = defaults | stored
         if self._extension.exists():
             before["rounds"] = read_record(self._extension, dict, "Restore it from a backup.")["rounds"]
@@ -149,6 +156,11 @@ class RunFolder:
         write_record(self.metrics, metrics)
         self.unmark_extension()
         self.drop_checkpoint()
+
+    def discard(self) -> None:
+        """For a run that was refused before it began, so that the same `out` takes other settings."""
+        for file in (self.config, self._record):
+            file.unlink(missing_ok=True)
 
     def drop_checkpoint(self) -> None:
         self._checkpoint.unlink(missing_ok=True)

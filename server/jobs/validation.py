@@ -1,81 +1,73 @@
 """Validating a round's model, and keeping it if it is the best so far."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from cxrfed.common.config.settings import Settings
-from cxrfed.common.labels import focus_index
-from cxrfed.common.metrics.calibration import base_rates, distinction_aurocs, with_base_rates
-from cxrfed.common.metrics.summary import Metrics, balanced_labels
-from cxrfed.common.models.distinctions import distinctions
-from cxrfed.common.models.metadata import OperatingPoint, Verdict
+from cxrfed.common.metrics.calibration import base_rates, with_base_rates
+from cxrfed.common.metrics.summary import Metrics
+from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.protocol.messages import Evaluate
+from cxrfed.common.task.calls import Calls
+from cxrfed.server.federation.contributors import contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason
-from cxrfed.server.jobs.checkpoint import Checkpoint
-from cxrfed.server.jobs.model_selection import SiteFigures, keeps_round, within_sites
-
-UNMEASURED: dict[str, Any] = {
-    **dict.fromkeys(("val_films", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_auprc")),
-    **dict.fromkeys(("val_auroc", "val_healthy_against_sick", "val_among_sick")),
-    "val_by_site": {},
-}
+from cxrfed.server.jobs.checkpoint import SiteFigures
+from cxrfed.server.jobs.model_selection import within_sites
 
 
 def raw_decision(federation: Federation) -> OperatingPoint:
     """The network's outputs as they are, with the base rates that training within sites keeps out of them."""
-    spec = federation.plan.model
+    task = federation.plan.model.task
     if not federation.plan.recipe.within_site:
         return OperatingPoint()
-    rates = base_rates(federation.roster.training_films(), spec.classes)
-    return with_base_rates(spec, rates, [Verdict.UNCHECKED] * len(distinctions(spec)))
+    return with_base_rates(task, base_rates(federation.roster.training_films(), task))
 
 
-def _site_figures(site: Metrics) -> SiteFigures:
+def _site_figures(site: Metrics, learnt: list[int]) -> SiteFigures:
     """Each figure that a round may be kept by, with the site's weight in it. A site with one class has none."""
-    figures: SiteFigures = {}
-    tally, focus = site.tally, focus_index(site.classes)
-    sick = [index for index, value in enumerate(tally.among_sick) if value is not None]
-    areas = [(tally.among_sick[index], site.contrast_size(index, among_sick=True) / len(sick)) for index in sick]
-    if tally.auroc[tally.healthy] is not None:
-        areas.append((tally.auroc[tally.healthy], site.contrast_size(tally.healthy)))
-    if (auprc := tally.auprc[focus]) is not None:
-        figures["auprc"] = auprc, site.contrast_size(focus)
-    if len(balanced_labels(site.films, site.classes)) > 1 and (balanced := site.balanced_accuracy()):
-        figures["balanced_accuracy"] = balanced.value, site.films.sum() - site.films @ site.films / site.films.sum()
-    if areas:
-        values, weights = np.array(areas).T
-        figures["auroc"] = np.average(values, weights=weights), weights.sum()
-    elif "balanced_accuracy" in figures:
-        # Coarse labels give no AUROC for either distinction. This is the AUROC of the predictions themselves.
-        figures["auroc"] = figures["balanced_accuracy"][0], figures["balanced_accuracy"][1] / 2
-    return {name: (round(float(value), 6), round(float(weight), 3)) for name, (value, weight) in figures.items()}
+    task, tally, films = site.task, site.tally, site.films
+    parts = {
+        "auroc": [(value, site.contrast_size(index)) for index in learnt if (value := tally.auroc[index]) is not None],
+        "auprc": [
+            (value, site.contrast_size(task.class_contrast[index]))
+            for index in task.focus
+            if (value := tally.auprc[index]) is not None
+        ],
+    }
+    if len(site.calls.balanced_groups(films)) > 1 and (balanced := site.balanced_accuracy()):
+        weight = films.sum() - films @ films / films.sum()
+        parts["balanced_accuracy"] = [(balanced.value, weight)]
+        if not any(value is not None for value in tally.auroc):
+            # Coarse labels give no AUROC for any pair. This is the AUROC of the predictions themselves.
+            parts["auroc"] = [(balanced.value, weight / 2)]
+    sums = {name: np.array(each).T for name, each in parts.items() if each}
+    return {
+        name: (round(float(np.average(values, weights=weights)), 6), round(float(weights.sum()), 3))
+        for name, (values, weights) in sums.items()
+    }
 
 
-def validate_round(
-    federation: Federation, settings: Settings, checkpoint: Checkpoint, vector: np.ndarray, sites: set[str]
+def validate(
+    federation: Federation, settings: Settings, vector: np.ndarray, sites: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Reason]]:
-    """The figures for the round's line in rounds.jsonl, and why any site gave none."""
-    history, classes = checkpoint.history, settings.classes
-    weights = federation.layout.pack(vector, halve=settings.wire_bits == 16)
+    """The figures for a line in rounds.jsonl, and why any site gave none."""
+    weights, calls = federation.layout.pack(vector, halve=settings.wire_bits == 16), Calls(settings.task)
     federation.progress.begin("validating")
     request = Evaluate(federation.plan, weights, "val", decision=raw_decision(federation))
     replies = federation.query(request, sites, quorum=False)
     tallies = {name: scores.tally for name, scores in sorted(replies.ok.items())}
-    by_site = {name: figures for name, tally in tallies.items() if (figures := _site_figures(Metrics(tally, classes)))}
-    if keeps_round(by_site, history, settings.recipe):
-        checkpoint.arrays["best"] = vector
-        history.best_round = len(history.rounds) + 1
-
-    total = Metrics.of_sites(list(tallies.values()), classes)
-    aurocs = distinction_aurocs(total.within_sites, len(classes), total.tally.healthy)
+    counts = np.array(contributors(federation).counts)
+    learnt = [index for index, pair in enumerate(calls.task.pairs) if counts[list(pair.answers)].all()]
+    by_site = {name: each for name, tally in tallies.items() if (each := _site_figures(Metrics(tally, calls), learnt))}
+    total = Metrics.of_sites(list(tallies.values()), calls)
+    films = calls.task.total(total.films)
     estimates = {
-        "val_accuracy": total.accuracy(),
-        "val_balanced_accuracy": total.balanced_accuracy(),
-        **dict(zip(("val_healthy_against_sick", "val_among_sick"), aurocs)),
+        f"val_{name}": getattr(total, name)()
+        for name in ("accuracy", "balanced_accuracy", "healthy_against_sick", "among_sick")
     }
-    films = int(total.films.sum())
     measured = {
         "val_films": films,
         "val_loss": total.tally.loss if films else None,
@@ -84,4 +76,4 @@ def validate_round(
         **{name: estimate and estimate.value for name, estimate in estimates.items()},
         "val_by_site": by_site,
     }
-    return UNMEASURED | measured, replies.failures
+    return measured, replies.failures

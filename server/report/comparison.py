@@ -10,19 +10,19 @@ from typing import Any
 from jinja2 import UndefinedError
 
 from cxrfed.common.config.loading import flatten
+from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import OPERATIONAL
-from cxrfed.common.config.stored import read_stored_settings
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.figures import figure, root_title
-from cxrfed.common.labels import focus_class
+from cxrfed.common.figures import figure, focus_of, lead_figure
 from cxrfed.common.pages.render import render
 from cxrfed.common.storage import read_record, write_whole
+from cxrfed.common.task.migrations import task_of
 from cxrfed.server.jobs.rounds_file import read_rounds
 from cxrfed.server.report.line_chart import learning_charts
 
 MAX_RUNS = 14  # the charts have that many kinds of line
 _MARK = "<title>Runs side by side</title>"
-_OF_AN_EVALUATION = ("init", "sites", "classes", "privacy.mode", "privacy.epsilon")
+_OF_AN_EVALUATION = ("init", "sites", "task", "privacy.mode", "privacy.epsilon")
 
 Cells = list[tuple[str, str]]  # [run]: a value and its interval
 
@@ -62,7 +62,10 @@ def _read(folder: Path, name: str) -> FinishedRun:
     metrics = read_record(folder / "metrics.json", dict, "Restore it from a backup.")
     if not {"test", "classes", "shortcut", "privacy"} <= metrics.keys():
         raise InputError(f"{folder}: holds no results of a single run. Give the folder of a run or an evaluation.")
-    return FinishedRun(name, dict(flatten(read_stored_settings(folder / "config.yaml"))), metrics, read_rounds(folder))
+    settings = read_stored_settings(folder / "config.yaml")
+    return FinishedRun(
+        name, dict(flatten(settings | {"task": ", ".join(task_of(settings).names)})), metrics, read_rounds(folder)
+    )
 
 
 def _read_all(folders: Sequence[Path]) -> list[FinishedRun]:
@@ -88,15 +91,14 @@ def _cells(summaries: Sequence[dict[str, Any] | None], name: str, label: str | N
 def _figures(runs: Sequence[FinishedRun], summaries: Sequence[dict[str, Any] | None]) -> dict[str, Cells]:
     """By title. Runs with other classes get rows of their own, since their figures answer other questions."""
     rows = {"films tested": [(f"{summary['n']:,}" if summary else "–", "") for summary in summaries]}
-    titles = []
-    for run in runs:
-        classes, healthy = tuple(run.metrics["classes"]), run.metrics["test"]["all"].get("healthy")
-        titles.append(healthy and root_title(classes, classes.index(healthy)))
-    for title in dict.fromkeys(filter(None, titles)):
-        chosen = [summary if own == title else None for summary, own in zip(summaries, titles)]
-        rows[f"AUROC within sites, {title}"] = _cells(chosen, "healthy_against_sick")
+    tasks = [task_of(run.metrics) for run in runs]
+    for key, title in dict.fromkeys(map(lead_figure, tasks)):
+        chosen = [summary if lead_figure(task) == (key, title) else None for summary, task in zip(summaries, tasks)]
+        rows[f"AUROC within sites, {title}"] = _cells(chosen, key)
     rows["balanced accuracy"] = _cells(summaries, "balanced_accuracy")
-    for focus in dict.fromkeys(focus_class(tuple(run.metrics["classes"])) for run in runs):
+    for focus in dict.fromkeys(
+        name for run, task in zip(runs, tasks) for name in focus_of(task, run.metrics["test"]["all"])
+    ):
         for name, title in (("auroc", "AUROC"), ("sensitivity", "sensitivity"), ("specificity", "specificity")):
             rows[f"{focus} {title}"] = _cells(summaries, name, focus)
     return {title: cells for title, cells in rows.items() if any(value != "–" for value, _ in cells)}

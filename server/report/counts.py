@@ -4,7 +4,7 @@ from typing import Any
 
 from cxrfed.common.terminal import one_line, print_table
 
-_SECURE_TEACHERS = 3  # as `MIN_SECURE_SITES`, whose module would load PyTorch for this table
+_MOST_COLUMNS = 6
 
 
 def _cell(site: dict[str, Any], label: str) -> str:
@@ -21,14 +21,17 @@ def print_counts(counts: dict[str, Any]) -> None:
         )
         rows = []
         for name, site in sites.items():
-            teaches = ", ".join(label for label, names in counts["could_teach"].items() if name in names)
-            role = "(test only)" if site["evaluate_only"] else teaches or "nothing: it lacks controls, or has too few"
+            useful = ", ".join(label for label, names in counts["could_teach"].items() if name in names)
+            role = "(test only)" if site["evaluate_only"] else useful or "nothing: it lacks controls, or has too few"
             rows.append([name, *(_cell(site, label) for label in labels), role])
-        print_table(["patients at", *labels, "could teach"], rows)
+        table = [["patients at", *labels, "could contribute to"], *rows]
+        # Many findings read better as rows, and the lines below say who could contribute.
+        header, *body = list(zip(*table))[:-1] if len(labels) > _MOST_COLUMNS else table
+        print_table(header, map(list, body))
         for title, names in counts["distinctions"].items():
-            line = f"{title}: could be taught by {', '.join(names) or 'none of these sites'}."
-            if 0 < len(names) < _SECURE_TEACHERS:
-                line += f" Under secure aggregation it takes {_SECURE_TEACHERS}."
+            line = f"{title}: could be learnt from {', '.join(names) or 'none of these sites'}."
+            if len(names) == 1:
+                line += " Secure aggregation needs a second site."
             lines.append(line)
         lines.append("A run may find fewer, once it has decoded the films and left out the bad and the repeated.")
     lines += [f"{name} was not counted: {why}." for name, why in counts["uncounted"].items()]

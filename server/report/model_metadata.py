@@ -7,16 +7,17 @@ from cxrfed.common.figures import headline, within_rows
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.lineage import composed
 from cxrfed.common.models.metadata import Guarantee, ModelMetadata, Provenance, Tested, fitting
+from cxrfed.common.task.task import Task
 from cxrfed.server.report.contributions import contributions
 from cxrfed.server.report.results import Results
 
 
-def _tested(name: str, summary: dict[str, Any], classes: tuple[str, ...]) -> Tested:
+def _tested(name: str, summary: dict[str, Any], task: Task) -> Tested:
     figures: dict[str, Estimate | None] = {}
-    for title, (figure, label) in headline(classes, classes.index(summary["healthy"])).items():
+    for title, (figure, label) in headline(task, summary).items():
         value, interval = summary[figure], summary["intervals"][figure]
         if label:
-            value, interval = value[label], interval[label]
+            value, interval = value.get(label), interval.get(label)
         figures[title] = None if value is None else Estimate(value, *interval)
     return Tested(name, summary["n"], figures, tuple(summary["classes_left_out"]))
 
@@ -44,15 +45,18 @@ def model_metadata(results: Results) -> ModelMetadata:
         training_films={
             name: metrics["data"][name]["films"]["train"] for name, part in parts.items() if part.in_kept_model
         },
-        results=tuple(_tested(name, summary, settings.classes) for name, summary in inside),
-        external=tuple(_tested(name, summary, settings.classes) for name, summary in test["external"].items()),
+        results=tuple(_tested(name, summary, settings.task) for name, summary in inside),
+        external=tuple(_tested(name, summary, settings.task) for name, summary in test["external"].items()),
         calibration_error=test["all"]["calibration_error"],
         audit=scores,
         findings=tuple(map(fitting, audit.findings + audit.caveats if audit else ())),
         version=cxrfed.__version__,
-        within_sites={fitting(title): estimate for title, estimate in within_rows(test, settings.classes).items()},
+        within_sites={
+            fitting(title): estimate for title, estimate in within_rows(test["within"], settings.task).items()
+        },
         contributions=parts,
         notes=tuple(map(fitting, metrics["notes"])),
+        exposures=tuple(map(fitting, metrics["exposures"])),
     )
     own, earlier = results.guarantee, tuple(results.history.earlier)
     return ModelMetadata(

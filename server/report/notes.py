@@ -1,63 +1,58 @@
 """What a run's results leave out, in words."""
 
-from cxrfed.common.config.settings import Settings
 from cxrfed.common.figures import listed
-from cxrfed.common.labels import focus_class, label_names
-from cxrfed.common.metrics.summary import balanced_labels, classes_left_out
-from cxrfed.common.metrics.thresholds import wants_threshold
-from cxrfed.common.models.metadata import OperatingPoint
+from cxrfed.common.metrics.summary import Figures
 from cxrfed.common.protocol.messages import Plan
-from cxrfed.common.protocol.sums import MIN_SECURE_SITES
-from cxrfed.server.report.groups import Group, SiteResults
+from cxrfed.server.jobs.checkpoint import History
+from cxrfed.server.report.groups import SiteResults
 
 
-def _classes_left_out(whole: Group) -> list[str]:
-    left_out, score = classes_left_out(whole.films, whole.classes), whole.metrics.balanced_accuracy()
+def _classes_left_out(whole: Figures) -> list[str]:
+    left_out, score = whole.calls.left_out(whole.films), whole.balanced_accuracy()
     if not (left_out and whole.films.any()):
         return []
     note = f"No training site's test results cover {listed(left_out, 'or')}, so their accuracies leave that out."
     if score:
-        counted = len(balanced_labels(whole.films, whole.classes))
+        counted = len(whole.calls.balanced_groups(whole.films))
         note += (
             f" If it is always missed, balanced accuracy is {score.value * counted / (counted + len(left_out)):.2f}."
         )
     return [note]
 
 
-def _pooling_gaps(test: SiteResults, plan: Plan) -> list[str]:
+def _pooling_gaps(whole: Figures, plan: Plan) -> list[str]:
     if plan.privacy.on:
         return ["Under differential privacy the scores of different sites are not compared, so there are no curves."]
-    whole = test.together
+    task = whole.task
     lacking = [
-        name
-        for index, name in enumerate(whole.classes)
-        if whole.has_both_sides(index) and not whole.pooled_auroc(index)
+        task.classes[index]
+        for index in whole.calls.pooled
+        if (task.class_sides(index) @ whole.films).all() and not whole.auroc(index)
     ]
-    if not lacking:
-        return []
     cause = "a site dropped out of the sum"
-    if plan.secure:
-        cause = f"a secure sum needs {MIN_SECURE_SITES} sites with a class and {MIN_SECURE_SITES} with its rivals"
-    return [f"AUROC and curves over all sites are withheld for {listed(lacking)}: {cause}."]
+    if plan.min_contributors > 1:
+        cause = "too few sites hold it, or its rivals, for a secure sum to hide their scores"
+    return [f"AUROC and curves over all sites are withheld for {listed(lacking)}: {cause}."] * bool(lacking)
 
 
 def notes_on_results(test: SiteResults, plan: Plan) -> list[str]:
-    notes = _classes_left_out(test.together)
-    names = label_names(plan.model.classes)
+    notes = _classes_left_out(test.together.metrics)
     for site, group in (test.sites | test.external).items():
         if group.withheld:
-            labels = listed([names[label] for label in group.withheld])
-            notes.append(f"{site} withheld its results for {labels}: too few patients.")
+            notes.append(
+                f"{site} withheld results for {listed(group.withheld)}, so that no group is of too few patients."
+            )
     notes += [f"{site} was not tested: {why}." for site, why in test.untested.items()]
-    return notes + _pooling_gaps(test, plan)
+    return notes + _pooling_gaps(test.together.metrics, plan)
 
 
-def notes_on_threshold(settings: Settings, plan: Plan, decision: OperatingPoint) -> list[str]:
-    if plan.privacy.on or decision.thresholds or not wants_threshold(plan.model, settings.threshold, decision):
+def notes_on_kept_round(history: History) -> list[str]:
+    later = history.rounds[history.best_round :]
+    if not later:
         return []
-    who = f"fewer than {MIN_SECURE_SITES} sites, which a secure sum cannot hide," if plan.secure else "no site"
-    focus = focus_class(settings.classes)
-    cause = f"{who} had validation results both with and without {focus}"
-    if settings.threshold == "f1" and len(settings.classes) > 2:
-        cause += ", or too few healthy films stood beside those with it"
-    return [f"No threshold is set: {cause}."]
+    kept = f"Round {history.best_round}" if history.best_round else "The model that the run started from"
+    unjudged = [line for line in later if not line.get("val_by_site")]
+    absent = sorted({name for line in unjudged for name in line["missed"]})
+    causes = ["did worse on the validation films"] * (len(unjudged) < len(later))
+    causes += [f"could not be validated{f' without {listed(absent)}' if absent else ''}"] * bool(unjudged)
+    return [f"{kept} was kept, since the later rounds {listed(causes, 'or')}."]

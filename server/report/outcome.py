@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from cxrfed.common.figures import SYNTHETIC, describe_thresholds, print_results, with_interval, within_rows
+from cxrfed.common.figures import (
+    SYNTHETIC,
+    describe_thresholds,
+    print_findings,
+    print_results,
+    with_interval,
+    within_rows,
+)
+from cxrfed.common.task.migrations import task_of
+from cxrfed.common.task.task import Task
 from cxrfed.common.terminal import NOT_A_DEVICE, one_line, print_table
 from cxrfed.server.jobs.run_folder import RunFolder
 
@@ -12,11 +21,11 @@ def _print_lines(lines: list[str]) -> None:
         print(one_line(line))
 
 
-def print_test(test: dict[str, Any], classes: tuple[str, ...]) -> None:
+def print_test(test: dict[str, Any], task: Task) -> None:
     """From `test` in metrics.json. A run that 0.2.1 finished has no figures within sites."""
     only_external = test["external"] and not test["sites"]
     if "within" in test:
-        rows = within_rows(test | {"within": test["external_within"]} if only_external else test, classes).items()
+        rows = within_rows(test["external_within" if only_external else "within"], task).items()
         print_table(
             ["between films of one site", "AUROC"],
             ([title, with_interval(each) if each else "–"] for title, each in rows),
@@ -24,7 +33,9 @@ def print_test(test: dict[str, Any], classes: tuple[str, ...]) -> None:
         print()
     external = [(f"{name} (external)", row) for name, row in test["external"].items()]
     inside = [] if only_external else [*test["sites"].items(), ("all sites", test["all"])]
-    print_results([*inside, *external], classes)
+    print_results([*inside, *external], task)
+    for name, row in [*inside[-1:], *external]:
+        print_findings(name, row, task)
 
 
 def print_outcome(folder: RunFolder) -> None:
@@ -33,9 +44,9 @@ def print_outcome(folder: RunFolder) -> None:
     _print_lines([SYNTHETIC] * metrics["synthetic"] + metrics.get("limits", []) + audit.get("findings", []))
     _print_lines(describe_thresholds(metrics["thresholds"]))
     is_evaluation = metrics.get("job") == "evaluate"
-    tested = "the model" if is_evaluation else f"round {metrics['kept_round']}"
+    tested = "the model" if is_evaluation or not metrics["kept_round"] else f"round {metrics['kept_round']}"
     print(f"Test results of {tested}, with 95% intervals:")
-    print_test(metrics["test"], tuple(metrics["classes"]))
+    print_test(metrics["test"], task_of(metrics))
     _print_lines(metrics.get("notes", []) + audit.get("caveats", []))
     if metrics["privacy"]:
         each = ", ".join(

@@ -2,10 +2,11 @@
 
 from matplotlib.ticker import MaxNLocator
 
-from cxrfed.common.figures import root_title, within_rows
-from cxrfed.common.labels import SPLITS, label_names
+from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.figures import lead_figure, within_rows
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
+from cxrfed.common.task.task import Task
 from cxrfed.server.jobs.checkpoint import History
 from cxrfed.server.report.results import Results
 from cxrfed.server.report.tripod import tripod_items
@@ -13,13 +14,15 @@ from cxrfed.server.report.tripod import tripod_items
 _KEPT_BY = {"auroc": "AUROC", "balanced_accuracy": "balanced accuracy", "auprc": "AU-PRC"}
 
 
-def _learning_curves(history: History, root: str) -> str | None:
+def _learning_curves(history: History, task: Task) -> str | None:
     if all(line["train_loss"] is None for line in history.rounds):
         return None
     panels = {
         "Loss": {"train_loss": "training", "val_loss": "validation"},
         "Validation": {
-            "val_healthy_against_sick": f"AUROC within sites, {root}",
+            "val_auroc"
+            if task.healthy is None
+            else "val_healthy_against_sick": f"AUROC within sites, {lead_figure(task)[1]}",
             "val_among_sick": "AUROC within sites, among the sick",
             "val_balanced_accuracy": "balanced accuracy, all sites",
         },
@@ -37,10 +40,10 @@ def _learning_curves(history: History, root: str) -> str | None:
 
 
 def render_run(results: Results) -> str:
-    classes, metrics, history = results.settings.classes, results.metrics, results.history
+    task, metrics, history = results.settings.task, results.metrics, results.history
     test, whole = metrics["test"], results.test.together
     used = {name for site in metrics["data"].values() for counts in site["films"].values() for name in counts}
-    root = root_title(classes, whole.healthy)
+    root = lead_figure(task)[1]
     only_external = bool(test["external"]) and not test["sites"]
     validated = any(
         results.settings.recipe.keep_by in site
@@ -55,19 +58,19 @@ def render_run(results: Results) -> str:
         settings=results.settings,
         history=history,
         synthetic=results.synthetic,
-        labels=[name for name in label_names(classes) if name in used or name in classes],
+        labels=[name for name in task.labels if name in used or name in task.classes],
         splits=SPLITS,
         root=root,
         only_external=only_external,
         tripod=tripod_items(results),
-        within=within_rows(results.test.outside.summary() if only_external else test, classes),
+        within=within_rows(test["external_within" if only_external else "within"], task),
         rows=[
             *test["sites"].items(),
             *([] if only_external else [("All sites together", test["all"])]),
             *((f"{name} (external)", summary) for name, summary in test["external"].items()),
         ],
         kept_by=_KEPT_BY[results.settings.recipe.keep_by] if validated else None,
-        curves=whole.pooled and plots.curves(whole.pooled, classes),
-        reliability=whole.pooled and plots.reliability(whole.pooled, classes),
-        learning_curves=_learning_curves(history, root),
+        curves=whole.pooled and plots.curves(whole.pooled, task.classes),
+        reliability=whole.pooled and plots.reliability(whole.pooled, task.classes),
+        learning_curves=_learning_curves(history, task),
     )

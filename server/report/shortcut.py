@@ -10,13 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cxrfed.common.figures import listed, with_interval
-from cxrfed.common.labels import label_members
 from cxrfed.common.metrics.histograms import auroc_from_histograms
 from cxrfed.common.metrics.intervals import Estimate, Z
-from cxrfed.common.metrics.summary import balanced_accuracy, balanced_labels
-from cxrfed.common.metrics.tally import label_sides
-from cxrfed.common.models.distinctions import attributed
-from cxrfed.server.report.groups import Group
+from cxrfed.common.metrics.summary import Figures
+from cxrfed.common.models.parts import attributed
+from cxrfed.common.task.calls import Calls
 
 # A result this close to chance has nothing to explain.
 _MIN_GAIN = 0.05
@@ -80,29 +78,32 @@ class Audit:
     caveats: list[str]  # what these films were too few to settle
 
 
-def _audit_class(index: int, whole: Group, sites: Mapping[str, Group], blanked: Group | None) -> ClassAudit:
-    sides = np.stack(label_sides(whole.classes, index))
+def _audit_class(index: int, whole: Figures, sites: Mapping[str, Figures], blanked: Figures | None) -> ClassAudit:
+    sides = whole.task.class_sides(index)
     counts = np.array([sides @ site.films for site in sites.values()])
     ranked = counts[np.argsort(counts[:, 0] / np.maximum(counts.sum(axis=1), 1))]
     return ClassAudit(
-        overall=whole.pooled_auroc(index),
+        overall=whole.auroc(index),
         site_only=auroc_from_histograms(*ranked.T) if counts.sum(axis=0).all() else None,
-        within=whole.within_sites(index),
-        within_site={name: site.within_sites(index) for name, site in sites.items()},
-        blanked=blanked.pooled_auroc(index) if blanked else None,
-        within_blanked=blanked.within_sites(index) if blanked else None,
+        within=whole.class_within_sites(index),
+        within_site={name: site.class_within_sites(index) for name, site in sites.items()},
+        blanked=blanked.auroc(index) if blanked else None,
+        within_blanked=blanked.class_within_sites(index) if blanked else None,
     )
 
 
-def _site_only(training: Mapping[str, np.ndarray], sites: Mapping[str, Group], classes: tuple[str, ...]) -> float:
-    """Call every film by the class of which its site held the largest share in training."""
-    members = label_members(classes)
-    held = {name: attributed(training[name], members).sum(axis=0) for name in sites}
+def _site_only(training: Mapping[str, np.ndarray], sites: Mapping[str, Figures], calls: Calls) -> float:
+    """Call every film by the call of which its site held the largest share in training."""
+    task, possible = calls.task, calls.possible
+    held = {name: calls.covers[possible] @ attributed(training[name], task.members).sum(axis=0) for name in sites}
     everywhere = np.maximum(np.sum(list(held.values()), axis=0), 1)
-    confusion = np.zeros(members.shape)
+    films, right = np.zeros((2, len(task.labels)))
     for name, site in sites.items():
-        confusion[:, np.argmax(held[name] / everywhere)] += site.films
-    return balanced_accuracy(confusion, classes) or 0.0
+        chosen = possible[np.where(task.topic_classes[:, possible], held[name] / everywhere, -1).argmax(axis=1)]
+        films += site.films
+        right += site.films * calls.right[:, chosen].any(axis=1)
+    recalls = [right[group].sum() / films[group].sum() for group in calls.balanced_groups(films)]
+    return float(np.mean(recalls)) if recalls else 0.0
 
 
 def _site_findings(by_class: Mapping[str, ClassAudit]) -> tuple[list[str], list[str]]:
@@ -138,23 +139,22 @@ def _blanking_findings(by_class: Mapping[str, ClassAudit]) -> list[str]:
 
 
 def audit(
-    training: Mapping[str, np.ndarray], whole: Group, sites: Mapping[str, Group], blanked: Group | None
+    training: Mapping[str, np.ndarray], whole: Figures, sites: Mapping[str, Figures], blanked: Figures | None
 ) -> Audit | None:
     """`training` holds each site's films by label. None if there are no two labels to tell apart."""
-    classes = whole.classes
-    labels = len(balanced_labels(whole.films, classes))
-    if labels < 2:
+    task, groups = whole.task, whole.calls.balanced_groups(whole.films)
+    if np.count_nonzero(whole.films) < 2:
         return None
-    by_class = {name: _audit_class(index, whole, sites, blanked) for index, name in enumerate(classes)}
-    chance = 1 / labels
-    site_only = _site_only(training, sites, classes)
-    score = whole.metrics.balanced_accuracy()
+    by_class = {task.classes[index]: _audit_class(index, whole, sites, blanked) for index in task.named}
+    chance = len({task.label_topic[group.argmax()] for group in groups}) / len(groups) if groups else 0.5
+    site_only = _site_only(training, sites, whole.calls) or chance
+    score = whole.balanced_accuracy() if chance < 1 else None
     # Under privacy noise other labels may show, and a mean over those would be another figure.
     same_labels = blanked is not None and np.array_equal(blanked.films > 0, whole.films > 0)
-    without_lungs = blanked.metrics.balanced_accuracy() if blanked and same_labels else None
+    without_lungs = blanked.balanced_accuracy() if blanked and same_labels else None
 
     # With two classes, each one's figures are the other's.
-    judged = dict(list(by_class.items())[len(classes) == 2 :])
+    judged = dict(list(by_class.items())[len(task.classes) == len(by_class) == 2 :])
     findings, caveats = _site_findings(judged)
     outside = _blanking_findings(judged)
     if score and without_lungs and not outside and _survives(score, without_lungs, chance):

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from cxrfed.common.figures import figure, listed, root_title
+from cxrfed.common.figures import figure, lead_figure, listed
 from cxrfed.server.report.results import Results
 
 _CLASSES_BY_SITE = "“The films” gives each site's classes."
@@ -42,17 +42,12 @@ def _numbers(results: Results) -> str:
 
 
 def _performance(results: Results) -> str:
-    test, classes = results.metrics["test"], results.settings.classes
-    title = root_title(classes, results.test.together.healthy)
+    test, (key, title) = results.metrics["test"], lead_figure(results.settings.task)
     rows = [
         ("within the training sites", test["all"]),
         *((f"at {name}", row) for name, row in test["external"].items()),
     ]
-    measured = [
-        f"{' '.join(figure(row, 'healthy_against_sick'))} {where}"
-        for where, row in rows
-        if row["healthy_against_sick"] is not None
-    ]
+    measured = [f"{' '.join(figure(row, key))} {where}" for where, row in rows if row[key] is not None]
     headline = f"AUROC, {title}: {'; '.join(measured)}. " if measured else ""
     subgroups = "and by subgroup are" if test["by"] or test["external_by"] else "are"
     return f"{headline}The figures by site {subgroups} above, with 95% intervals."
@@ -132,7 +127,7 @@ def _evaluation(results: Results) -> dict[str, Item]:
 
 def _always(results: Results) -> dict[str, Item]:
     settings, metrics, test = results.settings, results.metrics, results.metrics["test"]
-    classes, external = listed(settings.classes, "or"), test["external"]
+    classes, external = listed(settings.task.names, "or"), test["external"]
     work = "Evaluation" if results.evaluated else "Development and evaluation" if external else "Development"
     title = f" “{settings.study}”." if settings.study else ""
     source = "Synthetic phantoms, in the model or the test" if results.synthetic else "The sites' own films"

@@ -28,7 +28,7 @@ class RoundRecord:
     sites: list[str]  # whose updates are in the model
     learning_rate: float
     loss: float | None = None
-    taught: dict[str, list[str]] = field(default_factory=dict)  # by lesson: whose updates taught it
+    contributors: dict[str, list[str]] = field(default_factory=dict)  # by answer: whose updates are in its part
     failures: dict[str, Reason] = field(default_factory=dict)
 
 

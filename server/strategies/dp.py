@@ -7,17 +7,15 @@ import numpy as np
 import torch
 
 from cxrfed.common.config.settings import Settings
-from cxrfed.common.models.distinctions import ROOT
-from cxrfed.common.models.lessons import lesson_names
-from cxrfed.common.models.network import stage_outputs
+from cxrfed.common.models.parts import output_answers
 from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, damp, parameters_of, trained_layers
 from cxrfed.common.models.vector import load_vector, to_vector
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, Orient, Weights
-from cxrfed.common.protocol.noisy_sums import BACKBONE, noisy_parts, site_scales
+from cxrfed.common.protocol.noisy_sums import noisy_parts, site_scales, strongest
+from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason, Sum
-from cxrfed.server.federation.teaching import teaching
 from cxrfed.server.strategies.balancing import label_weights
 from cxrfed.server.strategies.base import Round, RoundRecord, State
 from cxrfed.server.strategies.probe_head import Linear, write_into_head
@@ -46,13 +44,13 @@ class _Pace:
 
 
 class DPGradientDescent:
-    """One backbone and one layer are trained. In a hierarchy both stages are made from them, at no further cost."""
+    """One backbone and one layer are trained. In a hierarchy all stages are made from them, at no further cost."""
 
     state_type: ClassVar[type[State]] = DPState
     needs_single_updates = False
 
     def __init__(self, settings: Settings) -> None:
-        self._privacy, self._classes = settings.privacy, settings.classes
+        self._privacy, self._task = settings.privacy, settings.task
         self._schedule = schedule(settings.privacy, settings.rounds)
 
     def _backbone(self, federation: Federation) -> list[torch.nn.Parameter]:
@@ -76,21 +74,22 @@ class DPGradientDescent:
             direction /= np.linalg.norm(direction)
             share = total.vector[-1] / self._patients(federation, sites) / LENGTH_SHARE
             log_length = np.clip(share, -1, 1) * LOG_LENGTH_RANGE
-        probe = np.zeros((len(self._classes), width))
+        probe = np.zeros((len(self._task.classes), width))
         velocity = np.zeros(probe.size + sum(parameter.numel() for parameter in self._backbone(federation)))
         return DPState(vector, direction, np.exp([log_length]), probe, probe.copy(), velocity)
 
     def _pace(self, federation: Federation, part_weights: dict[str, np.ndarray]) -> _Pace:
         """`part_weights` says, by site, which parts of a sum it is in."""
-        descriptions, sites = federation.roster.descriptions, list(part_weights)
+        task, sites = self._task, list(part_weights)
         if federation.plan.recipe.within_site:
-            patients, variance = np.zeros(BACKBONE + 1), np.zeros(BACKBONE + 1)
-            for name, weights in part_weights.items():
-                lessons = np.array(descriptions[name].teaching)
-                lessons = lessons * weights[: len(lessons)]
-                scales = site_scales(lessons)
-                # Two even sides teach half as much as they have patients.
-                patients += scales * 2 * np.append(np.pad(lessons, (0, BACKBONE - len(lessons))), lessons.max())
+            sent, answers = contributors(federation).sent, len(task.answers)
+            patients, variance = np.zeros((2, answers + 1))
+            for name in part_weights.keys() & sent.keys():
+                weights = strongest(sent[name], answers)
+                weights[: len(part_weights[name])] *= part_weights[name] > 0
+                scales = site_scales(weights)
+                # Two even sides weigh half as much as they have patients.
+                patients += scales * 2 * weights
                 variance += scales**2
         else:
             patients, variance = np.array([self._patients(federation, sites)]), np.array([len(sites)])
@@ -99,7 +98,9 @@ class DPGradientDescent:
         # Fitted to the best rates on validation films at ε = 1, 3 and 8: the more noise, the less far it pays to go.
         rates = np.minimum(16.0, np.minimum(10.0, 2.8 * (patients / noise / 250) ** 0.7) * 40 / steps)
         if federation.plan.recipe.within_site:
-            rates[ROOT] *= 2  # its one row moves the log-odds half as fast as a pair of rows would
+            # Against an answer without a row, one row moves the log-odds half as fast as a pair of rows would.
+            is_followed = task.sides.sum(axis=1) > 1
+            rates[:-1] *= 1 + np.isin(task.question_of, task.question_of[is_followed])
         return _Pace(np.maximum(patients, _TINY), rates)
 
     def _request(self, federation: Federation, state: DPState, step: int) -> DPGradientRequest:
@@ -108,40 +109,43 @@ class DPGradientDescent:
             plan, Weights(federation.layout.digest, state.current), step, state.probe, state.direction
         )
         if plan.recipe.within_site:
-            return replace(request, untaught=teaching(federation).withheld)
-        films, classes = federation.roster.films("train"), self._classes
+            return replace(request, contributors=contributors(federation).counts)
+        films, task = federation.roster.films("train"), self._task
         # Noise can hide a rare class altogether, so each is given a few patients.
-        weights = label_weights(films + (np.arange(len(films)) < len(classes)) * max(1, films.sum() // 50), classes)
+        weights = label_weights(
+            films + (np.arange(len(films)) < len(task.classes)) * max(1, task.total(films) // 50), task
+        )
         return replace(request, label_weights=tuple(weights.tolist()))
 
-    def _teachers(self, federation: Federation) -> list[str]:
+    def _asked(self, federation: Federation) -> list[str]:
         if federation.plan.recipe.within_site:
-            return sorted(teaching(federation).sites)
+            return sorted(contributors(federation).sites)
         return federation.roster.trainers
 
     def run_round(self, federation: Federation, state: DPState, round: Round) -> tuple[State, RoundRecord]:
-        each, within_site = self._privacy.steps, federation.plan.recipe.within_site
-        taught: dict[str, set[str]] = {name: set() for name in lesson_names(federation.plan.model)}
+        each = self._privacy.steps
+        trained: dict[str, np.ndarray] = {}
         failures: dict[str, Reason] = {}
         rate = 0.0
         federation.progress.begin("training privately")
         for step in range((round.number - 1) * each, round.number * each):
-            if self._teachers(federation):
+            if self._asked(federation):
                 request = self._request(federation, state, step)
-                total = federation.sum(request, lambda: self._teachers(federation))
+                total = federation.sum(request, lambda: self._asked(federation))
                 failures |= total.failures
                 # A step that fails is not taken again: its ε is spent.
                 if isinstance(total, Sum):
                     pace = self._pace(federation, total.part_weights)
                     state = self._descend(federation, state, request, total.vector, pace)
-                    rate = float(pace.rates[0])
-                    for lesson, sites in enumerate(taught.values()):
-                        part = lesson if within_site else 0
-                        sites.update(name for name, weights in total.part_weights.items() if weights[part])
+                    rate = float(pace.rates.max())
+                    sent = contributors(federation).sent
+                    for name in (
+                        name for name, weights in total.part_weights.items() if weights.any() and name in sent
+                    ):
+                        trained[name] = sent[name] + trained.get(name, 0)
             probe_sum = state.probe_sum + state.probe * (step >= len(self._schedule.steps) // 2)
             state = replace(state, probe_sum=probe_sum, steps_done=np.array([step + 1]))
-        teachers = {lesson: sorted(sites) for lesson, sites in taught.items()}
-        return state, RoundRecord(sorted(set().union(*taught.values())), rate, None, teachers, failures)
+        return state, RoundRecord(sorted(trained), rate, None, by_answer(self._task, trained), failures)
 
     @torch.no_grad()
     def _descend(
@@ -170,10 +174,10 @@ class DPGradientDescent:
         weight = damp(torch.tensor(probe), torch.tensor(state.direction)).T / length
         zeros = torch.zeros(len(weight), dtype=torch.float64)
         linear = Linear(zeros, zeros + length**2 / len(weight), weight, zeros[: len(probe)])
-        by_stage = stage_outputs(model.spec)
-        if federation.plan.recipe.within_site and model.spec.hierarchy == "hierarchical":
-            by_stage[ROOT][1] = False  # the root's row is already healthy against sick
-        for stage, outputs in zip(model.stages, by_stage):
+        for stage, answers in zip(model.stages, output_answers(model.spec)):
+            outputs = self._task.sides[answers]
+            if federation.plan.recipe.within_site:
+                outputs[outputs.sum(axis=1) > 1] = False  # the other rows are already log-odds against such an answer
             stage.backbone.load_state_dict(model.stages[0].backbone.state_dict())
             write_into_head(stage.head, linear, outputs)
         return to_vector(model)

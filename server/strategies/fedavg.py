@@ -1,4 +1,4 @@
-"""FedAvg (McMahan et al.), each lesson weighted by what its sites can teach of it."""
+"""FedAvg (McMahan et al.), each part weighted by what its sites can show of it."""
 
 import logging
 from typing import Any, ClassVar
@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cxrfed.common.config.settings import Settings
-from cxrfed.common.models.lessons import lesson_names
 from cxrfed.common.models.vector import Layout, to_vector
 from cxrfed.common.protocol.messages import Survey, Train
 from cxrfed.common.protocol.sums import drawn
+from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Failed, Reason, Sum
-from cxrfed.server.federation.teaching import teaching
 from cxrfed.server.strategies.balancing import label_weights, resample_ratios_for
 from cxrfed.server.strategies.base import Round, RoundRecord, State
 
@@ -26,7 +25,7 @@ def valid_weights(vector: np.ndarray, layout: Layout) -> np.ndarray:
 
 
 def mean_from_sum(previous: np.ndarray, total: Sum, layout: Layout) -> np.ndarray:
-    """A part that nobody taught, or that was withheld, stays as it was."""
+    """A part that nobody trained, or that was withheld, stays as it was."""
     change = total.vector[: layout.size] / np.maximum(total.total_weights, 1)[layout.part_of]
     return valid_weights((previous + change).astype(np.float32), layout)
 
@@ -34,11 +33,9 @@ def mean_from_sum(previous: np.ndarray, total: Sum, layout: Layout) -> np.ndarra
 def round_record(
     request: Train, weights: dict[str, np.ndarray], loss: float | None, failures: dict[str, Reason]
 ) -> RoundRecord:
-    """`weights` holds each site's weight in each lesson."""
+    """`weights` holds each site's weight in each part."""
     names = sorted(name for name, each in weights.items() if each.any())
-    lessons = enumerate(lesson_names(request.plan.model))
-    taught = {lesson: [name for name in names if weights[name][index]] for index, lesson in lessons}
-    return RoundRecord(names, request.learning_rate, loss, taught, failures)
+    return RoundRecord(names, request.learning_rate, loss, by_answer(request.plan.model.task, weights), failures)
 
 
 class FedAvg:
@@ -50,25 +47,20 @@ class FedAvg:
 
     def initialize(self, federation: Federation) -> State:
         recipe, held = self.settings.recipe, federation.roster.training_films()
-        if ratios := resample_ratios_for(held, self.settings.classes, recipe):
+        if ratios := resample_ratios_for(held, self.settings.task, recipe):
             log.info(f"The {recipe.training_set} training set made from them has {drawn(held, ratios).sum():,} films.")
         if recipe.normalise_by == "films":
             _normalise_by_films(federation)
         return self.state_type(to_vector(federation.model))
 
     def run_round(self, federation: Federation, state: Any, round: Round) -> tuple[State, RoundRecord] | Failed:
-        request = self.train_request(federation, state, round)
-        if not teaching(federation).sites:
-            return state, round_record(request, {}, None, {})
         federation.progress.begin("training")
-        return self.aggregate(federation, state, request)
+        return self.aggregate(federation, state, self.train_request(federation, state, round))
 
     def train_request(self, federation: Federation, state: State, round: Round) -> Train:
         settings, films = self.settings, federation.roster.training_films()
-        ratios = resample_ratios_for(films, settings.classes, settings.recipe)
-        weights = (
-            label_weights(drawn(films, ratios), settings.classes).tolist() if settings.recipe.class_weights else []
-        )
+        ratios = resample_ratios_for(films, settings.task, settings.recipe)
+        weights = label_weights(drawn(films, ratios), settings.task).tolist() if settings.recipe.class_weights else []
         return Train(
             federation.plan,
             federation.layout.pack(state.current, halve=settings.wire_bits == 16),
@@ -76,15 +68,15 @@ class FedAvg:
             round.learning_rate,
             tuple(weights),
             ratios,
-            teaching(federation).withheld,
+            contributors(federation).counts,
             round.retry,
         )
 
     def aggregate(self, federation: Federation, state: Any, request: Train) -> tuple[State, RoundRecord] | Failed:
-        total = federation.sum(request, lambda: teaching(federation).sites)
+        total = federation.sum(request, lambda: contributors(federation).sites)
         if isinstance(total, Failed):
             return total
-        shared_weight = total.total_weights[-1]
+        shared_weight = total.total_weights[len(self.settings.task.answers)]
         loss = float(total.vector[-1] / shared_weight) if shared_weight else None
         record = round_record(request, total.part_weights, loss, total.failures)
         return State(mean_from_sum(state.current, total, federation.layout)), record

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from cxrfed.common.protocol.messages import Train
-from cxrfed.common.protocol.sums import update_part_weights
+from cxrfed.server.federation.contributors import contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Cause, Failed
-from cxrfed.server.federation.teaching import teaching
 from cxrfed.server.strategies.base import RoundRecord, State
 from cxrfed.server.strategies.fedavg import FedAvg, round_record, valid_weights
 
@@ -36,22 +35,18 @@ class UpdateStrategy(FedAvg, ABC):
         return np.average([update.values for update in updates], axis=0, weights=[update.weight for update in updates])
 
     def aggregate(self, federation: Federation, state: Any, request: Train) -> tuple[State, RoundRecord] | Failed:
-        layout, replies = federation.layout, federation.query(request, lambda: teaching(federation).sites)
+        layout, replies = federation.layout, federation.query(request, lambda: contributors(federation).sites)
         if not replies.ok:
             return Failed(Cause.TOO_FEW, replies.failures)
         sent, vector = layout.unpack(request.weights), state.current.copy()
         whole = {name: layout.unpack(update.weights, sent) for name, update in replies.ok.items()}
-        weights = {name: update_part_weights(update.films) for name, update in replies.ok.items()}
+        weights = {name: np.array(update.part_weights) for name, update in replies.ok.items()}
         for part in np.unique(layout.part_of):
-            teachers = [
-                (name, int(weights[name][part]), replies.ok[name].loss) for name in whole if weights[name][part]
-            ]
+            sending = [(name, int(weights[name][part]), replies.ok[name].loss) for name in whole if weights[name][part]]
             for rule, kind in ((self.combine, layout.is_parameter), (self.combine_statistics, ~layout.is_parameter)):
                 positions = kind & (layout.part_of == part)
-                if teachers and positions.any():
-                    updates = [
-                        SiteUpdate(name, whole[name][positions], weight, loss) for name, weight, loss in teachers
-                    ]
+                if sending and positions.any():
+                    updates = [SiteUpdate(name, whole[name][positions], weight, loss) for name, weight, loss in sending]
                     vector[positions] = rule(vector[positions], updates)
         # The median, since a site that is distrusted can claim any loss.
         loss = float(np.median([update.loss for update in replies.ok.values()]))

@@ -11,18 +11,16 @@ from urllib.parse import quote
 
 import numpy as np
 
-from cxrfed.client.images.film_set import FilmSet, pool
+from cxrfed.client.config.policy import MIN_PATIENTS
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.paired import paired_auroc_difference, paired_difference
 from cxrfed.common.config.settings import Comparison
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.figures import SYNTHETIC, figure, root_title, without
-from cxrfed.common.labels import focus_class
+from cxrfed.common.figures import SYNTHETIC, figure, lead_figure, without
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.models.distinctions import healthy_index
 from cxrfed.common.pages.render import render
-from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.common.storage import write_record, write_whole
 from cxrfed.common.terminal import NOT_A_DEVICE, print_table, printable
 from cxrfed.server.jobs.run_folder import RunFolder
@@ -44,9 +42,8 @@ class Arm:
     sites: tuple[SimulatedSite, ...]
 
     def settings(self, shared: Comparison, seed: int) -> Comparison:
-        """An arm beside the federation that is too small for secure sums does without: they change no model."""
-        too_small = len(self.sites) < MIN_SECURE_SITES and self.name != "federation"
-        secure = "auto" if too_small and shared.secure_aggregation is True else shared.secure_aggregation
+        """Only the federation keeps to the rules of secure sums. The other arms ask what their films could give."""
+        secure = self.name == "federation" and shared.secure_aggregation
         return dataclasses.replace(shared, seed=seed, secure_aggregation=secure)
 
 
@@ -63,11 +60,14 @@ def _arms(sites: list[SimulatedSite], leave_one_out: bool) -> Iterator[Arm]:
         )
 
 
-def _verdict(films: FilmSet, paired: dict[str, Any]) -> str:
+def _verdict(films: FilmSet, paired: dict[str, Any], key: str) -> str:
     """By AUROC where the site has healthy and sick films, since balanced accuracy also turns on base rates."""
-    if len(np.unique(films.labels)) < 2:
-        return "cannot tell: its test films have one label, which a model can always answer"
-    judged = paired["healthy_against_sick"] or paired
+    patients = [
+        films[(films.labels == label).any(axis=1)].patient_count for label in np.unique(films.labels) if label >= 0
+    ]
+    if sum(count >= MIN_PATIENTS for count in patients) < 2:
+        return f"cannot tell: fewer than two of its labels have {MIN_PATIENTS} test patients"
+    judged = paired[key] if paired[key] and min(patients) >= MIN_PATIENTS else paired
     return "yes" if judged["low"] > 0 else "no, it did harm" if judged["high"] < 0 else "no clear difference"
 
 
@@ -76,16 +76,16 @@ def _signed(estimate: Estimate | None) -> dict[str, float] | None:
 
 
 def _summary_of_all(parts: list[Tested], whole: Tested) -> dict[str, Any]:
-    """Over the films together, but for `healthy_against_sick`, which never compares two sites."""
+    """Over the films together, but for the AUROCs that never compare two sites."""
     summary = whole.metrics.summary()
-    within = Metrics.of_sites([part.metrics.tally for part in parts], whole.metrics.classes).summary()
-    summary["healthy_against_sick"] = within["healthy_against_sick"]
-    summary["intervals"]["healthy_against_sick"] = within["intervals"]["healthy_against_sick"]
+    within = Metrics.of_sites([part.metrics.tally for part in parts], whole.metrics.calls).summary()
+    for key in ("healthy_against_sick", "mean_auroc", "pairs"):
+        summary[key], summary["intervals"][key] = within[key], within["intervals"][key]
     return summary
 
 
 def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, Any]:
-    spec, classes, seeds = settings.spec, settings.classes, settings.every_seed
+    spec, key, seeds = settings.spec, lead_figure(settings.task)[0], settings.every_seed
     with checked_sites(settings, problems) as env:
         held = {site: site.read_films(env.settings, spec).splits for site in env.sites}
         trainers = [site for site in env.sites if len(held[site]["train"])]
@@ -100,6 +100,7 @@ def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, A
                 f"seed {seed}, {arm.name}",
                 RunFolder(out / f"seed-{seed}" / arm.folder, arm.settings(settings, seed)),
                 arm.sites,
+                is_optional=arm.name != "federation",
             )
             for seed in seeds
             for arm in _arms(trainers, settings.leave_one_out)
@@ -109,8 +110,9 @@ def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, A
         log.info("Scoring every model at every site.")
         summaries: dict[str, dict[str, list]] = defaultdict(lambda: defaultdict(list))
         scored: dict[tuple[str, str], list[ScoredFilms]] = defaultdict(list)
-        films = {_ALL: pool([tests[name] for name in inside])} | tests
         for (arm_name, _), job in jobs.items():
+            if not job.done:
+                continue
             tested = score_run(env, job.folder, tests)
             parts = [tested[name] for name in inside]
             whole = together(parts)
@@ -123,20 +125,20 @@ def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, A
     def against(other: str, site: str) -> dict[str, Any]:
         first, second = scored["federation", site], scored[other, site]
         places = np.repeat(np.arange(len(inside)), [len(tests[name]) for name in inside]) if site == _ALL else None
-        predictions = [np.stack([each.predictions for each in side]) for side in (first, second)]
         return {
-            **(_signed(paired_difference(films[site], predictions[0], predictions[1], classes)) or {}),
-            "healthy_against_sick": _signed(paired_auroc_difference(first, second, healthy_index(spec), places)),
+            **(_signed(paired_difference(first, second)[2]) or {}),
+            key: _signed(paired_auroc_difference(first, second, places)),
         }
 
     federation = RunFolder(out / f"seed-{seeds[0]}" / "federation", settings).read_metrics()
-    joining = {name: against(f"{name} alone", name) for name in inside}
+    joining = {name: against(f"{name} alone", name) for name in inside if f"{name} alone" in summaries}
     return {
         "seeds": seeds,
         "synthetic": env.synthetic,
         "external": [site.name for site in env.sites if site.evaluate_only],
         "matrix": {arm: {name: mean_summary(each) for name, each in row.items()} for arm, row in summaries.items()},
-        "joining": {name: paired | {"helped": _verdict(tests[name], paired)} for name, paired in joining.items()},
+        "joining": {name: paired | {"helped": _verdict(tests[name], paired, key)} for name, paired in joining.items()},
+        "cannot_train_alone": [name for name in inside if name not in joining],
         "against_pooled": against("pooled", _ALL),
         "findings": [*federation.get("limits", []), *(federation["shortcut"] or {}).get("findings", [])],
     }
@@ -146,14 +148,14 @@ def run_comparison(settings: Comparison, problems: Problems) -> None:
     out = output_folder(settings, problems).path
     found = _compare(settings, out, problems)
     write_record(out / "compare.json", found)
-    root = root_title(settings.classes, healthy_index(settings.spec))
-    values = {"settings": settings, "focus": focus_class(settings.classes), "root": root, **found}
+    lead, root = lead_figure(settings.task)
+    values = {"settings": settings, "lead": lead, "root": root, **found}
     write_whole(out / "report.html", render("cxrfed.simulation.experiments", "compare.html", **values))
 
     print(printable("\n".join([SYNTHETIC] * found["synthetic"] + found["findings"])))
     places = found["matrix"]["federation"]
     for title, key in (
-        (f"AUROC within sites, {root},", "healthy_against_sick"),
+        (f"AUROC within sites, {root},", lead),
         ("Balanced accuracy", "balanced_accuracy"),
     ):
         print(printable(f"{title} on test films, seeds {list(found['seeds'])}:"))
@@ -168,11 +170,13 @@ def run_comparison(settings: Comparison, problems: Problems) -> None:
         (
             [
                 name,
-                signed(row["healthy_against_sick"]) if row["healthy_against_sick"] else "–",
+                signed(row[lead]) if row[lead] else "–",
                 signed(row),
                 row["helped"],
             ]
             for name, row in found["joining"].items()
         ),
     )
+    for name in found["cannot_train_alone"]:
+        print(printable(f"{name} cannot train a model alone: it does not hold both sides of any question."))
     print(printable(f"Report: {out / 'report.html'}\n{NOT_A_DEVICE}"))

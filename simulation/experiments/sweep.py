@@ -17,12 +17,13 @@ from cxrfed.client.training import accelerate
 from cxrfed.client.training.loop import freeze
 from cxrfed.client.training.selection import divided
 from cxrfed.common.config.settings import ModelSpec
-from cxrfed.common.labels import label_names
 from cxrfed.common.models.network import Stage
 from cxrfed.common.protocol.sums import drawn
 from cxrfed.common.storage import read_record, write_record
 from cxrfed.common.terminal import duration
+from cxrfed.server.federation.contributors import NothingToLearn
 from cxrfed.server.federation.replies import SiteFailed
+from cxrfed.server.jobs.model_selection import within_sites
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.strategies.balancing import resample_ratios_for
 from cxrfed.simulation.ray_session import ray_failures, share_of_cluster, started_ray
@@ -38,6 +39,7 @@ class Job:
     folder: RunFolder
     sites: Sequence[SimulatedSite]
     tested: bool = True  # if not, it stops after the rounds and no test film is scored
+    is_optional: bool = False  # it is passed over if its sites can learn nothing
     is_trial: bool = False  # only its validation score is wanted, and diverging is a result
 
     @property
@@ -58,7 +60,16 @@ def _run(env: SimulationEnv, job: Job) -> None:
         if job.tested:
             return
         history = job.folder.load_checkpoint().history
-        score = history.rounds[history.best_round - 1]["val_auprc"]
+        score = (
+            history.rounds[history.best_round - 1]["val_auprc"]
+            if history.best_round
+            else within_sites(history.start, "auprc")
+        )
+    except NothingToLearn:
+        if not job.is_optional:
+            raise
+        log.info(f"{job.name} is left out: its sites do not hold both sides of any question.")
+        return
     except SiteFailed as failure:
         if not (job.is_trial and failure.diverged):
             raise
@@ -98,14 +109,14 @@ class Sweeper:
     def work(self, job: Job) -> float:
         """In seconds, by a short timing. `run` corrects that by how long jobs really take."""
         settings = job.folder.settings
-        recipe, labels = settings.recipe, len(label_names(settings.classes))
+        recipe, task = settings.recipe, settings.task
         keys = [(site, recipe.validate, recipe.folds) for site in job.sites]
         for key, site in zip(keys, job.sites):
             if key not in self._held:
                 training = divided(site.read_films(self.env.settings, settings.spec), recipe).splits["train"]
-                self._held[key] = np.bincount(training.labels, minlength=labels)
+                self._held[key] = task.count(training.labels)
         held = np.sum([self._held[key] for key in keys], axis=0)
-        films = drawn(held, resample_ratios_for(held, settings.classes, recipe)).sum() * settings.rounds * recipe.epochs
+        films = task.total(drawn(held, resample_ratios_for(held, task, recipe))) * settings.rounds * recipe.epochs
         return films * _seconds_a_film(settings.spec, recipe.frozen_stages, self.env.settings.device)
 
     def _time_left(self, work: float) -> str:

@@ -10,7 +10,6 @@ from cxrfed.client.device import choose_device
 from cxrfed.client.images.film_set import FilmSet, pool
 from cxrfed.client.inference.scoring import score, scored_films
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import focus_index
 from cxrfed.common.metrics import intervals
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.intervals import Estimate
@@ -34,7 +33,7 @@ class Tested:
 
     @cached_property
     def metrics(self) -> Metrics:
-        return Metrics(self.scored.tally(), self.scored.classes)
+        return Metrics(self.scored.tally(), self.scored.calls)
 
     @cached_property
     def histograms(self) -> ScoreHistograms:
@@ -42,14 +41,14 @@ class Tested:
 
     @property
     def focus(self) -> int:
-        return focus_index(self.metrics.classes)
+        return self.scored.task.focus[0]
 
     def specificity_at_recall(self) -> Estimate | None:
         """Read off these films' own ROC curve, so no threshold chosen beforehand is sure to reach it."""
         if (curves := self.histograms.curves(self.focus)) is None:
             return None
         false, found, _ = curves
-        negatives = self.metrics.effective_size(self.metrics.negatives(self.focus))
+        negatives = self.metrics.effective_size(self.scored.task.class_sides(self.focus)[1])
         return intervals.proportion(1 - false[np.argmax(found >= RECALL)], negatives)
 
 

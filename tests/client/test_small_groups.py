@@ -36,9 +36,7 @@ def test_no_set_of_requests_singles_out_too_few_patients(seed, min_patients, rel
         labels = np.where(
             random.random(len(patients)) < relabelled, random.integers(3, size=len(patients)), first[patients]
         )
-        splits[split] = FilmSet(
-            np.zeros(len(labels)), count + np.arange(len(labels)), labels, patients, finest=labels
-        )
+        splits[split] = FilmSet(np.zeros(len(labels)), count + np.arange(len(labels)), labels, patients, finest=labels)
         count += len(labels)
     merged = {name: dataclasses.replace(each, labels=each.labels // 2) for name, each in splits.items()}
     owners = [(split, patient) for split, each in splits.items() for patient in each.patients]

@@ -9,7 +9,7 @@ from cxrfed.client.config.site_file import Policy
 from cxrfed.client.device import choose_device, is_out_of_memory, release_freed_memory, to_input
 from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.inference import scoring
-from cxrfed.client.privacy.policy import Refuse
+from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.training import accelerate, feed
 from cxrfed.client.training.augment import augment
 from cxrfed.client.training.loop import make_optimizer, round_seed

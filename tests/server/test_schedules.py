@@ -31,7 +31,7 @@ from cxrfed.server.federation.clock import VirtualClock
 from cxrfed.server.federation.queries import QuorumPolicy
 from cxrfed.server.federation.replies import Failed
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.server.jobs.train import TrainJob
+from cxrfed.server.jobs.train_job import TrainJob
 from cxrfed.server.progress import Progress
 from cxrfed.server.strategies.fedavg import FedAvg
 from cxrfed.server.transport.grid import Member, SiteGrid
@@ -343,7 +343,7 @@ def test_whenever_a_quorum_stays_up_the_run_ends_with_a_true_record(tmp_path, mo
         return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 4))
 
     monkeypatch.setattr(plugins, "_given", {("backbones", "marks"): backbone})
-    monkeypatch.setattr("cxrfed.client.training.handler.train_stage", marking_stage)
+    monkeypatch.setattr("cxrfed.client.training.plain_handler.train_stage", marking_stage)
     # These are not under test, and would take most of the time. The card is checked in model.json.
     monkeypatch.setattr("cxrfed.common.models.folder.render_card", lambda *_: "")
     monkeypatch.setattr(Hospital, "_finish", lambda *_: Done())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,9 +11,9 @@ from cxrfed.client.training.selection import divided
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Recipe, Reproduction
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.labels import label_names
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.backbones import check_backbone
+from cxrfed.common.task.task import Task
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.simulation.experiments.papers import sizes
@@ -65,15 +64,15 @@ def _table_of_sizes(paper: Paper, table: Table, words: Sequence[str]) -> list[Li
     return lines
 
 
-def _by_label(labels: np.ndarray, classes: tuple[str, ...]) -> dict[str, int]:
-    return {label_names(classes)[label]: count for label, count in sorted(Counter(labels.tolist()).items())}
+def _by_label(labels: np.ndarray, task: Task) -> dict[str, int]:
+    return {name: count for name, count in zip(task.labels, task.count(labels).tolist()) if count}
 
 
 def _data_departures(paper: Paper, table: Table, env: SimulationEnv, out: RunFolder) -> tuple[list[str], str]:
     """Also what may be claimed of the figures."""
-    settings, classes = env.settings, env.settings.classes
+    settings, task = env.settings, env.settings.task
     held = [divided(site.read_films(settings, settings.spec), Recipe(validate=False)) for site in env.sites]
-    training = _by_label(np.concatenate([films.splits["train"].labels for films in held]), classes)
+    training = _by_label(np.concatenate([films.splits["train"].labels for films in held]), task)
     found = data_departure("The training set has", training, paper.training_films)
     claim = "The training set has the paper's size and classes."
     if found:
@@ -83,7 +82,7 @@ def _data_departures(paper: Paper, table: Table, env: SimulationEnv, out: RunFol
         )
     for name, films in held_out(env, out).items():
         found += data_departure(
-            f"The test set ({name}) has", _by_label(films.labels, classes), table.test_films or paper.test_films
+            f"The test set ({name}) has", _by_label(films.labels, task), table.test_films or paper.test_films
         )
     return found, claim
 

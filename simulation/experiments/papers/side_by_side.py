@@ -73,7 +73,7 @@ def publish(found: SideBySide, seeds: tuple[int, ...], out: Path) -> None:
     runs = {
         name: (
             run.report.relative_to(out).as_posix(),
-            run.settings.classes,
+            run.settings.task,
             {place: tested.metrics.summary() for place, tested in tests.items()},
         )
         for name, (run, tests) in found.runs.items()

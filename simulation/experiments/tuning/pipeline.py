@@ -8,7 +8,6 @@ from typing import Any
 
 from cxrfed.common.config.settings import Tuning
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import focus_class
 from cxrfed.common.storage import read_record, write_record
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.simulation.experiments.sweep import Job, Sweeper
@@ -87,9 +86,10 @@ class Pipeline:
         return trials + sum(map(self._sweep.work, self._candidates({})))
 
     def _no_score(self) -> InputError:
+        task = self._settings.task
         return InputError(
             f"{self._settings.data}: no site has a validation fold with films both with and without "
-            f"{focus_class(self._settings.classes)}. Add patients, or lower folds."
+            f"{task.classes[task.focus[0]]}. Add patients, or lower folds."
         )
 
     def _search(self, later: float) -> list[Trial]:

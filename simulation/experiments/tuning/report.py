@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image
 
 from cxrfed.common.config.settings import Tuning
-from cxrfed.common.labels import focus_class
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
 from cxrfed.common.spreadsheet import as_csv
@@ -41,8 +40,8 @@ def _search_plot(tuned: Tuned) -> str:
 
 def _examples(tested: Tested) -> dict[str, list[str]]:
     """A few films from each cell of the confusion matrix."""
-    labels, called = tested.films.labels, tested.predictions == tested.focus
-    positive, negative = labels == tested.focus, tested.metrics.negatives(tested.focus)[labels]
+    called = tested.scored.calls.covers[tested.predictions, tested.focus].any(axis=1)
+    positive, negative = tested.scored.sides(tested.focus)
     cells = {
         "true positive": positive & called,
         "false negative": positive & ~called,
@@ -62,7 +61,7 @@ def write_tuning(out: Path, settings: Tuning, tuned: Tuned, tests: dict[str, Tes
     shown: dict[str, dict[str, Any]] = {
         name: {
             "summary": tested.metrics.summary(),
-            "curves": plots.curves(tested.histograms, settings.classes),
+            "curves": plots.curves(tested.histograms, settings.task.classes),
             "at_recall": tested.specificity_at_recall(),
             "examples": _examples(tested),
         }
@@ -72,7 +71,7 @@ def write_tuning(out: Path, settings: Tuning, tuned: Tuned, tests: dict[str, Tes
         "cxrfed.simulation.experiments.tuning",
         "tuning.html",
         settings=settings,
-        focus=focus_class(settings.classes),
+        focus=", ".join(settings.task.classes[index] for index in settings.task.focus),
         tuned=tuned,
         run=tuned.run.read_metrics(),
         search_plot=_search_plot(tuned),

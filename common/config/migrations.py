@@ -1,13 +1,16 @@
-"""A run's config.yaml."""
+"""Reading a run's config.yaml, of any released format."""
 
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from cxrfed.common.config.training import PLAIN_FEDAVG
 from cxrfed.common.errors import InputError
+from cxrfed.common.storage import to_plain
+from cxrfed.common.task.migrations import stored_task
 
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 
 
 def read_stored_settings(path: Path) -> dict[str, Any]:
@@ -20,6 +23,9 @@ def read_stored_settings(path: Path) -> dict[str, Any]:
         if version < 3:
             del values["recipe"]["fitted_head"]
             values["strategy"] = {"kind": {"mean": "fedavg", "median": "median"}[values.pop("aggregator")]}
+        if version < 4:
+            values["task"] = to_plain(stored_task(values.pop("classes"), values["hierarchy"]))
+            values["recipe"] = to_plain(PLAIN_FEDAVG) | values["recipe"]
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: is not a run's settings. Nothing was changed; choose another `out`.") from error
     return values

@@ -1,0 +1,32 @@
+"""Checkpoints and rounds of earlier releases, in today's format."""
+
+from typing import Any
+
+import numpy as np
+
+from cxrfed.common.task.task import Task
+from cxrfed.server.jobs.round_lines import taught_keys
+
+
+def upgrade_round(line: dict[str, Any], task: Task) -> dict[str, Any]:
+    """Those releases noted contributors by question or, at first, only by round."""
+    by_question = [line.get("taught", {}).get(key, line["sites"]) for key in taught_keys(task)]
+    by_answer = {answer: by_question[question] for answer, question in zip(task.answers, task.question_of)}
+    return {"contributors": by_answer} | line
+
+
+def upgrade_checkpoint(version: int, history: dict[str, Any], arrays: dict[str, np.ndarray], task: Task) -> None:
+    if version < 2:
+        # Its best round may owe its score to a fitted head, so any later round replaces it.
+        history["best_round"] = history.pop("kept_round")
+        del history["kept_confusions"]
+        for old, new in (("kept", "best"), ("smoothed", "ema")):
+            if old in arrays:
+                arrays[new] = arrays.pop(old)
+        arrays.pop("outline", None)
+    if version < 3:
+        history["rounds"] = [upgrade_round(line, task) for line in history["rounds"]]
+        for description in history["descriptions"].values():
+            # Without weights, each site is asked to describe itself again.
+            description.pop("teaching", None)
+            description.pop("unhidden", None)
