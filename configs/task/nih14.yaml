@@ -7,3 +7,87 @@ synonyms:
   edema: [oedema, pulmonary edema, pulmonary oedema]
   fibrosis: [pulmonary fibrosis]
   hernia: [hiatal hernia, hiatus hernia]
+# How reports name each finding, beside its name and synonyms. docs/report-text.md explains the notation.
+phrases:
+  atelectasis:
+    present: [atelectases, atelectatic, collapse, collapsed, airless]
+    ignore:
+      - vertebra/vertebrae/vertebral/wedge/endplate/compression ... collapse/collapsed
+      - collapse/collapsed ... vertebra/vertebrae/vertebral/endplate
+  cardiomegaly:
+    present:
+      - enlarged/large/big/globular/dilated heart/cardiac/cardiomediastinal/cardio-pericardial
+      - heart/cardiac/cardiomediastinal/cardio-pericardial ... enlarged/enlargement
+      - enlargement/increase of/in ... heart/cardiac/cardiomediastinal/cardio-pericardial
+      - heart/cardiac size/silhouette/shadow ... increased/large
+      - heart is/appears/remains ... large/big/dilated
+      - heart is/appears/remains/has ... increased in size
+      - increased heart/cardiac size/silhouette/shadow/diameter
+      - increased/raised/enlarged cardio-thoracic/ctr
+      - cardio-thoracic/ctr ... increased/raised/enlarged
+      - ventricular/atrial/biventricular/chamber enlargement
+      - enlarged left/right ventricle/atrium
+    uncertain:
+      - borderline heart/cardiac
+      - heart/cardiac ... borderline
+      - heart/cardiac ... normal to/or ... enlarged
+      - prominent heart/cardiac
+      - heart/cardiac size/silhouette/shadow ... prominent
+    absent: [heart/cardiac/cardiomediastinal ... normal/unremarkable, normal ... heart/cardiac/cardiomediastinal]
+    ignore:
+      - enlarged/large/increased/prominent pulmonary/central/main/hila/hilar/hilum/aorta/lymph/thyroid/left/right/hiatal/hiatus/pleural/interstitial
+      - enlargement of ... pulmonary/hila/hilum/aorta/thyroid
+      - hilar/aortic/nodal/thyroid enlargement
+  effusion:
+    present:
+      - pleural fluid/collection
+      - pleural and/or pericardial effusion
+      - fluid ... pleural/fissure/costophrenic
+      - subpulmonic/fissural fluid
+      - hydrothorax/hemothorax/haemothorax/chylothorax/empyema/hydro-pneumothorax/hemo-pneumothorax/haemo-pneumothorax
+    ignore: [pericardial/joint/shoulder/glenohumeral effusion]
+  infiltration:
+    present: [infiltrative, infiltrated]
+  mass:
+    present: [mass-like, tumor/tumour/neoplasm/carcinoma]
+    ignore: [mass effect, body/bone/muscle/breast/thyroid/neck/abdominal/renal mass, wall mass]
+  nodule:
+    present:
+      - nodular ... opacity/opacities/density/densities/lesion/shadow/focus/foci
+      - micro-nodule/micro-nodular/nodularity
+      - coin lesion
+    ignore: [thyroid/skin/breast/subcutaneous nodule]
+  pneumonia:
+    present: [broncho-pneumonia, pneumonic, infection, infectious, infective]
+    ignore:
+      - granulomatous/urinary/tract/wound/previous/prior/old/remote/healed infection
+      - interstitial pneumonia pattern
+  pneumothorax:
+    present:
+      - pneumothoraces/ptx/hydro-pneumothorax/hydro-pneumothoraces/hemo-pneumothorax/haemo-pneumothorax
+      - pleural air/gas
+      - air/gas in/within ... pleural space/cavity
+  consolidation:
+    present: [consolidative, consolidated, air-space disease, air bronchogram]
+  edema:
+    present: [edematous/oedematous, kerley, congestive/heart/cardiac/ventricular failure, chf/ccf, fluid/volume overload]
+    ignore:
+      - tissue/subcutaneous/wall/peripheral/leg/ankle/extremity/pedal/laryngeal/glottic/subglottic/cerebral/marrow/breast edema/oedema
+      - edema/oedema of/in/within ... tissue/wall/neck/leg/arm
+  emphysema:
+    present: [emphysematous, bulla/bullae/bullous]
+    ignore:
+      - subcutaneous/surgical/tissue/wall/mediastinal emphysema
+      - emphysema of/in/within/along/over ... tissue/wall/neck
+  fibrosis:
+    present: [fibrotic, honeycomb*, fibro-calcific/fibro-nodular, interstitial lung disease]
+    ignore: [cystic fibrosis]
+  pleural thickening:
+    present:
+      - thickened/thickening ... pleura/pleural/fissure
+      - pleura/pleural/fissure/fissural ... thickened/thickening
+      - pleural plaque/scar/scarring/cap/capping
+      - apical/biapical cap/capping/thickening
+  hernia:
+    present: [herniation/herniated, intrathoracic stomach]
+    ignore: [disc/disk herniation, herniated disc/disk, inguinal/umbilical/ventral hernia, hernia repair]

@@ -1,0 +1,124 @@
+"""A sheet of report text to a sheet of findings."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import islice, zip_longest
+from pathlib import Path
+
+from cxrfed.client.labels.report_cues import UNCERTAIN, decide, says_nothing
+from cxrfed.client.labels.report_language import is_english
+from cxrfed.client.labels.report_phrases import Finding
+from cxrfed.client.labels.report_sentences import is_aside, sentences
+from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, is_workbook, read_tables
+from cxrfed.common.errors import InputError
+from cxrfed.common.spreadsheet import as_csv
+from cxrfed.common.storage import write_whole
+from cxrfed.common.task.task import squash
+
+MAX_REPORT = 20_000  # characters
+EMPTY = "empty or describes nothing"
+NOT_ENGLISH = "not in English"
+TOO_LONG = f"over {MAX_REPORT:,} characters"
+_NEGATIVE_NUMBER = re.compile(r"-(0|[1-9][0-9]*)(\.[0-9]{1,6})?")
+
+
+@dataclass
+class Summary:
+    reports: int = 0
+    marks: Counter[tuple[str, int]] = field(default_factory=Counter)  # by finding and mark
+    unread: dict[str, list[int]] = field(default_factory=dict)  # row numbers, by cause
+
+
+def read_report(texts: Sequence[str], findings: Sequence[Finding]) -> tuple[list[tuple[int, str]], str]:
+    """Each finding's mark and sentence, and the cause if the report was not read."""
+    if sum(map(len, texts)) > MAX_REPORT:
+        cause = TOO_LONG
+    elif says_nothing(found := [sentence for text in texts for sentence in sentences(text)]):
+        cause = EMPTY
+    elif not is_english(found, findings):
+        cause = NOT_ENGLISH
+    else:
+        return [decide(found, finding) for finding in findings], ""
+    return [(UNCERTAIN, f"(not read: {cause})")] * len(findings), cause
+
+
+def _table(sheet: Path, columns: Sequence[str], encoding: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The header that has these columns, and the rows below it."""
+    found, widest = [], [""]
+    for table in read_tables(sheet, encoding):
+        rows = table(MAX_COLUMNS)
+        for _, cells in islice(rows, HEADER_WITHIN):
+            names = [cell for cell in cells if cell]
+            if set(map(squash, columns)) <= set(map(squash, names)):
+                found.append((cells[: max(index for index, cell in enumerate(cells) if cell) + 1], rows))
+                break
+            widest = max(widest, names, key=lambda each: len(set(map(squash, each)) & set(map(squash, columns))))
+    if not found:
+        missing = ", ".join(repr(name) for name in columns if squash(name) not in map(squash, widest))
+        raise InputError(f"{sheet}: has no column {missing} in its first {HEADER_WITHIN} rows. Correct --text.")
+    if is_workbook(sheet) and len(found) > 1:
+        raise InputError(f"{sheet}: has more than one worksheet of reports. Keep one in the file.")
+    return max(found, key=lambda pair: len(pair[0]))
+
+
+def _check_target(out: Path, sheet: Path) -> None:
+    if is_workbook(out) or not out.parent.is_dir():
+        raise InputError(f"{out}: is no place for a CSV file. Give a name that ends in .csv, in a folder that exists.")
+    if out.exists() and sheet.exists() and out.samefile(sheet):
+        raise InputError(f"{out}: is the sheet of reports itself, so it was kept. Choose another name for --csv.")
+    if out.is_file():
+        with out.open("rb") as existing:
+            header = existing.readline(1 << 20)
+        if not header or re.search(rb",([^,]{1,200}),\1_sentence\r\n$", header):
+            return
+    if out.exists():
+        raise InputError(f"{out}: exists and is no result of read-reports, so it was kept. Choose another name.")
+
+
+def label_sheet(
+    sheet: Path, columns: Sequence[str], findings: Sequence[Finding], out: Path, encoding: str | None = None
+) -> Summary:
+    if all(map(is_aside, columns)):
+        raise InputError("--text: names no column that describes the film. Name the findings or the impression.")
+    _check_target(out, sheet)
+    header, rows = _table(sheet, columns, encoding)
+    kept = [index for index, name in enumerate(header) if squash(name) not in map(squash, columns)]
+    read = [index for index, name in enumerate(header) if index not in kept and not is_aside(name)]
+    added = [name for finding in findings for name in (finding.name, f"{finding.name}_sentence")]
+    if twice := [header[index] for index in kept if squash(header[index]) in map(squash, added)]:
+        raise InputError(f"{sheet}: already has a column {twice[0]!r}, which would be added. Rename or remove it.")
+    summary = Summary()
+
+    def labelled() -> Iterator[list[object]]:
+        for number, cells in rows:
+            if any(cells[len(header) :]):
+                raise InputError(
+                    f"{sheet}: row {number} has more cells than the header. Name every column, and put quotation "
+                    "marks around a report that holds the separator."
+                )
+            cells = [cell for _, cell in zip_longest(header, cells[: len(header)], fillvalue="")]
+            if not any(cells) or cells == header:
+                continue
+            answers, cause = read_report([cells[index] for index in read], findings)
+            summary.reports += 1
+            summary.marks.update((finding.name, mark) for finding, (mark, _) in zip(findings, answers))
+            if cause:
+                summary.unread.setdefault(cause, []).append(number)
+            # A negative number is no formula, and must stay a number.
+            others = (Decimal(cells[i]) if _NEGATIVE_NUMBER.fullmatch(cells[i]) else cells[i] for i in kept)
+            yield [*others, *(part for answer in answers for part in answer)]
+
+    text = as_csv([*(header[index] for index in kept), *added], labelled())
+    foreign = summary.unread.get(NOT_ENGLISH, [])
+    if len(foreign) >= max(summary.reports - sum(map(len, summary.unread.values())), 1):
+        raise InputError(
+            f"{sheet}: {len(foreign):,} of {summary.reports:,} reports are in a language other than English, the first "
+            f"in row {foreign[0]}. Only English can be read. Remove those rows, and label their films in another way."
+        )
+    if summary.reports == len(summary.unread.get(EMPTY, [])):
+        raise InputError(f"{sheet}: has no report text under {', '.join(columns)}. Check the columns given to --text.")
+    write_whole(out, text, private=True)
+    return summary
