@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from cxrfed.client.labels.report_phrases import load_findings
-from cxrfed.client.labels.report_sheet import label_sheet
+from cxrfed.client.labels.report_sheet import EMPTY, label_sheet
 
 TERMS = {
     "cardiomegaly": "Cardiomegaly",
@@ -45,10 +45,13 @@ def labelled(sheet: Path, half: str) -> list[dict[str, str]]:
 
 def main() -> None:
     rows = labelled(Path(sys.argv[1]), sys.argv[2])
+    # A row without text is marked unknown, which is no claim to be right or wrong about.
+    empty = [row for row in rows if EMPTY in row["edema_sentence"]]
+    rows = [row for row in rows if row not in empty]
     counts: dict[str, Counter[tuple[bool, bool]]] = {name: Counter() for name in TERMS}
     for name, term in TERMS.items():
         for row in rows:
-            # The indexers list probable findings too, so uncertain counts as present, even for an unread report.
+            # The indexers list probable findings too, so uncertain counts as present.
             indexed, called = term in row["Problems"].split(";"), row[name] != "0"
             counts[name][indexed, called] += 1
             if indexed != called and "--mistakes" in sys.argv:
@@ -57,6 +60,9 @@ def main() -> None:
     for name, count in (*counts.items(), ("all six", sum(counts.values(), Counter()))):
         found, missed, wrong = count[True, True], count[True, False], count[False, True]
         print(f"| {name} | {found + missed} | {missed} | {wrong} | {2 * found / (2 * found + missed + wrong):.3f} |")
+    wrong += len(empty) * len(TERMS)
+    strict = 2 * found / (2 * found + missed + wrong)
+    print(f"All six, if the {len(empty)} empty reports count as wrongly called: {strict:.3f}")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ def read_reports(
         raise InputError(f"--encoding: {encoding} is unknown. Give a name such as utf-8 or cp1250.") from None
     wanted = load_findings(names_in(findings), task)
     summary = label_sheet(sheet, names_in(text) or [], wanted, csv, encoding)
-    counts = [[each.name, *(summary.marks[each.name, mark] for mark in (PRESENT, ABSENT, UNCERTAIN))] for each in wanted]
+    counts = [
+        [each.name, *(summary.marks[each.name, mark] for mark in (PRESENT, ABSENT, UNCERTAIN))] for each in wanted
+    ]
     print_table(["finding", "present", "absent", "uncertain"], counts)
     for cause, rows in summary.unread.items():
         log.warning(f"warning: not read, and marked -1: {cause} ({len(rows):,} reports, the first in row {rows[0]}).")

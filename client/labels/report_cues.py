@@ -1,6 +1,7 @@
 """Whether a report asserts, doubts or denies a finding, by the cue words around its phrases (as in NegEx)."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -8,12 +9,12 @@ from cxrfed.client.labels.report_phrases import Finding, Kind
 
 PRESENT, ABSENT, UNCERTAIN = 1, 0, -1
 _MARKS: dict[Kind, int] = {"present": PRESENT, "uncertain": UNCERTAIN, "absent": ABSENT}  # the strongest first
-_REACH = 300  # characters on each side of a phrase
+_REACH = 250  # characters on each side of a phrase
 
 _ADVERBS = r"(?:(?:\w+ly|be|been|well|as|yet|now|since|quite) ){0,3}"
 _NOT = r"(?:not|cannot|can not|\w+n't)"
 _SEEN = r"seen|identified|present|visible|visuali[sz]ed|evident|apparent|appreciated|demonstrated|detected|noted|found"
-_GONE = r"resolved|cleared|disappeared|removed|withdrawn|discontinued"
+_GONE = r"resolved|cleared|disappeared|removed|evacuated|withdrawn|discontinued"
 # The first kind that fits takes the words. An `_after` cue follows its phrase, and the others precede it.
 _CUES = {
     # These only look like denials: the finding is still there.
@@ -22,39 +23,46 @@ _CUES = {
         r" (?:changes?|improvement|increase|decrease|progression|worsening|reduction|resolution|growth)"
         rf"|{_NOT} {_ADVERBS}(?:changed?|improved|increased|decreased|worse\w*|larger|smaller|only|{_GONE})"
         r"|(?:partial(?:ly)?|incomplete(?:ly)?|near(?:ly)?|almost|largely|mostly|some)(?:[ -](?:complete\w*|interval))*"
-        r" (?:resolved|resolution|cleared|withdrawn)|(?:consistent|compatible|keeping) with|gram.negative|with or without"
+        r" (?:resolved|resolution|cleared|withdrawn)|(?:consistent|compatible|keeping) with"
+        r"|gram.negative|with or without"
         rf"|(?:not|which was not) {_ADVERBS}(?:{_SEEN}) (?:previously|before|(?:on|in) (?:the )?(?:prior|previous))"
         rf"|(?:was|were) not {_ADVERBS}(?:{_SEEN})(?= on \d)|not previously \w+|(?:more|less) or (?:more|less)"
-        r"|(?:greater|more|larger) than|if anything"
+        r"|(?:greater|more|larger) than|if anything|(?:ensure|document|confirm) (?:\w+ )?resolution"
+        r"|no (?:\w+ ){0,3}comparisons?|not (?:well|fully) (?:expanded|inflated|inspired|aerated)"
     ),
     "doubt_after": (
-        rf"(?:{_NOT}|(?:difficult|hard|impossible) to) {_ADVERBS}(?:excluded|ruled out|(?:exclude|rule out)(?= ?[,;]|$))"
-        rf"|(?:is|are|remains?|seems?) (?:also )?{_ADVERBS}(?:possible|suspected|questioned|questionable|equivocal"
+        rf"(?:{_NOT}|(?:difficult|hard|impossible) to) {_ADVERBS}"
+        r"(?:excluded|ruled out|(?:exclude|rule out)(?= ?[,;]|$| (?:in|on|at|given|here|due|as|entirely)\b))"
+        rf"|(?:is|are|remains?|seems?) (?:also )?{_ADVERBS}(?:possible|suspected|doubtful|questionable|equivocal"
         r"|suggested|favou?red|(?:likely|probable)(?= ?[,;]|$| present)|(?:a )?(?:consideration|possibilit)\w*)"
         rf"|(?:may|might|could|should) (?:also )?(?:be (?:{_SEEN}|considered)|have (?:this|a similar))"
         r"|(?:is |are )?(?:unlikely|(?:less likely|suspected|possible)(?= ?[,;)]|$))|in the differential"
     ),
     "doubt": (
-        rf"(?:{_NOT}|(?:difficult|hard|unable|impossible) to) {_ADVERBS}(?:exclude|rule out)|may|might|could|maybe"
-        r"|poss(?:ibl[ey]|ibility)?|prob(?:abl[ey])?|likely|perhaps|question\w*|query|equivocal|borderline|presum\w+"
-        r"|suspect\w*|suspici\w+|suggest\w*|concern\w*|worrisome|favou?r\w*|differential|consider(?:ations?)?|whether"
+        rf"(?:{_NOT}|(?:difficult|hard|unable|impossible) to) {_ADVERBS}(?:exclude|rule out)|may(?! \d)|might|could"
+        r"|maybe|poss(?:ibl[ey]|ibility)?|prob(?:abl[ey])?|likely|perhaps|question\w*|query|equivocal|borderline"
+        r"|presum\w+|suspect\w*|suspici\w+ (?:for|of)|doubt\w*|suggest\w*|concern\w*"
+        r"|worrisome|favou?r\w*|differential|consider(?:ations?)?|whether"
     ),
     "either": r"versus|vs|and/or|or",
     "denial_after": (
         rf"(?:not|no longer|\w+n't) {_ADVERBS}(?:{_SEEN}|observed|shown|suspected|in place)"
         rf"|(?:has|have|had|is|are|was|were) {_ADVERBS}(?:{_GONE}|excluded|ruled out|gone|absent)"
-        rf"|(?:{_GONE}|excluded|ruled out|absent|removal|resolution)(?= ?[,;)]|$| (?:and|with|since|in|on|from)\b)"
-        r"|(?<=[:?-] )(?:none|no|negative|nil)(?= ?[,;]|$| (?:seen|identified|evident))|(?<=:)(?:none|no)$"
+        rf"|(?:{_GONE}|excluded|ruled out|absent)(?= ?[,;)]|$| (?:and|with|since|in|on|from)\b)"
+        r"|(?<=[:?=-] )(?:none|no|negative|nil)(?= ?[,;]|$| (?:seen|identified|evident|significant))"
+        r"|(?<=:)(?:none|no)$"
     ),
     # The sentence speaks of a question, a condition or the past.
     "aside": (
         r"(?:evaluat|assess|screen|monitor|look|check|watch|sensitiv|insensitiv|correlat)\w*(?: \w+ly)? for|rule out"
-        r"|r/o|to (?:exclude|evaluate|assess)|(?:evaluation|assessment|detection) of|history of|h/o|hx of|risk (?:of|for)"
-        r"|if|in case of|(?:prior|previous|earlier|last)(?: \w+){1,3} (?:showed|demonstrated|revealed)"
+        r"|r/o|(?:to (?:exclude|evaluate|assess)|(?:evaluation|assessment|detection) of)(?! th(?:e|is|ese)\b)"
+        r"|history of|h/o|hx of|risk (?:of|for)|sequelae? of"
+        r"|(?:in|for|to) detect\w*|to prevent"
+        r"|if(?: there (?:is|are))?|in case of|(?:prior|previous|earlier|last)(?: \w+){1,3} (?:showed|demonstrated|revealed)"
     ),
     "denial": (
         r"no|not|\w+n't|without|w/o|neither|nor|nil|never|absent|absence of|lack of|negative for|(?:free|clear) of"
-        r"|resolved|(?:resolution|clearance|removal) of|rather than|nothing"
+        r"|resolved|(?:resolution|clearance|removal) of|rather than|nothing|mimic\w*|simulat\w+"
     ),
     "stop": (
         r"but|however|although|though|yet|except|apart from|aside from|other than|besides|whereas|while|which|with"
@@ -63,9 +71,12 @@ _CUES = {
 }
 # A new statement starts, unless "or" shows that a list goes on: "no mass, large effusion or pneumothorax".
 _STATEMENT = (
-    r"(?:,| and| -) (?=(?:the|an?|small|tiny|trace|minimal\w*|mild\w*|moderate\w*|large|severe|marked|extensive|slight"
-    r"\w*|stable|unchanged|persist\w+|residual|new|increas\w+|worse\w+|improv\w+|decreas\w+|possibl[ey]|probabl[ey]"
-    r"|likely|left|right|bilateral|bibas\w+|patchy|chronic|old|some|again|placement|insertion)\b(?![^;]*\bn?or\b))"
+    r"(?:,| and| -) (?=(?:the|an?|small|tiny|trace|minimal\w*|mild\w*|moderate\w*|severe|marked|extensive|slight\w*"
+    r"|large(?![^;]*[,/])|stable|unchanged|persist\w+|residual|new|increas\w+|worse\w+|improv\w+|decreas\w+|possibl[ey]|probabl[ey]"
+    r"|likely|left|right|bilateral|bibas\w+|patchy|chronic|old|some|again|placement|insertion"
+    r"|(?:(?!n?or\b)\w+ ){1,3}(?:is(?! (?:seen|identified|vis\w+|evident|demonstrated|appreciated|detected))|has"
+    r"|persists?|remains?|(?:are|have) (?:\w+ly )?(?:unchanged|stable|\w+er|\w+sed|improved))"
+    r")\b(?![^;]*\bn?or\b))"
 )
 _CUE = re.compile(
     "|".join(rf"\b(?P<{kind}>{words})\b" for kind, words in _CUES.items()) + rf"|(?P<turn>;|{_STATEMENT})"
@@ -74,7 +85,7 @@ _VERB = r"\b(?:is|are|was|were|has|have|appears?|remains?|persists?|seen|noted|p
 # Between a phrase and a later cue: the cue has a subject of its own.
 _OTHER_SUBJECT = re.compile(rf"{_VERB}.*(?:,| and) +\w|^[^,]*, (?!.*\b(?:and|or)\b)[^,]*\w[^,]*$")
 # Between a cue and a later phrase: the cue's statement is over.
-_STATEMENT_OVER = re.compile(rf"\w.*{_VERB}(?!.*\bn?or\b).*(?:,| and)|: *\w")
+_STATEMENT_OVER = re.compile(rf"\w {_VERB}(?!.*\bn?or\b).*(?:,| and)|: *\w")
 _SAYS_NOTHING = re.compile(
     r"n/?a|nan|null|none|x+|(?:report )?(?:pending|to follow)|not? (?:report\w*|available)(?: available)?|see .*"
     r"|(?:no (?:significant )?(?:interval )?change|unchanged|as before|stable)"
@@ -84,31 +95,55 @@ _SAYS_NOTHING = re.compile(
 
 @lru_cache(maxsize=64)
 def _cues(sentence: str) -> list[re.Match[str]]:
-    return [cue for cue in _CUE.finditer(sentence) if cue.lastgroup != "neutral"]
+    return list(_CUE.finditer(sentence))
+
+
+def _before(sentence: str, start: int, end: int) -> set[str]:
+    """The kinds of cue that reach a phrase from before it, or from within it."""
+    cues, since = _cues(sentence), start - _REACH
+    if re.search(_VERB, sentence[start:end]):  # "heart is enlarged" is a statement, which no earlier list reaches
+        since = max(since, *(sentence.rfind(each, 0, start) for each in (",", " and ")))
+    first, last = (bisect_left(cues, place, key=re.Match.start) for place in (since, end))
+    kinds = set()
+    for cue in reversed(cues[first:last]):
+        between, kind = sentence[cue.end() : start], str(cue.lastgroup)
+        if kind in ("stop", "turn") or (kind in ("denial", "doubt", "aside") and _STATEMENT_OVER.search(between)):
+            break
+        if kind in ("denial", "doubt", "aside") or (kind == "either" and len(between.split()) < 3):
+            kinds.add(kind)
+        elif kind == "neutral" and cue[0].startswith("no "):  # "no change in A or B" doubts neither
+            return {*kinds, "unchanged"}
+    return kinds
+
+
+def _after(sentence: str, end: int) -> set[str]:
+    """The kinds of cue that reach a phrase from after it."""
+    cues = _cues(sentence)
+    first, last = (bisect_left(cues, place, key=re.Match.start) for place in (end, end + _REACH))
+    kinds = set()
+    for cue in cues[first:last]:
+        between, kind = sentence[end : cue.start()], str(cue.lastgroup)
+        if between.strip() == ":" and kind == "denial":  # a form's line: "Effusion: no definite effusion"
+            return {kind}
+        if kind.endswith("_after"):
+            is_singular = not re.search(r"\b(?:have|are|were)\b", cue[0])
+            has_own_subject = (
+                is_singular and " and " in between and (cue[0][:3] in ("has", "is ") or "and the" in between)
+            )
+            return kinds if has_own_subject or _OTHER_SUBJECT.search(between) else {kind.removesuffix("_after")}
+        if kind == "either" and not between.strip():
+            kinds.add(kind)
+        # "The effusion seen since May, which has resolved" is still about the effusion.
+        if kind not in ("either", "neutral") and cue[0].strip() not in ("which", "now", "since", "and"):
+            break
+    return kinds
 
 
 def _mark(sentence: str, start: int, end: int, mark: int) -> int | None:
     """What the cues make of one phrase. None if it is not about this film."""
-    cues = [cue for cue in _cues(sentence) if start - _REACH < cue.start() < end + _REACH]
-    # "Heart is enlarged" is a statement of its own, which an earlier list does not reach.
-    since = max(sentence.rfind(each, 0, start) for each in (",", " and ")) if re.search(_VERB, sentence[start:end]) else 0
-    kinds = set()
-    for cue in reversed([cue for cue in cues if since <= cue.start() < end]):
-        between = sentence[cue.end() : start]
-        if cue.lastgroup in ("stop", "turn") or _STATEMENT_OVER.search(between):
-            break
-        if cue.lastgroup in ("denial", "doubt", "aside") or (cue.lastgroup == "either" and len(between.split()) < 3):
-            kinds.add(cue.lastgroup)
-    for cue in (cue for cue in cues if cue.start() >= end):
-        between, kind = sentence[end : cue.start()], str(cue.lastgroup)
-        has_own_verb = " and " in between and cue[0].startswith(("has ", "is ")) and kind == "denial_after"
-        if has_own_verb or _OTHER_SUBJECT.search(between):
-            break
-        if kind.endswith("_after") or (kind == "either" and not between.strip()):
-            kinds.add(kind.removesuffix("_after"))
-        # "The effusion seen since May, which has resolved" is still about the effusion.
-        if kind != "either" and cue[0] not in ("which", "now", "since"):
-            break
+    kinds = _before(sentence, start, end) | _after(sentence, end)
+    if "unchanged" in kinds:
+        kinds -= {"unchanged", "either"}
     if "aside" in kinds or (kinds and mark == ABSENT):
         return None
     if "denial" in kinds:
@@ -123,7 +158,9 @@ def _marks(sentence: str, finding: Finding) -> Iterator[int | None]:
             start, end = phrase.span()
             ignored = finding.patterns["ignore"].finditer(sentence, max(start - _REACH, 0), end + _REACH)
             # A phrase that holds the ignored one and more stands: "pleural and pericardial effusions".
-            if not any(each.start() < end <= each.end() and not start < each.start() < end == each.end() for each in ignored):
+            if not any(
+                each.start() < end <= each.end() and not start < each.start() < end == each.end() for each in ignored
+            ):
                 yield _mark(sentence, start, end, mark)
 
 

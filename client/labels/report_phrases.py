@@ -16,13 +16,18 @@ from cxrfed.common.task.task import squash
 Kind = Literal["present", "uncertain", "absent", "ignore"]
 _Lists = dict[Kind, Annotated[list[Annotated[str, Field(max_length=200)]], Field(max_length=500)]]
 _FILE = TypeAdapter(
-    dict[str, Annotated[_Lists, BeforeValidator(lambda value: {"present": value} if isinstance(value, list) else value)]]
+    dict[
+        str, Annotated[_Lists, BeforeValidator(lambda value: {"present": value} if isinstance(value, list) else value)]
+    ]
 )
 _WORD = r"\w[\w'.]*\*?"
 _PHRASE = re.compile(rf"{_WORD}(?:(?:[-/]| +(?:\.\.\. +)?){_WORD})*")
 _MAX_GAPS = 2
-# Up to six words, none of which turns to another subject.
-_GAP = r"(?:[ :-]+(?!(?:with|without|but|normal|unremarkable|and (?:the|no|there))\b)\w+){0,6}?"
+# Up to six words, none of which turns to another subject. "Stable, but still enlarged" keeps its subject.
+_GAP = (
+    r"(?:[ :-]+(?!(?:with|without|but|normal|unremarkable|borders?|and (?:the|no|there))\b)\w+){0,6}?"
+    r"(?:(?:,|,? but)(?: (?:is|appears|remains|still|again|\w+ly)){0,3})?"
+)
 
 
 @dataclass(frozen=True)

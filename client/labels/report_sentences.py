@@ -22,12 +22,14 @@ _HEADING = re.compile(
 )
 _SENTENCE_END = re.compile(
     r"(?<!\bvs)(?<!\bdr)(?<!\be\.g)(?<!\bi\.e)(?<!\bapprox)(?<!\bposs)(?<!\bprob)[.!](?:\s+|(?<=\w\w\.)(?=[a-z]))|\n"
-    r"|(?<=\w\?) (?-i:(?=[A-Z][a-z]+ ))",
+    r"|(?-i:(?<=\w\?) (?=[A-Z][a-z]+ )| \d\) (?=[A-Z]))|•",
     re.IGNORECASE,
 )
 _OPEN_END = re.compile(r"(?:,|\b(?:no|not|or|and|of|is|are|the|without|with|for|to|be|has|have|pleural))$", re.I)
 _NEW_ITEM = re.compile(r"[-*•]|\d+[.)] |[A-Z][a-z]|NO\b|[\w /]{1,30}:")
 _ANSWER_BELOW = re.compile(r":\n(?=(?:none|no|absent|negative)\.?$)", re.IGNORECASE | re.MULTILINE)
+_LINE_END = re.compile(r"\n|\b(?=(?:lungs?|heart|pleura|mediastinum|lines|chest)[\w /]{0,20}:)", re.IGNORECASE)
+_PATIENT = re.compile(r"\d[ -]?(?:(?:years?|yr)[ -]old|y/o)\b", re.IGNORECASE)  # a history without its heading
 _FULL_LINE = 50
 
 
@@ -61,5 +63,7 @@ def sentences(text: str) -> Iterator[str]:
                 continue
             # No heading says where the findings start, so the aside ends with its line, or else its first sentence.
             is_line = heading["request"] and (following or "\n" in section.strip())
-            section = "".join(re.split("\n" if is_line else _SENTENCE_END, section, maxsplit=1)[1:])
-        yield from (each.strip() for each in _SENTENCE_END.split(section) if any(map(str.isalpha, each)))
+            section = "".join((_LINE_END if is_line else _SENTENCE_END).split(section, maxsplit=1)[1:])
+        for sentence in _SENTENCE_END.split(section):
+            if any(map(str.isalpha, sentence)) and not _PATIENT.search(sentence):
+                yield sentence.strip()

@@ -45,7 +45,9 @@ def read_report(texts: Sequence[str], findings: Sequence[Finding]) -> tuple[list
     return [(UNCERTAIN, f"(not read: {cause})")] * len(findings), cause
 
 
-def _table(sheet: Path, columns: Sequence[str], encoding: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+def _table(
+    sheet: Path, columns: Sequence[str], encoding: str | None
+) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The header that has these columns, and the rows below it."""
     found, widest = [], [""]
     for table in read_tables(sheet, encoding):

@@ -19,8 +19,12 @@ phrases:
       - enlarged/large/big/globular/dilated heart/cardiac/cardiomediastinal/cardio-pericardial
       - heart/cardiac/cardiomediastinal/cardio-pericardial ... enlarged/enlargement
       - enlargement/increase of/in ... heart/cardiac/cardiomediastinal/cardio-pericardial
-      - heart/cardiac size/silhouette/shadow ... increased/large
-      - heart is/appears/remains ... large/big/dilated
+      - heart/cardiac size/silhouette/shadow increased
+      - heart/cardiac size/silhouette/shadow is/has/appears/remains increased/large
+      - heart/cardiac size/silhouette/shadow is/has/appears slightly/mildly/moderately/markedly increased
+      - heart/cardiac size/silhouette/shadow slightly/mildly/moderately/markedly increased
+      - heart is/appears/remains large/big/dilated
+      - heart ... slightly/mildly/moderately/markedly/very large
       - heart is/appears/remains/has ... increased in size
       - increased heart/cardiac size/silhouette/shadow/diameter
       - increased/raised/enlarged cardio-thoracic/ctr
@@ -35,33 +39,33 @@ phrases:
       - heart/cardiac size/silhouette/shadow ... prominent
     absent: [heart/cardiac/cardiomediastinal ... normal/unremarkable, normal ... heart/cardiac/cardiomediastinal]
     ignore:
-      - enlarged/large/increased/prominent pulmonary/central/main/hila/hilar/hilum/aorta/lymph/thyroid/left/right/hiatal/hiatus/pleural/interstitial
+      - enlarged/prominent pulmonary/central/main/hila/hilar/hilum/aorta/lymph/thyroid/left/right
       - enlargement of ... pulmonary/hila/hilum/aorta/thyroid
       - hilar/aortic/nodal/thyroid enlargement
+      - cardiac fat
   effusion:
     present:
       - pleural fluid/collection
       - pleural and/or pericardial effusion
-      - fluid ... pleural/fissure/costophrenic
-      - subpulmonic/fissural fluid
+      - fluid ... pleural/costophrenic
+      - subpulmonic fluid
       - hydrothorax/hemothorax/haemothorax/chylothorax/empyema/hydro-pneumothorax/hemo-pneumothorax/haemo-pneumothorax
-    ignore: [pericardial/joint/shoulder/glenohumeral effusion]
+    ignore: [pericardial/joint/shoulder/glenohumeral effusion, old/prior/previous empyema/hemothorax/haemothorax]
   infiltration:
     present: [infiltrative, infiltrated]
   mass:
     present: [mass-like, tumor/tumour/neoplasm/carcinoma]
     ignore: [mass effect, body/bone/muscle/breast/thyroid/neck/abdominal/renal mass, wall mass]
   nodule:
-    present:
-      - nodular ... opacity/opacities/density/densities/lesion/shadow/focus/foci
-      - micro-nodule/micro-nodular/nodularity
-      - coin lesion
+    present: [micro-nodule/micro-nodular/nodularity, coin/nodular lesion]
+    uncertain: [nodular ... opacity/opacities/density/densities/shadow/focus/foci]
     ignore: [thyroid/skin/breast/subcutaneous nodule]
   pneumonia:
     present: [broncho-pneumonia, pneumonic, infection, infectious, infective]
     ignore:
       - granulomatous/urinary/tract/wound/previous/prior/old/remote/healed infection
-      - interstitial pneumonia pattern
+      - old/healed/remote pneumonia
+      - usual/nonspecific interstitial pneumonia
   pneumothorax:
     present:
       - pneumothoraces/ptx/hydro-pneumothorax/hydro-pneumothoraces/hemo-pneumothorax/haemo-pneumothorax
@@ -70,7 +74,8 @@ phrases:
   consolidation:
     present: [consolidative, consolidated, air-space disease, air bronchogram]
   edema:
-    present: [edematous/oedematous, kerley, congestive/heart/cardiac/ventricular failure, chf/ccf, fluid/volume overload]
+    present: [edematous/oedematous, kerley]
+    uncertain: [congestive/heart/cardiac/ventricular failure, chf/ccf]
     ignore:
       - tissue/subcutaneous/wall/peripheral/leg/ankle/extremity/pedal/laryngeal/glottic/subglottic/cerebral/marrow/breast edema/oedema
       - edema/oedema of/in/within ... tissue/wall/neck/leg/arm
