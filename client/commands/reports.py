@@ -1,6 +1,5 @@
 """Taking labels from radiology reports."""
 
-import codecs
 import importlib.util
 import logging
 from pathlib import Path
@@ -34,7 +33,7 @@ def read_reports(
     from cxrfed.common.task.catalogue import names_in
 
     try:
-        codecs.lookup(encoding or "utf-8")
+        "a".encode(encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding: {encoding} is unknown. Give a name such as utf-8 or cp1250.") from None
     wanted = load_findings(names_in(findings), task)

@@ -58,7 +58,8 @@ _CUES = {
         r"|r/o|(?:to (?:exclude|evaluate|assess)|(?:evaluation|assessment|detection) of)(?! th(?:e|is|ese)\b)"
         r"|history of|h/o|hx of|risk (?:of|for)|sequelae? of"
         r"|(?:in|for|to) detect\w*|to prevent"
-        r"|if(?: there (?:is|are))?|in case of|(?:prior|previous|earlier|last)(?: \w+){1,3} (?:showed|demonstrated|revealed)"
+        r"|if(?: there (?:is|are))?|in case of"
+        r"|(?:prior|previous|earlier|last)(?: \w+){1,3} (?:showed|demonstrated|revealed)"
     ),
     "denial": (
         r"no|not|\w+n't|without|w/o|neither|nor|nil|never|absent|absence of|lack of|negative for|(?:free|clear) of"
@@ -120,7 +121,7 @@ def _after(sentence: str, end: int) -> set[str]:
     """The kinds of cue that reach a phrase from after it."""
     cues = _cues(sentence)
     first, last = (bisect_left(cues, place, key=re.Match.start) for place in (end, end + _REACH))
-    kinds = set()
+    kinds: set[str] = set()
     for cue in cues[first:last]:
         between, kind = sentence[end : cue.start()], str(cue.lastgroup)
         if between.strip() == ":" and kind == "denial":  # a form's line: "Effusion: no definite effusion"

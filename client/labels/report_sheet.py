@@ -13,7 +13,7 @@ from cxrfed.client.labels.report_language import is_english
 from cxrfed.client.labels.report_phrases import Finding
 from cxrfed.client.labels.report_sentences import is_aside, sentences
 from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, is_workbook, read_tables
-from cxrfed.common.errors import InputError
+from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.spreadsheet import as_csv
 from cxrfed.common.storage import write_whole
 from cxrfed.common.task.task import squash
@@ -49,17 +49,20 @@ def _table(
     sheet: Path, columns: Sequence[str], encoding: str | None
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The header that has these columns, and the rows below it."""
-    found, widest = [], [""]
+    found, nearest, problems = [], [""], Problems()
     for table in read_tables(sheet, encoding):
         rows = table(MAX_COLUMNS)
-        for _, cells in islice(rows, HEADER_WITHIN):
-            names = [cell for cell in cells if cell]
-            if set(map(squash, columns)) <= set(map(squash, names)):
-                found.append((cells[: max(index for index, cell in enumerate(cells) if cell) + 1], rows))
-                break
-            widest = max(widest, names, key=lambda each: len(set(map(squash, each)) & set(map(squash, columns))))
+        with problems:  # a wrong delimiter may find quotation marks unpaired
+            for _, cells in islice(rows, HEADER_WITHIN):
+                names = [cell for cell in cells if cell]
+                if set(map(squash, columns)) <= set(map(squash, names)):
+                    found.append((cells[: max(index for index, cell in enumerate(cells) if cell) + 1], rows))
+                    break
+                nearest = max(nearest, names, key=lambda each: len(set(map(squash, each)) & set(map(squash, columns))))
     if not found:
-        missing = ", ".join(repr(name) for name in columns if squash(name) not in map(squash, widest))
+        if problems.lines:
+            raise InputError(problems.lines[0])
+        missing = ", ".join(repr(name) for name in columns if squash(name) not in map(squash, nearest))
         raise InputError(f"{sheet}: has no column {missing} in its first {HEADER_WITHIN} rows. Correct --text.")
     if is_workbook(sheet) and len(found) > 1:
         raise InputError(f"{sheet}: has more than one worksheet of reports. Keep one in the file.")
@@ -69,12 +72,12 @@ def _table(
 def _check_target(out: Path, sheet: Path) -> None:
     if is_workbook(out) or not out.parent.is_dir():
         raise InputError(f"{out}: is no place for a CSV file. Give a name that ends in .csv, in a folder that exists.")
-    if out.exists() and sheet.exists() and out.samefile(sheet):
+    if out.exists() and out.samefile(sheet):
         raise InputError(f"{out}: is the sheet of reports itself, so it was kept. Choose another name for --csv.")
     if out.is_file():
         with out.open("rb") as existing:
             header = existing.readline(1 << 20)
-        if not header or re.search(rb",([^,]{1,200}),\1_sentence\r\n$", header):
+        if not header or re.search(rb"(?:^|,)([^,]{1,200}),\1_sentence\r\n$", header):
             return
     if out.exists():
         raise InputError(f"{out}: exists and is no result of read-reports, so it was kept. Choose another name.")
@@ -85,6 +88,8 @@ def label_sheet(
 ) -> Summary:
     if all(map(is_aside, columns)):
         raise InputError("--text: names no column that describes the film. Name the findings or the impression.")
+    if not sheet.is_file():
+        raise InputError(f"{sheet}: is missing, or is no file. Correct the path.")
     _check_target(out, sheet)
     header, rows = _table(sheet, columns, encoding)
     kept = [index for index, name in enumerate(header) if squash(name) not in map(squash, columns)]

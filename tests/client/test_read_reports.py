@@ -279,6 +279,11 @@ def test_sheets_as_people_save_them(tmp_path):
     assert run(tmp_path / "b.xlsx") == RESULT
 
 
+def test_quotation_marks_after_another_delimiter(tmp_path):
+    (sheet := tmp_path / "a.csv").write_text('id,report\n1,Small effusion; "blunting\n')
+    assert run(sheet)[1][:2] == ["1", "1"]
+
+
 def test_columns_are_read_together_except_the_indication(tmp_path):
     rows = [["id", "indication", "findings", "impression"], ["1", "Effusion", "No edema", "Cardiomegaly"]]
     got = run(write(tmp_path / "a.csv", rows), text=",".join(rows[0][1:]), findings="pleural effusion,cardiomegaly")
@@ -320,6 +325,11 @@ def test_no_other_file_is_overwritten(sheet):
 )
 def test_bad_input_is_refused_by_cause(tmp_path, rows, options, cause):
     assert cause in run(write(tmp_path / "a.csv", rows), status=2, **options)
+
+
+def test_a_missing_sheet_and_a_wrong_encoding_are_named(sheet):
+    assert "Correct the path" in run(sheet.with_name("other.csv"), status=2)
+    assert "--encoding: hex is unknown" in run(sheet, "--encoding", "hex", status=2)
 
 
 def test_a_hospital_adds_phrases_and_findings(tmp_path):
