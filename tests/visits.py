@@ -51,13 +51,14 @@ class Visit:
             settings.rounds,
             settings.privacy,
             secure,
+            min_contributors=3 if secure else 1,
         )
         self.weights = Weights(self.layout.digest, to_vector(self.model))
         self.answer = hospital_at(folder, state, policy, settings.device).answer
         self.ledger = Ledger(state / f"{folder.name}.ledger")
 
     def training(self, number=1):
-        return Train(self.plan, self.weights, number, 1e-3, (1.0,) * 6)
+        return Train(self.plan, self.weights, number, 1e-3, (1.0,) * len(self.plan.model.task.labels))
 
     def train(self, number=1):
         return self.answer(self.training(number))
