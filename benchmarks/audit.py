@@ -15,18 +15,20 @@ from scipy.special import log_softmax
 
 from cxrfed.client.images.lungs import blank_lungs
 from cxrfed.client.privacy.dp_scores import noisy_tally
-from cxrfed.client.training.groups import MIN_PATIENTS
-from cxrfed.common.config.settings import ModelSpec, Privacy
+from cxrfed.client.config.policy import MIN_PATIENTS
+from cxrfed.common.config.settings import Privacy
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.privacy.accounting import schedule
-from cxrfed.common.protocol.messages import NoisyScores, Scores
+from cxrfed.common.metrics.noisy import NoisyMetrics
+from cxrfed.common.metrics.summary import Figures, Metrics
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.catalogue import task_of_classes
 from cxrfed.common.terminal import print_table
-from cxrfed.server.report.groups import Group
 from cxrfed.server.report.shortcut import Audit, audit
 from cxrfed.simulation.phantoms import MARKS, Scanner, draw
 
-_SPEC = ModelSpec("efficientnet_b0", ("normal", "covid-19"))
+_CALLS = Calls(task_of_classes(["normal", "covid-19"]))
 _DRAWN = 40  # phantoms for each label, with and without the mark
 
 
@@ -78,19 +80,20 @@ def _site(case: Case, site: int, random: np.random.Generator) -> list[ScoredFilm
     readings = _readings()[:, labels, marked, random.integers(_DRAWN, size=case.films)]
     odds = readings @ [case.lungs, case.mark] + random.normal(size=case.films)
     scores = log_softmax(np.stack([np.zeros_like(odds), odds], axis=-1), axis=-1)
-    return [ScoredFilms(_SPEC.classes, 0, labels, np.arange(case.films), each, each.argmax(axis=1)) for each in scores]
+    return [ScoredFilms(_CALLS, labels[:, None], np.arange(case.films), each, each.argmax(axis=1, keepdims=True)) for each in scores]
 
 
-def _groups(sites: list[ScoredFilms], noise: float | None) -> tuple[Group, dict[str, Group]]:
-    replies: list[Scores | NoisyScores] = [Scores(site.tally(), ()) for site in sites]
-    pooled = placements = None
+def _figures(sites: list[ScoredFilms], noise: float | None) -> tuple[Figures, dict[str, Figures]]:
+    """Of all sites together, and of each."""
     if noise:
-        found = ((each.labels, each.patients, each.log_probabilities, each.predictions) for each in sites)
-        replies = [NoisyScores(noisy_tally(_SPEC, *each, noise, MIN_PATIENTS)) for each in found]
-    else:
-        pooled = ScoreHistograms(np.sum([ScoreHistograms.merged(site, MIN_PATIENTS).counts for site in sites], axis=0))
-        placements = np.sum([pooled.placements(site, MIN_PATIENTS) for site in sites], axis=0)
-    return Group(_SPEC, replies, pooled, placements), {str(n): Group(_SPEC, [each]) for n, each in enumerate(replies)}
+        noisy = [noisy_tally(site, noise, MIN_PATIENTS) for site in sites]
+        return NoisyMetrics(noisy, _CALLS), {str(n): NoisyMetrics([each], _CALLS) for n, each in enumerate(noisy)}
+    tallies = [site.tally() for site in sites]
+    counts = [ScoreHistograms.merged(site, MIN_PATIENTS, _CALLS.pooled).counts for site in sites]
+    pooled = ScoreHistograms(np.sum(counts, axis=0))
+    placements = np.sum([pooled.placements(site, MIN_PATIENTS) for site in sites], axis=0)
+    whole = Metrics.of_sites(tallies, _CALLS, pooled, placements)
+    return whole, {str(n): Metrics(each, _CALLS) for n, each in enumerate(tallies)}
 
 
 def trials(case: Case, count: int) -> list[Audit | None]:
@@ -101,7 +104,7 @@ def trials(case: Case, count: int) -> list[Audit | None]:
     training = {str(site): np.array([1 - sick, sick]) * 1000 for site, sick in enumerate(case.sick)}
     for _ in range(count):
         whole, blanked = zip(*(_site(case, site, random) for site in (0, 1)))
-        audits.append(audit(training, *_groups(list(whole), noises[0]), _groups(list(blanked), noises[1])[0]))
+        audits.append(audit(training, *_figures(list(whole), noises[0]), _figures(list(blanked), noises[1])[0]))
     return audits
 
 

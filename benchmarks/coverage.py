@@ -13,13 +13,15 @@ import numpy as np
 from scipy.special import log_expit, ndtr, ndtri
 
 from cxrfed.client.privacy.dp_scores import noisy_tally
-from cxrfed.common.config.settings import ModelSpec, Privacy
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.config.settings import Privacy
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.noisy import NoisyMetrics, NoisyTally
+from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.privacy.accounting import schedule
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.catalogue import default_task
 
-SPEC = ModelSpec("any")
+CALLS = Calls(default_task())
 SHARES = np.array([0.5, 0.3, 0.2])
 MIN_PATIENTS = 5
 # A cell's coverage is judged if it gave the figure this often. Fewer would show only the simulation's own noise.
@@ -28,7 +30,7 @@ _ENOUGH = 100
 
 @dataclass(frozen=True)
 class World:
-    """Both distinctions have normal scores with this AUROC, and each is decided halfway between its two means."""
+    """Both questions have normal scores with this AUROC, and each is decided halfway between its two means."""
 
     auroc: float
     epsilon: float
@@ -45,11 +47,12 @@ class World:
         scores = np.column_stack([log_expit(-sick), *(log_expit(sick) + log_expit([-covid, covid]))])
         predictions = (sick > 0) * (1 + (covid > 0))
         noise = schedule(Privacy("dp", self.epsilon), 8).scores.noise_multiplier
-        return noisy_tally(SPEC, labels, np.arange(len(labels)), scores, predictions, noise, MIN_PATIENTS)
+        films = ScoredFilms(CALLS, labels[:, None], np.arange(len(labels)), scores, predictions[:, None])
+        return noisy_tally(films, noise, MIN_PATIENTS)
 
     def trial(self, random: np.random.Generator) -> dict[str, tuple[Estimate | None, float]]:
         """By name: each figure as reported, and its true value."""
-        metrics = NoisyMetrics([self._site(random) for _ in range(self.sites)], DEFAULT_CLASSES)
+        metrics = NoisyMetrics([self._site(random) for _ in range(self.sites)], CALLS)
         right = float(ndtr(self._gap / 2))
         wrong = 1 - right
         table = np.array(
@@ -58,8 +61,8 @@ class World:
         # Figures over several labels speak of the patients whose labels showed through the noise.
         shown = SHARES * sum(tally.patients[:3] > 0 for tally in metrics.tallies) + 1e-12
         return {
-            "AUROC": (metrics.auroc(0), self.auroc),
-            "AUROC among the sick": (metrics.auroc_among_sick(2), self.auroc),
+            "AUROC": (metrics.class_within_sites(0), self.auroc),
+            "AUROC among the sick": (metrics.among_sick(2), self.auroc),
             "sensitivity": (metrics.sensitivity(2), table[2, 2]),
             "specificity": (metrics.specificity(2), 1 - np.average(table[:2, 2], weights=shown[:2])),
             "PPV": (metrics.ppv(2), shown[2] * table[2, 2] / (shown @ table[:, 2])),

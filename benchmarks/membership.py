@@ -5,7 +5,7 @@
 Each site runs with a random half of its patients. The attacker holds every candidate's films with their site, split
 and label, has the weights of every request, and sees each site's own replies, as if secure aggregation were off.
 Each number in a reply is linearised in the candidates, and their membership is estimated from all the numbers by
-least squares. The figure is the AUROC of that estimate: 0.5 is a guess.
+least squares. The figure is the AUROC of that estimate: 0.5 is a guess. The task must be one of classes, not findings.
 """
 
 import dataclasses
@@ -22,15 +22,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from cxrfed.common.labels import label_members
-from cxrfed.common.models.distinctions import distinctions
 from scipy.special import logsumexp
 
 import cxrfed
-from cxrfed.client.config.policy import Policy
+from cxrfed.client.config.policy import MIN_PATIENTS, Policy
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.inference.scoring import score, scored_films
-from cxrfed.client.training.groups import MIN_PATIENTS
 from cxrfed.client.training.plain_handler import PlainHandler
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.metrics import bins, calibration, histograms, tally
@@ -38,6 +35,7 @@ from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import ScoredFilms, Tally, exact_auroc
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol.messages import Fit, Histograms, Placements, Plan, Scores, Scoring
 from cxrfed.common.terminal import print_table
 
@@ -72,7 +70,7 @@ class Watch:
 def half(films: FilmSet | ScoredFilms, random: np.random.Generator) -> np.ndarray:
     """Half of each label's patients."""
     patients, first = np.unique(films.patients, return_index=True)
-    order = np.lexsort((random.random(len(patients)), films.labels[first]))
+    order = np.lexsort((random.random(len(patients)), films.labels[first, 0]))
     return patients[order][random.integers(2) :: 2]
 
 
@@ -88,10 +86,12 @@ def watch_run(words: Sequence[str], out: Path) -> dict[str, Watch]:
             deployed = dataclasses.replace(policy, min_patients=MIN_PATIENTS)
             super().__init__(site, plan, dataclasses.replace(films, splits=halves), deployed, folder)
 
-        def evaluate(self, request: Any, model: Classifier) -> Any:
-            reply = super().evaluate(request, model)
+        def answer(self, request: Any, model: Classifier, layout: Layout) -> Any:
+            reply = super().answer(request, model, layout)
+            if not isinstance(request, Scoring):
+                return reply
             films = self.watch.candidates[request.split]
-            films = films[np.isin(films.labels, self._shares[request.split].counted.labels)]
+            films = films[np.isin(films.labels[:, 0], self._portions[request.split].counted.labels)]
             if len(films):
                 scored = scored_films(model, films, score(model, films, blank=request.blank_lungs))
                 self.watch.seen.append(Seen(dataclasses.replace(request, weights=None), reply, scored, films.subgroups))
@@ -105,7 +105,7 @@ def watch_run(words: Sequence[str], out: Path) -> dict[str, Watch]:
 def _tally_numbers(own: Tally, sent: Tally) -> np.ndarray:
     """Those of `own` that `sent` has too."""
     figures = [(own.loss, sent.loss or None), (own.calibration_error, sent.calibration_error)]
-    figures += zip(own.auroc + own.among_sick + own.auprc, sent.auroc + sent.among_sick + sent.auprc)
+    figures += zip(own.auroc + own.auprc, sent.auroc + sent.auprc)
     rates = own.confusion / np.maximum(own.films, 1)[:, None]
     return np.array([*rates.ravel(), *(mine or 0 for mine, theirs in figures if theirs is not None)])
 
@@ -116,18 +116,18 @@ def _histogram_numbers(seen: Seen, members: ScoredFilms) -> tuple[Statistic, np.
     for index, side, chosen in histograms.label_groups(members, MIN_PATIENTS):
         if seen.reply.counts[index, side].any():
             sign = 1 - 2 * side
-            odds = sign * members.spread_odds[chosen, index]
+            odds = sign * members.odds[chosen, index]
             order = np.argsort(odds, kind="stable")
             cells = bins.position_of(odds[order]).astype(int)
             edges = bins.merged_edges(cells, members.patients[chosen][order], MIN_PATIENTS)
             rows.append(
-                (index, members.labels[chosen][0], sign, bins.odds_at(edges[:0] if seen.request.blank_lungs else edges))
+                (index, members.labels[chosen][0, 0], sign, bins.odds_at(edges[:0] if seen.request.blank_lungs else edges))
             )
 
     def statistic(films: ScoredFilms) -> np.ndarray:
         numbers = []
         for index, label, sign, edges in rows:
-            odds = sign * films.spread_odds[films.labels == label, index]
+            odds = sign * films.odds[films.with_label(label), index]
             numbers += [*(odds[:, None] < edges).mean(axis=0), *bins.rough_shape(odds)]
         return np.array(numbers)
 
@@ -136,22 +136,23 @@ def _histogram_numbers(seen: Seen, members: ScoredFilms) -> tuple[Statistic, np.
 
 def _fit_numbers(seen: Seen) -> Statistic:
     request: Any = seen.request
-    distinction = distinctions(request.plan.model)[request.distinction]
+    task = seen.candidates.task
 
-    def contrast(films: ScoredFilms) -> calibration.SiteContrast:
-        about = label_members(films.classes), films.labels, films.log_probabilities
-        return calibration.SiteContrast(distinction, *about)
+    def contrasts(films: ScoredFilms) -> list[calibration.SiteContrast]:
+        about = films.labels, films.log_probabilities
+        return [calibration.SiteContrast(task, question, *about) for question in range(len(task.questions))]
 
-    intercepts = cache(contrast(seen.candidates).intercepts)
+    intercepts = [cache(each.intercepts) for each in contrasts(seen.candidates)]
 
     def statistic(films: ScoredFilms) -> np.ndarray:
-        own = contrast(films)
-        if request.slope:
-            return own.offsets(request.slope)
+        own = contrasts(films)
+        if request.slopes:
+            return np.concatenate([each.offsets(slope) for each, slope in zip(own, request.slopes)])
         if len(films.labels) > 0.9 * len(seen.candidates.labels):
             # To first order, one patient's effect on the least loss does not depend on fitting the intercepts again.
-            own.intercepts = intercepts  # type: ignore[method-assign]
-        return own.losses() / len(films.labels)
+            for each, fitted in zip(own, intercepts):
+                each.intercepts = fitted  # type: ignore[method-assign]
+        return np.concatenate([each.losses() for each in own]) / len(films.labels)
 
     return statistic
 
@@ -174,13 +175,13 @@ def _numbers(seen: Seen, members: ScoredFilms) -> tuple[Statistic, np.ndarray]:
                 shares = np.zeros(len(sizes))
                 for index in filter(pooled.has_both_sides, range(len(sizes))):
                     for side, chosen in enumerate(films.sides(index)):
-                        sides = [films.spread_odds[chosen & (side == each), index] for each in (0, 1)]
+                        sides = [films.odds[chosen & (side == each), index] for each in (0, 1)]
                         shares[index] += pooled._ranks(index, *sides) * sizes[index, side] / max(chosen.sum(), 1)
                 return shares
 
             return ranks, reply.sums[:, 0]
         case Fit():
-            return _fit_numbers(seen), reply.values / (1 if request.slope else len(members.labels))
+            return _fit_numbers(seen), reply.values.ravel() / (1 if request.slopes else len(members.labels))
     raise TypeError(f"no attack on {type(reply).__name__}")
 
 
@@ -214,7 +215,7 @@ def _linearised(seen: Seen, patients: np.ndarray, members: np.ndarray) -> Linear
     def statistic(which: np.ndarray) -> np.ndarray:
         numbers = [of_films(films[which])]
         for each in subgroups:
-            inside = (seen.subgroups[:, each.attribute] == each.subgroup) & (each.tally.films[films.labels] > 0)
+            inside = (seen.subgroups[:, each.attribute] == each.subgroup) & (each.tally.films[films.labels[:, 0]] > 0)
             numbers.append(_tally_numbers(films[which & inside].tally(), each.tally))
         return np.concatenate(numbers)
 
@@ -257,7 +258,7 @@ def attack_scores(watch: Watch) -> Guesses:
         yield f"{what}: all replies of the run together", _estimate(everything)[owners], truth
         if split == "test":
             filled = ScoreHistograms.fine(films[truth]).counts.sum(axis=1) > 0
-            cells = bins.position_of(films.spread_odds).astype(int)
+            cells = bins.position_of(films.odds).astype(int)
             for seen in replies:
                 if isinstance(seen.reply, Histograms) and not seen.request.blank_lungs:
                     density = seen.reply.counts.sum(axis=1)[np.arange(len(filled)), cells]
@@ -272,7 +273,7 @@ def attack_scores(watch: Watch) -> Guesses:
 def attack_pixel_sums(plan: Plan, films: FilmSet, folder: Path) -> Guesses:
     """Two runs' sums, with one film added between them. The attacker asks which of two candidates it was."""
     random = np.random.default_rng(0)
-    films = films[films.labels == np.bincount(films.labels).argmax()]
+    films = films[films.labels[:, 0] == np.bincount(films.labels[:, 0]).argmax()]
     plan = dataclasses.replace(plan, recipe=LocalTrainConfig())
 
     def survey(which: np.ndarray) -> np.ndarray:
@@ -291,12 +292,13 @@ def attack_pixel_sums(plan: Plan, films: FilmSet, folder: Path) -> Guesses:
 def _attack_weights(watch: Watch, model: Classifier) -> Guesses:
     """Losses are ranked among films of the same site and label."""
     films = watch.candidates["train"]
-    allowed = label_members(model.spec.classes)[films.labels]
+    labels = films.labels[:, 0]
+    allowed = model.spec.task.members[labels]
     likelihood = logsumexp(np.where(allowed, score(model, films), -np.inf), axis=1)
-    for label in np.unique(films.labels):
-        own = likelihood[films.labels == label]
+    for label in np.unique(labels):
+        own = likelihood[labels == label]
         ranks = (own[:, None] > own).mean(axis=1) + (own[:, None] == own).mean(axis=1) / 2
-        yield WEIGHTS, ranks, np.isin(films.patients[films.labels == label], watch.members["train"])
+        yield WEIGHTS, ranks, np.isin(films.patients[labels == label], watch.members["train"])
 
 
 def aurocs(guesses: Iterable[tuple[str, np.ndarray, np.ndarray]]) -> dict[str, tuple[int, float]]:

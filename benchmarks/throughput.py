@@ -19,10 +19,10 @@ from benchmarks.stock.quickstart import task
 from cxrfed.client.device import choose_device
 from cxrfed.client.training.accelerate import SWITCH
 from cxrfed.client.training.loop import make_optimizer, train_stage
-from cxrfed.client.training.loss import CrossEntropy
+from cxrfed.client.training.loss import Loss
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
-from cxrfed.common.models.network import Classifier, stage_targets
+from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Plan, Train, Weights
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from cxrfed.simulation.sites import SimulatedSite
@@ -65,7 +65,7 @@ def our_epoch(site: Path, settings: Simulation, device: torch.device) -> Epoch:
     films = SimulatedSite("site", (site,)).read_films(settings, spec).splits["train"]
     stage = Classifier(spec, recipe.dropout).to(device).stages[0]
     request = Train(Plan("", spec, recipe.local, 0), Weights("", np.zeros(0)), 1, 1e-4, (1.0,) * 6)
-    loss = CrossEntropy(stage_targets(spec)[0])
+    loss = Loss(spec.task.members, spec.task.topic_classes)
     return lambda: train_stage(stage, make_optimizer(stage, recipe, 1e-4), films, loss, request, 0)
 
 

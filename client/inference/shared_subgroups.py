@@ -1,7 +1,8 @@
 """The results by sex, age band and view that a site may share.
 
 The coordinator also has the totals, so it can work out whatever is left over. Among the films of each label, every
-subgroup therefore has at least `min_patients` patients, and so has the rest, unless there is none.
+subgroup therefore has at least `min_patients` patients, and so has the rest, unless there is none. With several
+findings, the same holds for the films of a subgroup that count for one finding and not for another.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ from itertools import combinations
 import numpy as np
 
 from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.training.groups import groups_of
+from cxrfed.client.training.groups import large_groups
 from cxrfed.common.metrics.subgroups import OTHER, SUBGROUPS
 from cxrfed.common.metrics.tally import ScoredFilms, Tally
 from cxrfed.common.protocol.messages import SubgroupScores
@@ -51,10 +52,17 @@ def shareable_subgroups(films: FilmSet, min_patients: int) -> np.ndarray:
     shared = np.full((len(SUBGROUPS), *films.labels.shape), OTHER)
     if films.subgroups is None or not len(films):
         return shared
-    for topic, groups in enumerate(groups_of(films, min_patients).T):
+    by_topic = large_groups(films, min_patients).T
+    is_counted = by_topic >= 0
+    for topic in np.argsort(-is_counted.sum(axis=1), kind="stable"):
+        groups = by_topic[topic]
         for attribute, own in enumerate(films.subgroups.T):
             codes = shared[attribute, :, topic]
-            for group in np.unique(groups):
+            differences = is_counted[(shared[attribute] != OTHER).any(axis=0)] != is_counted[topic]
+            cells = (each & (own == code) for each in differences for code in np.unique(own))
+            if any(_is_small(films.patients[cell], min_patients) for cell in cells):
+                continue
+            for group in np.unique(groups[groups >= 0]):
                 inside = groups == group
                 patients = films.patients[inside]
                 large = _without_small_cells(own[inside], patients, min_patients)
@@ -62,9 +70,8 @@ def shareable_subgroups(films: FilmSet, min_patients: int) -> np.ndarray:
                 if not any(_nearly_coincide(large, each, patients, min_patients) for each in earlier):
                     codes[inside] = large
             # Another topic's totals would show how many of a subgroup this one leaves out.
-            if films.labels.shape[1] > 1 and (codes != own).any():
+            if films.labels.shape[1] > 1 and (codes != own)[groups >= 0].any():
                 codes[:] = OTHER
-            codes[groups < 0] = OTHER
     return shared
 
 

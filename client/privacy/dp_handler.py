@@ -85,7 +85,8 @@ class DPHandler:
             counts = noisy_counts(self._task, labels, mechanism.noise_multiplier, shows, self._policy.floor)
             return PatientCounts(tuple(counts.tolist()), (), self._policy.floor)
 
-        return np.array(self._budget.pay(request, split, mechanism, compute).patients)
+        patients = np.array(self._budget.pay(request, split, mechanism, compute).patients)
+        return patients * (patients >= self._policy.floor)  # which may have risen since the reply was stored
 
     def describe(self, request: Describe) -> Description:
         counts = self._counts(request, "train", _SHOWS) * self.trains

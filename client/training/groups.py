@@ -35,38 +35,60 @@ class Portion:
         return replace(self.films, labels=labels)[self.groups.max(axis=1) >= 0]
 
     @property
+    def total(self) -> FilmSet:
+        """The counted films of the topic that has most. All topics' together could be a few more, which would show."""
+        is_counted = self.groups >= 0
+        return self.films[is_counted[:, is_counted.sum(axis=0).argmax()]]
+
+    @property
     def withheld(self) -> tuple[int, ...]:
         """The labels that have films beside the counted ones."""
         return tuple(np.setdiff1d(self.films.labels[self.groups < 0], [UNKNOWN]).tolist())
 
 
-def _large_groups(keys: np.ndarray, patients: np.ndarray, min_patients: int) -> np.ndarray:
-    """[film]: the number of its row of `keys`, or -1 if too few patients have that row."""
-    groups = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-    sizes = np.bincount(np.unique(np.stack([groups, patients], axis=1), axis=0)[:, 0])
-    return np.where(sizes[groups] >= min_patients, groups, -1)
+def _numbered(rows: np.ndarray) -> np.ndarray:
+    """[film]: equal rows get the same number."""
+    return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
 
 
-def _with_a_large_remainder(groups: np.ndarray, patients: np.ndarray, min_patients: int) -> np.ndarray:
-    """Another topic's total shows how many films this one leaves out. So those are none, or enough patients'."""
-    if not 0 < len(np.unique(patients[groups < 0])) < min_patients or (groups < 0).all():
-        return groups
-    largest = groups == np.bincount(groups[groups >= 0]).argmax()
-    people = np.unique(patients[largest])
-    return np.where(
-        largest & np.isin(patients, people[: min_patients if len(people) >= 2 * min_patients else None]), -1, groups
-    )
+def _sizes(groups: np.ndarray, patients: np.ndarray) -> np.ndarray:
+    """[film]: the number of patients in its group, or 0 if it has none."""
+    base = patients.max(initial=0) + 1
+    return np.bincount(np.unique((groups + 1) * base + patients) // base)[groups + 1] * (groups >= 0)
+
+
+def _large(groups: np.ndarray, patients: np.ndarray, min_patients: int) -> np.ndarray:
+    return np.where(_sizes(groups, patients) >= min_patients, groups, -1)
+
+
+def large_groups(films: FilmSet, min_patients: int) -> np.ndarray:
+    """[film, topic]: its group's number, or -1 if that is too small. Labels that a run's classes merge stay apart."""
+    columns = []
+    for labels in films.labels.T:
+        groups = labels if films.finest is None else _numbered(np.stack([labels, films.finest], axis=1))
+        columns.append(_large(np.where(labels == UNKNOWN, -1, groups), films.patients, min_patients))
+    return np.stack(columns, axis=1)
+
+
+def _with_a_round_remainder(groups: np.ndarray, patients: np.ndarray, min_patients: int) -> np.ndarray:
+    """Leaves out more of the largest group, until the patients left out are a multiple of `min_patients`.
+
+    Subtracting two topics' totals then cannot show the size of a small group that one of them hides.
+    """
+    while len(left_out := np.unique(patients[groups < 0])) % min_patients and (groups >= 0).any():
+        chosen = (_sizes(groups, patients) * ~np.isin(patients, left_out)).argmax()
+        if patients[chosen] in left_out:
+            break  # so is every other patient, with some film
+        groups = _large(np.where(patients == patients[chosen], -1, groups), patients, min_patients)
+    return groups
 
 
 def groups_of(films: FilmSet, min_patients: int) -> np.ndarray:
-    """[film, topic]: its group's number, or -1 if it is not counted. Labels that a run's classes merge stay apart."""
-    columns = []
-    for labels in films.labels.T:
-        keys = np.stack([labels, labels if films.finest is None else films.finest], axis=1)
-        groups = np.where(labels == UNKNOWN, -1, _large_groups(keys, films.patients, min_patients))
-        several = films.labels.shape[1] > 1
-        columns.append(_with_a_large_remainder(groups, films.patients, min_patients) if several else groups)
-    return np.stack(columns, axis=1)
+    """[film, topic]: its group's number, or -1 if it is not counted."""
+    groups = large_groups(films, min_patients)
+    if groups.shape[1] == 1:
+        return groups
+    return np.stack([_with_a_round_remainder(each, films.patients, min_patients) for each in groups.T], axis=1)
 
 
 def count_patients(films: FilmSet, task: Task, min_patients: int) -> PatientCounts:
@@ -80,7 +102,8 @@ def count_patients(films: FilmSet, task: Task, min_patients: int) -> PatientCoun
 def _blocks(films: FilmSet, groups: np.ndarray, min_patients: int) -> list[tuple[bytes, np.ndarray]]:
     """The labels and patients of each block that may be held out.
 
-    A patient in several groups would tie their folds together, so the block that has such patients never is.
+    A patient in several groups would tie their folds together, so the block that has such patients never is. With
+    several topics one block of every group stays too, since a count adds that group to smaller ones.
     """
     memberships = np.unique(np.stack([groups, films.patients], axis=1)[groups >= 0], axis=0)
     known, times = np.unique(memberships[:, 1], return_counts=True)
@@ -88,7 +111,8 @@ def _blocks(films: FilmSet, groups: np.ndarray, min_patients: int) -> list[tuple
     for group in np.unique(memberships[:, 0]):
         patients = np.random.default_rng(0).permutation(memberships[memberships[:, 0] == group, 1])
         is_tied = np.isin(patients, known[times > 1])
-        free = patients[~is_tied][max(0, min_patients - is_tied.sum()) if is_tied.any() else 0 :]
+        one_stays = is_tied.any() or films.labels.shape[1] > 1
+        free = patients[~is_tied][max(0, min_patients - is_tied.sum()) * one_stays :]
         if len(free) >= min_patients:
             label = films.labels[groups == group][0].tobytes()
             blocks += [(label, block) for block in np.array_split(free, len(free) // min_patients)]
@@ -118,6 +142,6 @@ def portions(films: SiteFilms, recipe: LocalTrainConfig, min_patients: int = MIN
     held = np.zeros(len(groups), bool)
     if recipe.folds:
         # A block's patients are alike in every topic, so that each count changes by whole blocks.
-        alike = np.where((groups >= 0).any(axis=1), _large_groups(groups, both.films.patients, min_patients), -1)
+        alike = np.where((groups >= 0).any(axis=1), _numbered(groups), -1)
         held = _folds(both.films, alike, recipe.folds, min_patients) == recipe.fold
     return own | {"train": both[~held], "val": both[held]}

@@ -95,7 +95,8 @@ def make_loss(request: Train, stage: int, films: np.ndarray, trained: np.ndarray
         loss: Loss = WithinSiteLoss(task, outputs, films, trained, request.label_weights)
     else:
         topics = task.topic_classes if spec.hierarchy == "flat" else np.ones((1, len(outputs)), bool)
-        loss = Loss(targets(spec)[:, outputs], topics, request.label_weights)
+        weights = np.array(request.label_weights or 1) * (task.allowed @ trained)
+        loss = Loss(targets(spec)[:, outputs], topics, weights.tolist())
     if recipe.loss:
         if not (criterion := plugins.find("losses", recipe.loss)):
             raise Refuse(Code.BAD_REQUEST, f"no installed package offers the loss {recipe.loss}")

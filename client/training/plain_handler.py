@@ -62,10 +62,9 @@ class PlainHandler:
         """[part]: this site's weight in each average; 0 where too few patients take part."""
         spec, films, portion = self._plan.model, self._training, self._portions["train"]
         counts = weighing_films(self._plan.recipe, spec.task.count(portion.counted.labels), portion.withheld)
-        stages = stage_answers(spec)
-        taking_part = (films[having(films.labels, labels)] for labels in stages @ targets(spec).T)
+        taking_part = (films[having(films.labels, labels)] for labels in self._parts.labels)
         enough = np.array([each.patient_count >= self._min_patients for each in taking_part])
-        return self._parts.weights(drawn(counts, resample_ratios)) * np.concatenate([enough @ stages, enough])
+        return self._parts.weights(drawn(counts, resample_ratios)) * enough
 
     @cached_property
     def _description(self) -> Description:
@@ -78,7 +77,7 @@ class PlainHandler:
             )
         return Description(
             tuple(tuple(self._plan.model.task.count(each.labels).tolist()) for each in splits),
-            tuple(each.patient_count for each in splits),
+            tuple(self._portions[split].total.patient_count for split in SPLITS),
             self._left_out,
             self.trains,
             tuple(weights.tolist()),
@@ -108,7 +107,7 @@ class PlainHandler:
         return model
 
     def survey(self) -> PixelSums:
-        films, total = self._portions["train"].counted, np.zeros(2)
+        films, total = self._portions["train"].total, np.zeros(2)
         if not len(films):
             return PixelSums(np.zeros(3))
         for batch in films.batches(BATCH):

@@ -70,19 +70,28 @@ class Parts:
     def count(self) -> int:
         return self.answers + len(stage_answers(self.spec))
 
+    @property
+    def labels(self) -> np.ndarray:
+        """[part, label]: those that take part. An answer's are those of its stage that are on its own topic."""
+        task, stages = self.spec.task, stage_answers(self.spec)
+        by_stage = stages @ targets(self.spec).T
+        on_topic = task.topic_of[task.sides.argmax(axis=1), None] == task.label_topic
+        return np.vstack([stages.T @ by_stage & on_topic, by_stage])
+
     def weights(self, films: np.ndarray) -> np.ndarray:
         """[part]: a site's weight in each average, from its films by label. Within sites, one class shows nothing."""
-        task, allowed, stages = self.spec.task, targets(self.spec), stage_answers(self.spec)
+        task, allowed = self.spec.task, targets(self.spec)
         if not self.within_site:
-            by_stage = np.array([task.total(films * allowed[:, each].any(axis=1)) for each in stages])
-            return np.concatenate([by_stage @ stages, by_stage])
+            return np.array([task.total(films * each) for each in self.labels])
         by_question = np.array([_contrast(allowed[:, span], films) for span in task.spans])
         return self._with_stages(by_question[task.question_of] * allowed[films > 0].any(axis=0))
 
     def without(self, weights: np.ndarray, withheld: np.ndarray) -> np.ndarray:
         """A site's weights less the `withheld` parts, [part], and less any question that is left with one answer."""
         if not self.within_site:
-            return weights * ~withheld
+            # A stage none of whose answers is left is not trained, and must not pass for a contribution.
+            kept = weights * ~withheld
+            return kept * np.append(np.ones(self.answers, bool), stage_answers(self.spec) @ (kept[: self.answers] > 0))
         answers, question_of = (weights * ~withheld)[: self.answers], self.spec.task.question_of
         return self._with_stages(answers * (np.bincount(question_of, answers > 0) > 1)[question_of])
 

@@ -31,9 +31,9 @@ from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Privacy, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.noisy import SIZE_SCALE
+from cxrfed.common.models.decisions import class_scores, log_sums
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.network import split_distinctions
-from cxrfed.common.models.probe import lesson_of_rows, parameters_of, trained_layers
+from cxrfed.common.models.probe import parameters_of, trained_layers
 from cxrfed.common.privacy import accounting
 from cxrfed.common.protocol.messages import (
     BinScores,
@@ -46,7 +46,7 @@ from cxrfed.common.protocol.messages import (
     Reply,
     Survey,
 )
-from cxrfed.common.protocol.noisy_sums import site_scales
+from cxrfed.common.protocol.noisy_sums import site_scales, strongest
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.server.strategies.dp import DPGradientDescent, DPState
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation, write_site
@@ -73,8 +73,10 @@ def refusal(visit, request=None):
 
 def step(visit, number, seed=0):
     random, width = np.random.default_rng(seed), visit.model.stages[0].width
-    heavy = () if visit.plan.recipe.within_site else (50.0,) * 6
-    return DPGradientRequest(visit.plan, visit.weights, number, random.normal(size=(3, width)), np.eye(width)[0], heavy)
+    task = visit.plan.model.task
+    heavy = () if visit.plan.recipe.within_site else (50.0,) * len(task.labels)
+    probe = random.normal(size=(len(task.classes), width))
+    return DPGradientRequest(visit.plan, visit.weights, number, probe, np.eye(width)[0], heavy)
 
 
 def handler(visit, site, folder, policy=None):
@@ -88,7 +90,8 @@ def handler(visit, site, folder, policy=None):
 def test_epsilon_agrees_with_the_exact_gaussian_formula(epsilon):
     """Balle and Wang's. Rényi accounting is an upper bound on it, and a close one."""
     plan = accounting.schedule(Privacy("dp", epsilon), 8)
-    for split in ([plan.counts, plan.direction, *plan.steps], [plan.validation], [plan.scores, plan.blanked_scores]):
+    test = [plan.counts, plan.scores, plan.blanked_scores]
+    for split in ([plan.counts, plan.direction, *plan.steps], [plan.validation], test):
         mu = np.sqrt(sum(each.noise_multiplier**-2 for each in split))
         exact = brentq(
             lambda e, mu=mu: norm.cdf(mu / 2 - e / mu) - np.exp(e) * norm.cdf(-mu / 2 - e / mu) - 1e-5, 0, 20
@@ -152,7 +155,7 @@ def test_real_replies_carry_the_noise_that_the_ledger_charges(sites, tmp_path):
     (one, ledger), (other, _) = (handler(visit, sites / "north", tmp_path / name) for name in "ab")
     # Given the same noisy counts, both take the same gradient.
     other._description = one._description
-    scales = site_scales(np.array(one._description.teaching))
+    scales = site_scales(strongest(np.array(one._description.weights), 4))
 
     def charged():
         return ledger.read().releases[-1].noise_multiplier
@@ -167,9 +170,9 @@ def test_real_replies_carry_the_noise_that_the_ledger_charges(sites, tmp_path):
     for client in (one, other):
         client._budget._check_room = lambda releases: None
     assert np.std([orient(seed) for seed in range(8)]) / 2**0.5 == pytest.approx(charged(), rel=0.08)
-    rows = np.array([gradient(number).reshape(3, -1) for number in range(8)]) / scales[[0, 1, 1], None]
+    rows = np.array([gradient(number).reshape(3, -1) for number in range(8)]) / scales[[0, 2, 3], None]
     assert rows.std(axis=(0, 2)) / 2**0.5 == pytest.approx([charged()] * 3, rel=0.08)
-    assert gradient(39)[rows[0].size :].std() / scales[2] / 2**0.5 == pytest.approx(charged(), rel=0.02)
+    assert gradient(39)[rows[0].size :].std() / scales[4] / 2**0.5 == pytest.approx(charged(), rel=0.02)
 
 
 def test_real_counts_and_scores_carry_the_noise_that_the_ledger_charges(sites, tmp_path, monkeypatch):
@@ -182,15 +185,16 @@ def test_real_counts_and_scores_carry_the_noise_that_the_ledger_charges(sites, t
     computes, pay = [], client._budget.pay
     monkeypatch.setattr(client._budget, "pay", lambda *parts: computes.append(parts[-1]) or pay(*parts))
 
-    def repeated():
-        return [computes[-1]() for _ in range(400)], ledger.read().releases[-1].noise_multiplier
+    def repeated(which=-1):
+        return [computes[which]() for _ in range(400)], ledger.read().releases[which].noise_multiplier
 
     def spread(values):
         return np.var(values, axis=0, ddof=1).mean() ** 0.5
 
     client.describe(Describe(visit.plan))
-    replies, charged = repeated()
-    assert spread([reply.films[0][:3] for reply in replies]) == pytest.approx(charged, rel=0.12)
+    assert [release.split for release in ledger.read().releases] == ["train", "test"]
+    for replies, charged in map(repeated, (0, 1)):
+        assert spread([reply.patients[:3] for reply in replies]) == pytest.approx(charged, rel=0.12)
     for split, blank in (("val", False), ("test", False), ("test", True)):
         client.evaluate(Evaluate(visit.plan, visit.weights, split, blank), visit.model)
         replies, charged = repeated()
@@ -230,7 +234,7 @@ def test_patients_are_sampled_at_the_rate_that_the_ledger_charges(sites, tmp_pat
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 12)), max_size=40), st.integers(1, 6))
 def test_setting_patients_aside_leaves_no_small_group(films, floor):
     labels, patients = np.array(films, int).reshape(-1, 2).T
-    chosen, usable = representative_films(labels, patients, floor), usable_films(labels, patients, floor)
+    chosen, usable = (each(labels[:, None], patients, floor - 1) for each in (representative_films, usable_films))
     assert len(set(patients[chosen])) == len(chosen) >= len(set(patients)) - 3 * (floor - 1)
     for kept in (chosen, usable):
         assert len(set(zip(patients[kept], labels[kept]))) == len(set(patients[kept]))
@@ -253,16 +257,16 @@ def test_groups_under_the_floor_add_nothing_and_no_refusal_shows_it(site, tmp_pa
 
 
 @pytest.mark.parametrize("hierarchy", ["flat", "hierarchical"])
-def test_a_site_teaches_only_the_contrasts_that_it_holds(sites, tmp_path, monkeypatch, hierarchy):
+def test_a_site_contributes_only_the_contrasts_that_it_holds(sites, tmp_path, monkeypatch, hierarchy):
     monkeypatch.setattr(dp_scores, "add_noise", lambda total, deviation: total)
-    taught = {}
+    trained = {}
     for name in ("east", "north", "west"):
         visit = Visit(sites / name, *FAINT, f"hierarchy={hierarchy}", policy=LAX, state=tmp_path)
-        taught[name] = visit.answer(step(visit, 0)).vector.reshape(3, -1).any(axis=1).tolist()
+        trained[name] = visit.answer(step(visit, 0)).vector.reshape(3, -1).any(axis=1).tolist()
         exact = handler(visit, sites / name, tmp_path / f"{name}-again")[0].gradient_sum(step(visit, 0), visit.model, 1)
-        assert exact.reshape(3, -1).any(axis=1).tolist() == taught[name]
-    assert taught == {"east": [True, False, False], "north": [True] * 3, "west": [False] * 3}
-    assert [release.kind for release in visit.ledger.read().releases] == ["Describe"]
+        assert exact.reshape(3, -1).any(axis=1).tolist() == trained[name]
+    assert trained == {"east": [True, False, False], "north": [True] * 3, "west": [False] * 3}
+    assert [release.kind for release in visit.ledger.read().releases] == ["Describe"] * 2
 
 
 @pytest.mark.parametrize(
@@ -273,7 +277,7 @@ def test_a_site_teaches_only_the_contrasts_that_it_holds(sites, tmp_path, monkey
         ("flat", "{pneumonia: non-normal, covid-19: non-normal}", [True, False, False]),
     ],
 )
-def test_coarse_labels_teach_what_they_can(sites, tmp_path, monkeypatch, hierarchy, labels, rows):
+def test_coarse_labels_train_what_they_can(sites, tmp_path, monkeypatch, hierarchy, labels, rows):
     monkeypatch.setattr(dp_scores, "add_noise", lambda total, deviation: total)
     site = shutil.copytree(sites / "north", tmp_path / "north")
     (site / "site.yaml").write_text(f"labels: {labels}")
@@ -283,20 +287,21 @@ def test_coarse_labels_teach_what_they_can(sites, tmp_path, monkeypatch, hierarc
 
 
 @pytest.mark.parametrize("word", ["hierarchy=flat", "hierarchy=hierarchical", "classes=[sick,normal]"])
-def test_the_head_gives_the_probes_distinctions(site, word):
+def test_the_head_gives_the_probes_answers(site, word):
     settings, visit = parse_settings(Simulation, [*TINY, "privacy=dp", word]), Visit(site, "privacy=dp", word)
-    model, films, is_root = visit.model, torch.rand(4, 1, 32, 32), lesson_of_rows(visit.plan.model) == 0
+    model, films, task = visit.model, torch.rand(4, 1, 32, 32), settings.task
     width = model.stages[0].width
-    probe = np.random.default_rng(0).normal(size=(len(is_root), width)) * (is_root | (len(is_root) > 2))[:, None]
+    probe = np.random.default_rng(0).normal(size=(len(task.classes), width))
     with torch.no_grad():
         features = model.stages[0].features(films).numpy()
         length = np.linalg.norm(features, axis=1).mean(keepdims=True)
         state = DPState(visit.weights.vector, np.zeros(width), length, probe, probe, probe)
         DPGradientDescent(settings).final_weights(SimpleNamespace(model=model, plan=visit.plan), state)
-        root, *leaf = split_distinctions(model.spec, [stage(films) for stage in model.stages])
-    logits = features @ probe.T / length
-    assert np.allclose(root[:, 0] - root[:, 1], logits[:, is_root].ravel(), atol=1e-3)
-    assert all(np.allclose(each, logits[:, ~is_root], atol=1e-3) for each in leaf)
+        answers = log_sums(class_scores(model.spec, [stage(films) for stage in model.stages]), task.sides).numpy()
+    # An answer that is no class has a logit of 0.
+    logits = features @ probe.T / length @ (np.array(task.classes)[:, None] == task.answers)
+    for span in task.spans:
+        assert np.allclose(np.diff(answers[:, span]), np.diff(logits[:, span]), atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -387,7 +392,7 @@ def test_policies_that_demand_privacy(site):
     visit = Visit(site, "privacy=dp", policy=limited)
     visit.answer(Describe(visit.plan))
     assert refusal(Visit(site, "privacy=dp", policy=limited, run=1)) is Code.OVER_LIMIT
-    assert len(visit.ledger.read().releases) == 1
+    assert len(visit.ledger.read().releases) == 2
 
 
 def test_repeated_work_cannot_take_a_run_past_its_own_epsilon(site):
@@ -412,7 +417,7 @@ def test_a_runs_epsilon_is_capped_at_the_sites_own_delta(site):
     for run, (epsilon, policy) in enumerate([(10, strict), (20, replace(strict, max_run_epsilon=20))]):
         visit = Visit(site, "privacy=dp", f"privacy.epsilon={epsilon}", policy=policy, run=run)
         visit.answer(Describe(visit.plan))
-    assert len(visit.ledger.read().releases) == 2
+    assert len(visit.ledger.read().releases) == 4
 
 
 def test_a_ledger_of_0_2_1_opens_whole_and_leaves_its_run_room_to_finish(tmp_path):
@@ -491,13 +496,12 @@ def test_a_ledger_named_later_takes_over_what_was_spent(site, tmp_path):
 
 
 @pytest.mark.parametrize("secure", ["true", "false"])
-def test_a_private_run_of_sites_under_the_floor_ends_and_says_that_nothing_was_learnt(tmp_path, secure):
+def test_a_private_run_of_sites_under_the_floor_ends_and_says_that_nothing_can_be_learnt(tmp_path, secure, monkeypatch):
+    monkeypatch.setattr(dp_scores, "add_noise", lambda total, deviation: total)
     data = write_federation(tmp_path / "data", dict.fromkeys("abc", PhantomSite((4, 4, 4))))
-    for name in "abc":
-        (data / name / "site.yaml").write_text("policy: {min_patients: 5}")
-    run = simulate(tmp_path / "run", *TINY, "privacy=dp", "rounds=1", f"secure_aggregation={secure}", data=data)
-    assert rounds(run)[0]["sites"] == []
-    assert [scaling.slope for scaling in load_model(run / "model")[0].decision.scalings] == [0, 0]
+    with pytest.raises(InputError, match=r"(?s)Nothing can be learnt.*Raise privacy.epsilon"):
+        simulate(tmp_path / "run", *TINY, "privacy=dp", "rounds=1", f"secure_aggregation={secure}", data=data)
+    assert not rounds(tmp_path / "run") and not (tmp_path / "run/model").exists()
 
 
 def test_every_test_that_the_privacy_page_names_exists():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from cxrfed.client.config.site_file import Policy
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import choose_device, is_out_of_memory, release_freed_memory, to_input
 from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.inference import scoring
@@ -16,7 +16,6 @@ from cxrfed.client.training.loop import make_optimizer, round_seed
 from cxrfed.client.training.loss import label_loss
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
-from cxrfed.common.config.training import Recipe
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier, Stage
@@ -25,7 +24,7 @@ from cxrfed.common.protocol.messages import Code, Describe, Evaluate, Weights
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from cxrfed.simulation.sites import SimulatedSite
-from tests.support import TINY, metrics, needs_gpu, simulate
+from tests.support import TINY, metrics, needs_gpu, plain_recipe, simulate
 from tests.visits import Visit
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -50,7 +49,7 @@ def test_a_federation_of_one_equals_plain_training(sites, tmp_path, monkeypatch,
 
     settings = parse_settings(Simulation, words)
     films = SimulatedSite("alone", (site,)).read_films(settings, settings.spec).splits["train"]
-    images, labels = to_input(films.pixels(), torch.device("cpu")), torch.tensor(films.labels)
+    images, labels = to_input(films.pixels(), torch.device("cpu")), torch.tensor(films.labels[:, 0])
     plain = starting_model(settings)
     network = plain.stages[0].train()
     network.head.drop0.p, network.head.drop1.p = 0.7, 0.5
@@ -135,7 +134,7 @@ def test_the_switch_leaves_plain_pytorch(monkeypatch):
 )
 def test_four_frozen_stages_are_the_first_half_of_a_backbone(backbone, last_frozen, first_trained):
     stage = Stage(ModelSpec(backbone, preprocessing=Preprocessing(32)), 3, (0, 0))
-    make_optimizer(stage, Recipe(frozen_stages=4), 1e-3)
+    make_optimizer(stage, plain_recipe(frozen_stages=4), 1e-3)
     names, trained = zip(*((name, each.requires_grad) for name, each in stage.backbone.named_parameters()))
     first = trained.index(True)
     assert names[first - 1].startswith(last_frozen) and names[first].startswith(first_trained)
@@ -176,7 +175,7 @@ def test_small_groups_stay_home(site):
 
 def test_a_stage_with_too_few_patients_is_sent_back_unchanged(tmp_path):
     visit = Visit(write_site(tmp_path / "site", PhantomSite((25, 0, 4))), "hierarchy=hierarchical", "recipe=fedavg")
-    assert visit.train().films == (17, 0)
+    assert visit.train().part_weights == (17, 17, 0, 0, 17, 0)
     assert [bool(visit.change()[part].any()) for part in visit.layout.stages] == [True, False]
 
 
@@ -196,7 +195,7 @@ def test_the_policy_limits_the_coordinator(site, policy, code):
 
 def test_repeated_films_count_against_the_limit_on_epochs(site):
     visit = Visit(site, "recipe=fedavg", policy=Policy(max_epochs=2))
-    assert visit.answer(dataclasses.replace(visit.training(), resample_ratios=(2.0,) * 6)).films == (64,)
+    assert visit.answer(dataclasses.replace(visit.training(), resample_ratios=(2.0,) * 6)).part_weights == (64,) * 5
     with pytest.raises(Refuse):
         visit.answer(dataclasses.replace(visit.training(), resample_ratios=(3.0,) * 6))
 

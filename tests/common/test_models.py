@@ -12,7 +12,8 @@ from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.network import Classifier, stage_targets
+from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.parts import targets
 from cxrfed.common.models.vector import load_vector, to_vector
 from cxrfed.server.jobs.pretrained import starting_model
 from tests.support import command
@@ -38,13 +39,13 @@ def test_other_backbones_give_probabilities(name):
     assert torch.allclose(Classifier(spec)(torch.rand(2, 1, 64, 64)).exp().sum(dim=1), torch.ones(2))
 
 
-def test_a_film_that_the_root_calls_abnormal_is_never_normal():
-    assert Classifier(HIERARCHY).decide(np.log([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3]])).tolist() == [2, 0]
+def test_a_film_that_the_first_stage_calls_abnormal_is_never_normal():
+    assert Classifier(HIERARCHY).decide(np.log([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3]])).tolist() == [[2], [0]]
 
 
 def test_what_each_label_teaches_each_stage():
-    root, second = (targets[[0, 1, 2, 5]].astype(int).tolist() for targets in stage_targets(HIERARCHY))
-    assert root == [[1, 0], [0, 1], [0, 1], [0, 0]]
+    first, second = (targets(HIERARCHY)[[0, 1, 2, 5], span].astype(int).tolist() for span in HIERARCHY.task.spans)
+    assert first == [[1, 0], [0, 1], [0, 1], [0, 0]]
     assert second == [[0, 0], [1, 0], [0, 1], [1, 0]]
 
 

@@ -7,13 +7,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.coverage import World
-from cxrfed.client.privacy import noise, small_groups
+from cxrfed.client.privacy import dp_scores, noise, small_groups
 from cxrfed.client.privacy.dp_scores import lead_and_size, noisy_tally
-from cxrfed.common.config.settings import ModelSpec
-from cxrfed.common.labels import DEFAULT_CLASSES
-from cxrfed.common.metrics.noisy import NoisyMetrics, contrasts
-
-SPEC = ModelSpec("any")
+from cxrfed.common.metrics.noisy import NoisyMetrics
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.catalogue import task_of_classes
+from tests.scored import CALLS, FINDINGS, guessed_findings, scored
 
 
 @pytest.fixture
@@ -42,24 +41,25 @@ def test_too_few_patients_for_the_noise_give_no_auroc(seeded):
 @given(st.lists(st.tuples(st.integers(0, 5), *[st.integers(-2, 2)] * 3), min_size=1, max_size=12))
 def test_one_patient_moves_a_rank_statistic_by_at_most_one(films):
     labels, scores = np.array(films)[:, 0], np.array(films, float)[:, 1:]
-    for contrast in contrasts(DEFAULT_CLASSES, 0):
-        with_last, without = (lead_and_size(contrast, DEFAULT_CLASSES, labels[:end], scores[:end]) for end in (99, -1))
+    for contrast in range(len(CALLS.task.contrasts)):
+        with_last, without = (lead_and_size(scored(labels, scores)[:end], contrast) for end in (99, -1))
         assert np.linalg.norm(with_last - without) <= 1 + 1e-9
 
 
-def tally_of(random, spec=SPEC, films_each=1):
+def tally_of(random, calls=CALLS, films_each=1):
     labels = random.integers(0, 3, 300)
     scores = np.log(random.dirichlet([1, 1, 1], 300) + np.eye(3)[labels] / 3) - np.log(4 / 3)
     patients = np.repeat(np.arange(300), films_each)
-    tally = noisy_tally(spec, labels[patients], patients, scores[patients], scores.argmax(axis=1)[patients], 1e-6, 1)
+    tally = noisy_tally(scored(labels, scores, calls=calls)[patients], 1e-6, 1)
     return tally, labels, scores
 
 
-@pytest.mark.parametrize("classes", [DEFAULT_CLASSES, ("covid-19", "pneumonia", "normal")])
+@pytest.mark.parametrize("classes", [CALLS.task.classes, ("covid-19", "pneumonia", "normal")])
 def test_without_noise_the_figures_are_scikit_learns_and_count_patients(seeded, classes):
-    tally, labels, scores = tally_of(seeded, ModelSpec("any", classes), films_each=3)
-    found, healthy = NoisyMetrics([tally], classes), classes.index("normal")
-    assert tally.fits(classes) and found.summary()["n"] == 300
+    calls = Calls(task_of_classes(classes))
+    tally, labels, scores = tally_of(seeded, calls, films_each=3)
+    found, healthy = NoisyMetrics([tally], calls), classes.index("normal")
+    assert tally.fits(calls.task) and found.summary()["n"] == 300
     sick = labels != healthy
     for index in range(3):
         assert found.auroc(index).value == pytest.approx(roc_auc_score(labels == index, scores[:, index]), abs=1e-4)
@@ -69,8 +69,41 @@ def test_without_noise_the_figures_are_scikit_learns_and_count_patients(seeded, 
         if index != healthy:
             odds = scores[sick, index] - scores[sick, 3 - index - healthy]
             wanted = roc_auc_score(labels[sick] == index, odds)
-            assert found.auroc_among_sick(index).value == pytest.approx(wanted, abs=1e-4)
-    assert set(NoisyMetrics([tally, tally], classes).summary()["auroc"].values()) == {None}
+            assert found.among_sick(index).value == pytest.approx(wanted, abs=1e-4)
+    assert set(NoisyMetrics([tally, tally], calls).summary()["auroc"].values()) == {None}
+
+
+def test_without_noise_the_figures_of_findings_are_scikit_learns(seeded):
+    marks = seeded.integers(-1, 2, (300, 3))
+    films = guessed_findings(marks, seeded)
+    tally = noisy_tally(films, 1e-6, 5)
+    found = NoisyMetrics([tally], films.calls).summary()
+    assert tally.fits(FINDINGS)
+    for topic, name in enumerate(FINDINGS.findings):
+        truth, odds = (each[marks[:, topic] >= 0] for each in (marks[:, topic], films.odds[:, 2 * topic + 1]))
+        assert found["auroc"][name] == pytest.approx(roc_auc_score(truth, odds), abs=1e-4)
+        assert found["sensitivity"][name] == pytest.approx((odds[truth == 1] > 0).mean(), abs=1e-4)
+        assert found["specificity"][name] == pytest.approx((odds[truth == 0] < 0).mean(), abs=1e-4)
+
+
+@given(st.integers(0, 1000), st.booleans())
+def test_a_patient_with_every_finding_moves_a_release_by_no_more_than_is_charged(seed, pairs_only):
+    """Gaussian releases compose by adding their squared shifts, each in deviations of its own noise."""
+    random, releases = np.random.default_rng(seed), []
+    films = guessed_findings(np.vstack([random.permuted(np.resize([0, 1], (40, 3)), axis=0), [1, 1, 1]]), random)
+
+    def noted(total, deviation):
+        releases[-1].append(total / deviation)
+        return total
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dp_scores, "add_noise", noted)
+        for end in (41, 40):
+            releases.append([])
+            noisy_tally(films[:end], 0.5, 5, pairs_only=pairs_only)
+    assert len(releases[0]) == (4 if pairs_only else 5)
+    shift = sum(np.square(one - other).sum() for one, other in zip(*releases, strict=True)) ** 0.5
+    assert 0.3 / 0.5 < shift <= 1 / 0.5 + 1e-9
 
 
 def test_a_malformed_tally_does_not_fit(seeded):
@@ -81,7 +114,7 @@ def test_a_malformed_tally_does_not_fit(seeded):
         {"patients": -tally.patients},
         {"lead_deviations": -tally.lead_deviations},
         {"confusion": tally.confusion * 1e12},
-        {"healthy": 3},
+        {"confusion": tally.confusion[:, 1:]},
         {"set_aside": 1000},
     ):
-        assert not replace(tally, **change).fits(DEFAULT_CLASSES), change
+        assert not replace(tally, **change).fits(CALLS.task), change

@@ -13,25 +13,31 @@ from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import describe_limits
-from cxrfed.common.labels import DEFAULT_CLASSES, label_members
 from cxrfed.common.metrics import calibration, intervals
 from cxrfed.common.metrics.bins import cut_for_sensitivity
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import exact_auroc
-from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, wants_threshold
-from cxrfed.common.models.distinctions import distinctions
-from cxrfed.common.models.folder import ModelRecord
-from cxrfed.common.models.metadata import Adaptation, OperatingPoint, Scaling, Verdict
-from cxrfed.common.models.network import Classifier, join_distinctions
-from tests.scored import guessed, scored
+from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, thresholded_classes
+from cxrfed.common.models.decisions import class_scores
+from cxrfed.common.task.catalogue import task_of_classes
+from cxrfed.common.models.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Scaling, Verdict
+from cxrfed.common.models.network import Classifier
+from tests.scored import FINDINGS, guessed, scored
 
 SPEC = ModelSpec("test_efficientnet", preprocessing=Preprocessing(32), factorised=True)
-MEMBERS = label_members(DEFAULT_CLASSES)
+TASK = SPEC.task
+HIERARCHY = dataclasses.replace(SPEC, factorised=False, hierarchy="hierarchical")
 RATES = np.array([0.4, 0.35, 0.25])
 
 
 def network(**changes):
     return Classifier(dataclasses.replace(SPEC, **changes))
+
+
+def judged(*verdicts):
+    judgements = list(map(Judgement, verdicts))
+    scalings = tuple(calibration.scaling(TASK, question, RATES, judgements) for question in (0, 1))
+    return OperatingPoint(scalings=scalings, base_rates=tuple(RATES))
 
 
 def sample(seed, count):
@@ -40,7 +46,7 @@ def sample(seed, count):
 
 
 def site_scores(random, films, sureness, shifts):
-    """Log-likelihood ratios, times `sureness`, plus what the site's scanner adds to the root and to the leaf."""
+    """Log-likelihood ratios, times `sureness`, plus what the site's scanner adds to each question."""
     labels = np.repeat([0, 1, 2], films)
     # A healthy film looks like either infection as often as a sick one does.
     like_covid = np.where(labels == 0, random.random(len(labels)) < RATES[2] / RATES[1:].sum(), labels == 2)
@@ -49,16 +55,15 @@ def site_scores(random, films, sureness, shifts):
     noise = [[random.permutation(ndtri((np.arange(n) + 0.5) / max(n, 1))) for _ in range(2)] for n in films]
     ratios = sureness * (2 * (2 * sides + np.concatenate(noise, axis=1).T) + shifts)
     logits = [torch.tensor(np.stack([np.zeros(len(labels)), each], axis=1)) for each in ratios.T]
-    return labels, join_distinctions(SPEC, logits).numpy()
+    return labels, class_scores(HIERARCHY, logits).numpy()
 
 
 def fit(index, sites):
-    distinction = distinctions(SPEC)[index]
-    contrasts = [calibration.SiteContrast(distinction, MEMBERS, *site) for site in sites]
+    contrasts = [calibration.SiteContrast(TASK, index, labels[:, None], scores) for labels, scores in sites]
     slope = calibration.best_slope(sum(each.losses() for each in contrasts))
-    films = [calibration.films_by_side(distinction, MEMBERS, np.bincount(labels, minlength=6)) for labels, _ in sites]
+    films = [(TASK.count(labels) @ TASK.certain)[TASK.spans[index]] for labels, _ in sites]
     offsets = calibration.common_offsets([each.offsets(slope) for each in contrasts], films)
-    return calibration.scaling(distinction, RATES, Verdict.SUPPORTED, None, slope, offsets)
+    return calibration.scaling(TASK, index, RATES, [Judgement(Verdict.SUPPORTED)] * 2, slope, offsets)
 
 
 @pytest.mark.parametrize("sureness", [0.01, 1, 6])
@@ -104,38 +109,41 @@ def test_the_best_of_ten_rounds_is_supported_by_skill_and_seldom_by_luck(skill, 
         # One round's scores are much like another's.
         rounds = [0.8 * random.normal(size=size) + 0.6 * random.normal(size=(10, size)) for size in sides]
         best = max(exact_auroc(own + skill, rivals) for own, rivals in zip(*rounds))
-        kept.append(not calibration.verdict_on(intervals.area_under_roc(best, *sides), looks=10).shrunk)
+        kept.append(not calibration.verdict_on(intervals.area_under_roc(best, *sides), looks=10).unsupported)
     assert least <= np.mean(kept) <= most
 
 
 @pytest.mark.parametrize("changes", [{}, {"factorised": False}, {"factorised": False, "hierarchy": "hierarchical"}])
 def test_a_sick_film_is_not_called_healthy_because_the_sick_classes_cannot_be_told_apart(changes):
     model = network(**changes)
-    model.decision = calibration.with_base_rates(model.spec, RATES, [Verdict.SUPPORTED, Verdict.UNSUPPORTED])
-    scores = model.calibrated(torch.tensor([[0.5, 0.01, 0.49], [0.7, 0.01, 0.29]]).log()).numpy()
+    model.decision = judged(Verdict.SUPPORTED, Verdict.UNSUPPORTED)
+    scores = model.calibrated(torch.tensor([[0.5, 0.25, 0.25], [0.7, 0.01, 0.29], [0.3, 0.01, 0.69]]).log()).numpy()
     assert np.exp(scores[0]) == pytest.approx(RATES)
-    assert model.decide(scores).tolist() == [1, 0]
-    assert scored(np.array([1, 2]), scores.astype(float)).tally().among_sick[2] == 0.5
-    assert [wants_threshold(model.spec, rule, model.decision) for rule in ("f1", 0.9, "none")] == [False, True, False]
-    (limit,) = describe_limits(model.spec, model.decision)
-    assert limit.startswith("The model can't tell pneumonia and covid-19 apart")
+    either = "pneumonia or covid-19"
+    assert list(map(model.calls.spoken, model.decide(scores))) == [either, "normal", either]
+    # It keeps its ranking, so that more films can still confirm it.
+    assert scored(np.array([1, 0, 2]), scores.astype(float)).tally().auroc[1] == 1
+    assert [thresholded_classes(model.calls, rule) for rule in ("f1", 0.9, "none")] == [[], [2], []]
+    (limit,) = describe_limits(TASK, model.decision)
+    assert limit.startswith("The model can't tell pneumonia from covid-19") and either in limit
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {},
-        {"classes": ("covid-19", "normal", "pneumonia", "tb")},
+        {"task": task_of_classes(["covid-19", "normal", "pneumonia", "tb"])},
         {"factorised": False, "hierarchy": "hierarchical"},
-        {"factorised": False, "classes": ("covid-19", "normal")},
+        {"factorised": False, "task": task_of_classes(["covid-19", "normal"])},
+        {"factorised": False, "task": FINDINGS},
     ],
 )
 def test_adapting_starts_from_the_calibrated_model(changes):
     torch.manual_seed(0)
     model, hidden = network(**changes), torch.randn(6, 128)
-    sides = [len(each.sides) for each in distinctions(model.spec)]
+    sides = [len(each.answers) for each in model.spec.task.questions]
     scalings = [
-        Scaling(slope, tuple(torch.randn(size).tolist()), Verdict.SUPPORTED) for slope, size in zip((7, 0), sides)
+        Scaling(slope, tuple(torch.randn(size).tolist()), Verdict.SUPPORTED) for slope, size in zip((7, 0, 2), sides)
     ]
     model.decision = OperatingPoint(scalings=tuple(scalings))
     expected = model.from_logits([stage.head.fc3(hidden) for stage in model.stages])
@@ -156,7 +164,7 @@ def test_the_calibration_of_format_1_is_platts_for_each_class():
 @given(st.integers(0, 1000), st.integers(5, 120))
 def test_a_sites_own_threshold_has_the_best_f1(seed, count):
     films = sample(seed, count)
-    truth, chances = films.labels == 2, np.exp(films.log_probabilities[:, 2])
+    truth, chances = films.with_label(2), np.exp(films.log_probabilities[:, 2])
     ppv, recall, _ = precision_recall_curve(truth, chances)
     best = np.max(2 * ppv * recall / np.maximum(ppv + recall, 1e-12))
     assert f1_score(truth, chances >= threshold_for_f1(ScoreHistograms.fine(films), 2)) == pytest.approx(best, abs=0.04)
@@ -164,12 +172,12 @@ def test_a_sites_own_threshold_has_the_best_f1(seed, count):
 
 def test_a_threshold_from_merged_bins_is_nearly_the_best_and_ignores_a_site_with_one_side():
     sites, new = [sample(seed, 400) for seed in range(3)], sample(9, 20_000)
-    total = sum(ScoreHistograms.merged(site, 5, only=2).balanced().counts for site in sites)
-    truth, chances = new.labels == 2, np.exp(new.log_probabilities[:, 2])
+    total = sum(ScoreHistograms.merged(site, 5, only=[2]).balanced().counts for site in sites)
+    truth, chances = new.with_label(2), np.exp(new.log_probabilities[:, 2])
     ppv, recall, _ = precision_recall_curve(truth, chances)
     found = f1_score(truth, chances >= threshold_for_f1(ScoreHistograms(total), 2, prevalence=0.1))
     assert found > np.max(2 * ppv * recall / np.maximum(ppv + recall, 1e-12)) - 0.02
-    one_sided = ScoreHistograms.merged(new[new.labels == 2], 5, only=2).balanced()
+    one_sided = ScoreHistograms.merged(new[new.with_label(2)], 5, only=[2]).balanced()
     assert not one_sided.counts.any()
     assert threshold_for_f1(one_sided, 2) is None
 
@@ -181,18 +189,18 @@ def test_a_stated_sensitivity_is_reached_and_passed_by_under_a_bin(seed, count, 
     assert sensitivity * count - 1e-6 <= called.sum() <= sensitivity * count + 5 + 3  # three may share a fixed bin
 
 
-@pytest.mark.parametrize(("hierarchy", "expected"), [("flat", [2, 0, 1, 0]), ("hierarchical", [2, 1, 1, 0])])
-def test_the_threshold_alone_decides_its_class(hierarchy, expected):
+@pytest.mark.parametrize(("hierarchy", "expected"), [("flat", [0, 0, 1, 0, 2]), ("hierarchical", [0, 1, 1, 0, 2])])
+def test_the_threshold_alone_decides_among_the_sick(hierarchy, expected):
     model = network(hierarchy=hierarchy, factorised=False)
-    scores = np.log([[0.6, 0.05, 0.35], [0.45, 0.3, 0.25], [0.1, 0.7, 0.2], [0.8, 0.1, 0.1]])
+    scores = np.log([[0.6, 0.05, 0.35], [0.45, 0.3, 0.25], [0.1, 0.7, 0.2], [0.8, 0.1, 0.1], [0.1, 0.55, 0.35]])
     model.decision = OperatingPoint({"covid-19": 0.3})
-    assert model.decide(scores).tolist() == expected
+    assert model.decide(scores)[:, 0].tolist() == expected
     model.decision = OperatingPoint({"covid-19": 0.9})
-    assert model.decide(np.log([[0.05, 0.1, 0.85]])).tolist() == [1]
+    assert model.decide(np.log([[0.05, 0.1, 0.85]])).tolist() == [[1]]
 
 
 def record_of(**facts):
-    decision = calibration.with_base_rates(SPEC, RATES, [Verdict.SUPPORTED] * 2)
+    decision = judged(Verdict.SUPPORTED, Verdict.SUPPORTED)
     return ModelRecord(**vars(SPEC), **vars(decision) | facts)
 
 
@@ -235,9 +243,9 @@ def test_a_bad_prevalence_is_refused_by_cause(text, cause):
 def test_a_threshold_for_a_sensitivity_calls_the_same_films_at_another_prevalence():
     model, logits = network(), [torch.randn(500, 3, generator=torch.Generator().manual_seed(0)) * 3]
     adaptation = Adaptation(1, 1, 0, 0, intervals.Estimate(0, 0, 0), threshold_rule=0.95)
-    record, called = record_of(thresholds={"covid-19": 0.2}, adaptation=adaptation), []
+    record, called = record_of(thresholds={"sick": 0.3, "covid-19": 0.2}, adaptation=adaptation), []
     for prevalence in (None, 0.01):
         at_prevalence(model, record, prevalence)
-        called.append((model.choose(model.from_logits(logits)) == 2).tolist())
+        called.append((model.choose(model.from_logits(logits))[:, 0] == 2).tolist())
     assert called[0] == called[1]
     assert 50 < sum(called[0]) < 450

@@ -6,17 +6,30 @@ import pytest
 
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
+from cxrfed.common.config.training import Recipe
 from cxrfed.common.errors import InputError
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Describe, Request
 from cxrfed.common.spreadsheet import as_text
-from tests.support import PLAN
+from tests.support import PLAN, plain_recipe
 
 
 def test_groups_and_values_combine_in_any_order():
     settings = parse_settings(Simulation, ["model.side=128", "model=b3", "recipe.epochs=2", "recipe=paper"])
     assert (settings.model.backbone, settings.model.side) == ("efficientnet_b3.ra2_in1k", 128)
     assert (settings.recipe.batch_size, settings.recipe.epochs) == (10, 2)
+
+
+def test_the_recipes_own_defaults_are_the_default_recipe():
+    assert parse_settings(Simulation, []).recipe == parse_settings(Simulation, ["recipe=default"]).recipe == Recipe()
+    assert parse_settings(Simulation, ["recipe=fedavg"]).recipe == plain_recipe()
+
+
+@pytest.mark.parametrize("word", ["smoothing=0.5", "recipe.epochs=2", "recipe.learning_rate=0.01"])
+def test_a_private_run_refuses_a_setting_that_it_would_ignore(word):
+    parse_settings(Deployment, [word])
+    with pytest.raises(InputError, match=f"^{word.partition('=')[0]}: has no effect with privacy=dp"):
+        parse_settings(Deployment, ["privacy=dp", word])
 
 
 def test_paths_are_taken_as_typed():
@@ -31,9 +44,9 @@ def test_every_mistake_is_listed():
 
 
 def test_the_median_refuses_what_rests_on_the_sites_counts():
-    assert parse_settings(Deployment, ["aggregator=median"]) == parse_settings(Deployment, ["strategy=median"])
+    assert parse_settings(Deployment, ["strategy=median"]).strategy.kind == "median"
     with pytest.raises(InputError, match="distrusts"):
-        parse_settings(Deployment, ["aggregator=median", "recipe.class_weights=true"])
+        parse_settings(Deployment, ["strategy=median", "recipe.class_weights=true"])
 
 
 def test_a_timm_name_takes_its_own_side_and_random_weights_freeze_nothing():
