@@ -3,9 +3,11 @@
 import difflib
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,7 +15,6 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
-from yaml import YAMLError
 
 from cxrfed import configs
 from cxrfed.common.config.initial import settings_of_model
@@ -23,7 +24,7 @@ from cxrfed.common.config.training import PLAIN_FEDAVG
 from cxrfed.common.config.user_folder import as_word, base_settings, check_folder
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.storage import complaints, to_plain
-from cxrfed.common.task.catalogue import asks_the_same, choose_task
+from cxrfed.common.task.catalogue import asks_the_same, choose_task, default_task_name
 from cxrfed.common.task.task import Task
 
 S = TypeVar("S", bound=Settings)
@@ -60,19 +61,21 @@ def parse_settings(
     known = [key for key, _ in flatten(to_plain(kind())) if not key.startswith("task.")]
     known += ["strategy.options", *TASK_WORDS]
     user_folder, words = _with_user_folder(words)
-    overrides, typed = [], {}
+    overrides, typed = [], dict[str, Any]()
     for word in words:
         key, _, value = word.lstrip("+").partition("=")
-        if key in (*_AS_TYPED, "task") and key in known and value:
-            typed[key] = _as_typed(key, value)
-        else:
-            with found:
+        with found:
+            if key in ("classes", "findings") and value:
+                typed[key] = _names(key, value)
+            elif key in (*_AS_TYPED, *TASK_WORDS) and key in known and value:
+                typed[key] = _as_typed(key, value)
+            else:
                 overrides += _override(key, value, known, user_folder)
     # Hydra refuses a group that is chosen twice. As with any other setting, the last word holds.
     by_key = {override.lstrip("+").partition("=")[0]: override for override in overrides}
     try:
         values = _compose(list(by_key.values()), user_folder)
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(*found.lines, f"settings: {' '.join(str(error).split())}") from error
     named = {"name": by_key.get("recipe", "").removeprefix("recipe=")}
     values["recipe"] = PLAIN_FEDAVG | named | values.get("recipe", {})
@@ -113,8 +116,19 @@ def _task(values: dict[str, Any], is_named: bool, user_folder: Path | None) -> T
         found = values.pop(key, None)
         return None if found is None else list(map(str, found if isinstance(found, list) else [found]))
 
-    name, healthy = values["task"] if is_named else None, values.pop("healthy", None)
-    return choose_task(name, names("classes"), names("findings"), healthy and str(healthy), user_folder)
+    # A user's recipe may name one too.
+    name = str(values["task"]) if is_named or values["task"] != default_task_name() else None
+    healthy = str(values.pop("healthy", ""))
+    return choose_task(name, names("classes"), names("findings"), healthy, user_folder)
+
+
+def _names(key: str, text: str) -> list[str]:
+    """As typed. Hydra would read the classes 01 and true as 1 and True, and refuse accents."""
+    with suppress(yaml.YAMLError, RecursionError):
+        names = yaml.load(text if text.startswith("[") else f"[{text}]", yaml.BaseLoader)
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return names
+    raise InputError(f"{key}={text}: cannot be read. Write a list of names, as in {key}=[a,b].")
 
 
 def _unused_in_private(given: set[str]) -> list[str]:
@@ -142,7 +156,10 @@ def _with_user_folder(words: Sequence[str]) -> tuple[Path | None, list[str]]:
     folder = Path(_as_typed("config_dir", named[-1] or "."))
     check_folder(folder, CONFIGS)
     choices, values = base_settings(folder)
-    return folder, [*choices, *(as_word(key, value) for key, value in flatten(values) if value is not None), *others]
+    own = [*choices, *(as_word(key, value) for key, value in flatten(values) if value is not None)]
+    if any(word.lstrip("+").partition("=")[0] in ("task", "classes", "findings") for word in others):
+        own = [word for word in own if word.partition("=")[0] not in TASK_WORDS]
+    return folder, [*own, *others]
 
 
 def _compose(overrides: list[str], user_folder: Path | None) -> Any:
@@ -193,7 +210,7 @@ def _over_stored(file: Path, kind: type[Settings], values: dict[str, Any], given
 def _as_typed(key: str, value: str) -> str:
     if value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
-    if key in ("partition.column", "study", "purpose", "task") or (
+    if key in ("partition.column", "study", "purpose", *TASK_WORDS) or (
         key == "model.weights" and value in ("imagenet", "random")
     ):
         return value

@@ -10,13 +10,16 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from cxrfed import configs
+from cxrfed.common.config.text_yaml import TextLoader
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import complaints, to_plain
+from cxrfed.common.task.calls import NO_FINDING, UNDECIDED
 from cxrfed.common.task.task import Question, Task, squash
 
 PACKAGED = Path(configs.__file__).parent / "task"
 NO_HEALTHY_CLASS = "none"
-_MAX_BYTES = 1 << 20
+_MAX_BYTES = 100_000
+_MAX_COMPLAINTS = 10
 _WORDS_FOR_HEALTHY = ("normal", "healthy", "no finding", "no findings", "negative", "control", "controls", "absent")
 
 
@@ -24,7 +27,11 @@ def _checked(values: dict[str, Any], source: object) -> Task:
     try:
         return TypeAdapter(Task).validate_python(values)
     except ValidationError as error:
-        raise InputError(*(f"{source}: {line}" for line in complaints(error))) from error
+        if names := [each["input"] for each in error.errors() if each["type"] == "string_pattern_mismatch"]:
+            remedy = "Use letters, digits, spaces and hyphens, and at most 60 of them."
+            raise InputError(f"{source}: {names[0][:80]!r} cannot be a name. {remedy}") from error
+        lines = [f"{source}: {line}" for line in complaints(error)[:_MAX_COMPLAINTS]]
+        raise InputError(*lines, "docs/tasks.md has examples.") from error
 
 
 def task_file(name: str, user_folder: Path | None = None) -> Path:
@@ -37,13 +44,21 @@ def task_file(name: str, user_folder: Path | None = None) -> Path:
 
 
 def read_task_values(file: Path) -> dict[str, Any]:
-    """Every value stays text, since the answers `no` and `01` are not False and 1."""
-    if file.stat().st_size > _MAX_BYTES:
-        raise InputError(f"{file}: is over 1 MB, and so no task. Give a YAML file with `questions:` or `findings:`.")
     try:
-        values = yaml.load(file.read_bytes(), yaml.BaseLoader)
+        if file.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{file}: is over 100 kB, and so no task. docs/tasks.md has examples.")
+        content = file.read_bytes()
+        values = yaml.load(content, TextLoader)
+        # A few of them can stand for millions of words.
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, TextLoader)):
+            raise InputError(f"{file}: repeats a value with *NAME. Write the value out.")
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}). Check its permissions.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{file}: is not valid YAML at line {line} ({error.problem}). Mend it.") from error
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file}: is not valid YAML ({' '.join(str(error).split())}). Mend it.") from error
+        raise InputError(f"{file}: is not plain YAML text. Save it as UTF-8, without deep nesting.") from error
     if not isinstance(values, dict) or not (values.get("questions") or values.get("findings")):
         raise InputError(f"{file}: has no `questions:` or `findings:`. docs/tasks.md has examples.")
     return values
@@ -55,22 +70,39 @@ def read_task(file: Path) -> Task:
     if values.pop("format", "1") != "1":
         raise InputError(f"{file}: is from a newer cxrfed. Upgrade to use this task.")
     questions, findings = values.get("questions", []), values.pop("findings", [])
-    if not isinstance(questions, list) or not isinstance(findings, list):
-        raise InputError(f"{file}: `questions:` and `findings:` are lists. Write them as [a, b].")
+    if not (isinstance(questions, list) and isinstance(findings, list) and all(type(each) is str for each in findings)):
+        raise InputError(f"{file}: `questions:` is a list, and `findings:` a list of names. Write a list as [a, b].")
     task = _checked(values | {"questions": [*questions, *map(_finding, findings)]}, file)
     for question in task.questions:
         if not (question.given or question.positive) and len(question.answers) == 2:
             raise InputError(f"{file}: does not say which answer to {question.name} is the disease. Add `positive:`.")
+    _check_words(task, file)
     return task
 
 
-def _finding(name: object) -> dict[str, Any]:
-    return to_plain(Question.of_finding(str(name)))
+def _check_words(task: Task, file: Path) -> None:
+    """A slip here would give films the wrong label, or none."""
+    for name in (*task.synonyms, *task.includes, *(word for words in task.includes.values() for word in words)):
+        if task.find_label(name) is None:
+            raise InputError(f"{file}: {name!r} is no answer or finding of this task. Mend its spelling, or remove it.")
+    for name, words in task.synonyms.items():
+        if shared := [word for word in words if task.find_label(word) != task.find_label(name)]:
+            raise InputError(f"{file}: {shared[0]!r} means both {name} and another label. Keep it for one of them.")
+
+
+def _finding(name: str) -> dict[str, Any]:
+    if squash(name) in (NO_FINDING, UNDECIDED):
+        raise InputError(f"findings: {name!r} is the model's word for a film with no finding called. Leave it out.")
+    return to_plain(Question.of_finding(name))
+
+
+def default_task_name() -> str:
+    return str(yaml.safe_load((PACKAGED.parent / "config.yaml").read_bytes())["task"])
 
 
 @cache
 def default_task() -> Task:
-    return read_task(task_file(yaml.safe_load((PACKAGED.parent / "config.yaml").read_bytes())["task"]))
+    return read_task(task_file(default_task_name()))
 
 
 @cache
@@ -88,9 +120,14 @@ def _is_among(name: str, words: Sequence[str | None]) -> bool:
     return not {squash(word) for word in words if word}.isdisjoint(map(squash, (name, *_known_spellings(name))))
 
 
+def _is_packaged_class(name: str) -> bool:
+    return _is_among(name, [each for task in packaged_tasks().values() for each in task.names])
+
+
 def _denies(name: str, other: str) -> bool:
+    """A disease denies nothing, even if it is also spelt "non-covid pneumonia"."""
     denials = [f"{word} {each}" for word in ("non", "not", "no") for each in (other, *_known_spellings(other))]
-    return _is_among(name, denials)
+    return _is_among(name, denials) and not _is_packaged_class(name)
 
 
 def healthy_class(classes: Sequence[str], stated: str | None = None) -> str | None:
@@ -104,8 +141,7 @@ def healthy_class(classes: Sequence[str], stated: str | None = None) -> str | No
         found = [name for name, other in (classes, classes[::-1]) if _denies(name, other)]
     if len(found) == 1:
         return found[0]
-    diseases = [name for task in packaged_tasks().values() for name in task.names]
-    if not found and all(_is_among(name, diseases) for name in classes):
+    if not found and all(map(_is_packaged_class, classes)):
         return None
     raise InputError(
         f"classes: it is not clear which of {', '.join(classes)} is healthy. Add healthy=NAME, or healthy=none if "
@@ -161,7 +197,7 @@ def task_of_classes(classes: Sequence[str], healthy: str | None = None) -> Task:
         if _is_among(name, [key])
     }
     values = {"questions": questions, "classes": classes, "synonyms": _synonyms(classes, well), "includes": includes}
-    task = _checked(values, "classes")
+    task = _checked(values | {"has_healthy": well is not None}, "classes")
     return next((each for each in packaged_tasks().values() if asks_the_same(each, task)), task)
 
 
@@ -169,7 +205,7 @@ def asks_the_same(one: Task, other: Task) -> bool:
     def asked(task: Task) -> object:
         return task.classes, [(each.answers, each.given, each.positive, each.is_finding) for each in task.questions]
 
-    return asked(one) == asked(other)
+    return asked(one) == asked(other) and one.healthy == other.healthy
 
 
 def task_of_findings(findings: Sequence[str]) -> Task:

@@ -68,6 +68,7 @@ class Task(Checked):
     synonyms: Annotated[dict[ClassName, Words], Field(max_length=MAX_LABELS)] = field(default_factory=dict, hash=False)
     # A film that is listed with a class and with one that it includes has the first.
     includes: Annotated[dict[ClassName, Words], Field(max_length=MAX_LABELS)] = field(default_factory=dict, hash=False)
+    has_healthy: bool = True  # False if every class is a disease
 
     def __post_init__(self) -> None:
         earlier: list[str] = []
@@ -177,7 +178,7 @@ class Task(Checked):
         """In a task of one topic: the class that its first question sets against the positive answer."""
         first = self.questions[0]
         others = [answer for answer in first.answers if answer != first.positive]
-        is_clear = len(self.topics) == 1 and len(others) == 1 and others[0] in self.classes
+        is_clear = self.has_healthy and len(self.topics) == 1 and len(others) == 1 and others[0] in self.classes
         return self.classes.index(others[0]) if is_clear else None
 
     @cached_property
