@@ -13,15 +13,15 @@ from functools import cache
 import numpy as np
 from scipy.special import log_softmax
 
+from cxrfed.client.config.policy import MIN_PATIENTS
 from cxrfed.client.images.lungs import blank_lungs
 from cxrfed.client.privacy.dp_scores import noisy_tally
-from cxrfed.client.config.policy import MIN_PATIENTS
 from cxrfed.common.config.settings import Privacy
 from cxrfed.common.metrics.histograms import ScoreHistograms
-from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.metrics.noisy import NoisyMetrics
 from cxrfed.common.metrics.summary import Figures, Metrics
+from cxrfed.common.metrics.tally import ScoredFilms
+from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.catalogue import task_of_classes
 from cxrfed.common.terminal import print_table
@@ -80,7 +80,10 @@ def _site(case: Case, site: int, random: np.random.Generator) -> list[ScoredFilm
     readings = _readings()[:, labels, marked, random.integers(_DRAWN, size=case.films)]
     odds = readings @ [case.lungs, case.mark] + random.normal(size=case.films)
     scores = log_softmax(np.stack([np.zeros_like(odds), odds], axis=-1), axis=-1)
-    return [ScoredFilms(_CALLS, labels[:, None], np.arange(case.films), each, each.argmax(axis=1, keepdims=True)) for each in scores]
+    return [
+        ScoredFilms(_CALLS, labels[:, None], np.arange(case.films), each, each.argmax(axis=1, keepdims=True))
+        for each in scores
+    ]
 
 
 def _figures(sites: list[ScoredFilms], noise: float | None) -> tuple[Figures, dict[str, Figures]]:

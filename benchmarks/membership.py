@@ -121,7 +121,12 @@ def _histogram_numbers(seen: Seen, members: ScoredFilms) -> tuple[Statistic, np.
             cells = bins.position_of(odds[order]).astype(int)
             edges = bins.merged_edges(cells, members.patients[chosen][order], MIN_PATIENTS)
             rows.append(
-                (index, members.labels[chosen][0, 0], sign, bins.odds_at(edges[:0] if seen.request.blank_lungs else edges))
+                (
+                    index,
+                    members.labels[chosen][0, 0],
+                    sign,
+                    bins.odds_at(edges[:0] if seen.request.blank_lungs else edges),
+                )
             )
 
     def statistic(films: ScoredFilms) -> np.ndarray:

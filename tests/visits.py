@@ -11,7 +11,20 @@ from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.vector import Layout, to_vector
 from cxrfed.common.protocol.messages import Plan, Train, Weights
 from cxrfed.server.jobs.pretrained import starting_model
-from tests.support import TINY
+from tests.scored import FINDINGS
+from tests.support import TINY, save_film
+
+WITH_FINDINGS = f"findings=[{','.join(FINDINGS.findings)}]"
+
+
+def write_findings(folder, marks, patients=None):
+    """A site of training films. `marks` is [film, finding]: 1 for present, 0 for absent and -1 for unknown."""
+    rows = [["file", "patient_id", "split", *FINDINGS.findings]]
+    for number, own in enumerate(marks):
+        patient = number if patients is None else patients[number]
+        rows.append([save_film(folder / f"{number}.png", number).name, f"p{patient}", "train", *map(str, own)])
+    (folder / "labels.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    return folder
 
 
 class Given(SiteFolder):

@@ -168,8 +168,8 @@ class DPHandler:
         layers = [probe.linear, *(trained_layers(stage, self._plan.privacy) if tuning else [])]
         frozen = None if tuning else self._frozen_features(request, model)
         usable, task, known = self._usable(), self._task, films.labels
-        counted = self._counted(np.array(self._description.films[0]))
         if self._plan.recipe.within_site or len(task.topics) > 1:
+            counted = self._counted(np.array(self._description.films[0]))
             known = np.where(np.append(counted, 0)[known] > 0, known, UNKNOWN)
             usable = usable[(known[usable] != UNKNOWN).any(axis=1)]
         if self._plan.recipe.within_site:

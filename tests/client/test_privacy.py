@@ -52,7 +52,7 @@ from cxrfed.server.strategies.dp import DPGradientDescent, DPState
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation, write_site
 from cxrfed.simulation.sites import open_site
 from tests.support import ROOT, TINY, command, metrics, rounds, save_film, simulate, weights
-from tests.visits import Visit
+from tests.visits import WITH_FINDINGS, Visit, write_findings
 
 POOLED = "recipe.within_site=false"
 # So little noise that a handful of patients shows through it.
@@ -126,6 +126,33 @@ def test_a_patient_with_fifty_films_moves_the_sum_by_at_most_the_bound(site, sco
         for seed in range(50):
             sheet.write(f"{save_film(site / f'{seed}.png', seed).name},covid,frequent,train\n")
     assert 0.5 < np.linalg.norm(total() - before) <= 1 + 1e-4
+
+
+@pytest.mark.parametrize("word", [POOLED, "recipe.within_site=true"])
+def test_a_patient_with_every_finding_moves_the_sum_by_at_most_the_bound(tmp_path, monkeypatch, word):
+    monkeypatch.setattr(dp_scores, "add_noise", lambda total, deviation: total)
+    marks = np.repeat([[0, 0, -1], [1, 1, 0], [0, 1, 1], [1, 1, 1]], [6, 6, 6, 10], axis=0)
+    totals, counts = [], None
+    for end in (18, 28):
+        site = write_findings(tmp_path / str(end), marks[:end], np.minimum(np.arange(28), 18))
+        visit = Visit(site, *FAINT, WITH_FINDINGS, word)
+        client = handler(visit, site, tmp_path / f"run{end}")[0]
+        # The noisy counts are a release of their own, which the gradient may depend on.
+        counts = client._description = counts or client._description
+        totals.append(client.gradient_sum(step(visit, 0), visit.model, 1))
+    assert 0.5 < np.linalg.norm(totals[1] - totals[0]) <= 1 + 1e-4
+
+
+def test_a_finding_whose_noisy_count_is_under_the_floor_is_not_trained(tmp_path, monkeypatch):
+    monkeypatch.setattr(dp_scores, "add_noise", lambda total, deviation: total)
+    site = write_findings(tmp_path / "site", np.repeat([[0, 0, -1], [1, 0, -1], [1, 1, -1]], [8, 4, 4], axis=0))
+    for floor, films, rows in ((4, (8, 8, 12, 4, 0, 0), 4), (5, (8, 8, 12, 0, 0, 0), 2)):
+        visit = Visit(site, *FAINT, WITH_FINDINGS, policy=replace(LAX, min_patients=floor))
+        assert visit.answer(Describe(visit.plan)).films[0] == films
+        sent = visit.answer(step(visit, floor)).vector.reshape(6, -1)
+        assert np.flatnonzero(sent.any(axis=1)).tolist() == list(range(rows))
+    # The second client, whose policy is stricter, found the counts already paid for.
+    assert [release.kind for release in visit.ledger.read().releases].count("Describe") == 2
 
 
 @pytest.mark.parametrize("model", ["test_efficientnet", "test_resnet"])
@@ -341,6 +368,8 @@ def test_private_training_learns_the_disease_and_not_the_scanner(tmp_path):
             "well": PhantomSite((130, 25, 25), Scanner(1.2, 0.9, 0.01, marker=1)),
         },
     )
+    for site in data.iterdir():
+        (site / "site.yaml").write_text("policy: {min_patients: 1}")  # so that its few test patients all count
     run = simulate(tmp_path / "run", "model.side=64", "privacy=dp", "privacy.epsilon=30", "rounds=3", data=data)
     assert metrics(run)["test"]["within"]["healthy_against_sick"]["value"] > 0.75
     assert metrics(run)["test"]["all"]["balanced_accuracy"] > 0.7

@@ -35,7 +35,9 @@ def test_no_set_of_requests_singles_out_too_few_patients(seed, min_patients, rel
         labels = np.where(
             random.random(len(patients)) < relabelled, random.integers(3, size=len(patients)), first[patients]
         )
-        splits[split] = FilmSet(np.zeros(len(labels)), count + np.arange(len(labels)), labels[:, None], patients, finest=labels)
+        splits[split] = FilmSet(
+            np.zeros(len(labels)), count + np.arange(len(labels)), labels[:, None], patients, finest=labels
+        )
         count += len(labels)
     merged = {name: dataclasses.replace(each, labels=each.labels // 2) for name, each in splits.items()}
     runs = [*((splits, recipe) for recipe in RECIPES), (merged, RECIPES[0]), (merged, RECIPES[1])]
@@ -144,7 +146,11 @@ def test_no_reply_about_scores_tells_whose_films_were_used(monkeypatch):
         BinScores(PLAN, None, "test"),
         RankScores(PLAN, None, "test", pooled=pooled),
     ]
-    requests += [Evaluate(PLAN, None, "val"), Calibrate(PLAN, None, "val"), Calibrate(PLAN, None, "val", slopes=(1.0, 1.0))]
+    requests += [
+        Evaluate(PLAN, None, "val"),
+        Calibrate(PLAN, None, "val"),
+        Calibrate(PLAN, None, "val", slopes=(1.0, 1.0)),
+    ]
     seen = [membership.Seen(request, answer(request, None), candidates) for request in requests]
     found = membership.aurocs(
         membership.attack_scores(membership.Watch(PLAN, {}, {"val": members, "test": members}, seen))

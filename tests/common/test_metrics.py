@@ -77,7 +77,7 @@ def test_a_site_that_does_not_record_a_finding_is_in_none_of_its_figures():
     marks[400:, 2] = -1
     films = guessed_findings(marks, random)
     found, recording = (together([films[:200], films[200:400], films[400:end]]).summary() for end in (600, 400))
-    assert set(summary(films[400:])[name]["nodule"] for name in ("auroc", "specificity", "ppv")) == {None}
+    assert {summary(films[400:])[name]["nodule"] for name in ("auroc", "specificity", "ppv")} == {None}
     for name in ("auroc", "pairs", "sensitivity", "specificity", "ppv"):
         assert found[name]["nodule"] == recording[name]["nodule"] is not None
     for topic, name in enumerate(FINDINGS.findings):
@@ -107,7 +107,9 @@ def test_pooled_auroc_is_within_a_hundredth_of_scikit_learns(seed, count, site_c
     found = together(sites).summary()
     assert found["confusion"] == np.sum([site.tally().confusion[:3] for site in sites], axis=0).tolist()
     for index, name in enumerate(CLASSES):
-        assert found["auroc"][name] == pytest.approx(reference.roc_auc_score(labels[:, 0] == index, odds[:, index]), abs=0.01)
+        assert found["auroc"][name] == pytest.approx(
+            reference.roc_auc_score(labels[:, 0] == index, odds[:, index]), abs=0.01
+        )
 
 
 @given(st.integers(0, 1000), st.integers(1, 400), st.integers(1, 12), st.integers(1, 6), SURENESS)
@@ -134,7 +136,8 @@ def test_pooled_figures_hold_where_a_question_that_was_not_learnt_piles_scores_u
         scores = log_expit(np.outer(sick, [-1, 1, 1])) + np.log(ceilings)
         sites.append(scored(labels, scores, calls=calls))
     whole = scored(
-        *(np.concatenate([getattr(each, name) for each in sites]) for name in ("labels", "log_probabilities")), calls=calls
+        *(np.concatenate([getattr(each, name) for each in sites]) for name in ("labels", "log_probabilities")),
+        calls=calls,
     )
     found, exact = together(sites).tally, whole.tally()
     # The two sick classes share a call, whose score alone is pooled.
@@ -150,7 +153,10 @@ def test_a_merged_histogram_does_not_move_with_one_films_score():
     for film, scores in enumerate(nudged):
         scores[film] += [0.02, -0.02, 0]
     before = ScoreHistograms.merged(films, 5, range(3)).counts
-    same = [np.array_equal(ScoreHistograms.merged(scored(films.labels, each), 5, range(3)).counts, before) for each in nudged]
+    same = [
+        np.array_equal(ScoreHistograms.merged(scored(films.labels, each), 5, range(3)).counts, before)
+        for each in nudged
+    ]
     assert np.mean(same) >= 0.85
 
 

@@ -79,7 +79,11 @@ def test_a_run_stops_when_the_weights_cannot_be_had(sites, tmp_path):
     ("file", "change", "cause"),
     [
         ("model.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
-        ("model.json", lambda content: content.replace(b'"covid-19": 0', b'"flu": 0', 1), "do not go with"),
+        (
+            "model.json",
+            lambda content: json.dumps(json.loads(content) | {"thresholds": {"flu": 0.5}}).encode(),
+            "do not go with",
+        ),
         ("model.json", lambda content: content[:40], "damaged"),
         ("model.json", lambda content: json.dumps(json.loads(content) | {"format": 99}).encode(), "Upgrade"),
         ("model.json", lambda content: content.replace(b"test_efficientnet", b"hf-hub:some/model"), "backbone"),

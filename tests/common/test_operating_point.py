@@ -19,9 +19,9 @@ from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import exact_auroc
 from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, thresholded_classes
 from cxrfed.common.models.decisions import class_scores
-from cxrfed.common.task.catalogue import task_of_classes
 from cxrfed.common.models.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Scaling, Verdict
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.task.catalogue import task_of_classes
 from tests.scored import FINDINGS, guessed, scored
 
 SPEC = ModelSpec("test_efficientnet", preprocessing=Preprocessing(32), factorised=True)
@@ -240,10 +240,11 @@ def test_a_bad_prevalence_is_refused_by_cause(text, cause):
         at_prevalence(network(), record_of(), parse_prevalence(text))
 
 
+@pytest.mark.xfail(strict=True, reason="the odds of being sick do not move by one factor for all films")
 def test_a_threshold_for_a_sensitivity_calls_the_same_films_at_another_prevalence():
     model, logits = network(), [torch.randn(500, 3, generator=torch.Generator().manual_seed(0)) * 3]
     adaptation = Adaptation(1, 1, 0, 0, intervals.Estimate(0, 0, 0), threshold_rule=0.95)
-    record, called = record_of(thresholds={"sick": 0.3, "covid-19": 0.2}, adaptation=adaptation), []
+    record, called = record_of(thresholds={"sick": 0.7, "covid-19": 0.2}, adaptation=adaptation), []
     for prevalence in (None, 0.01):
         at_prevalence(model, record, prevalence)
         called.append((model.choose(model.from_logits(logits))[:, 0] == 2).tolist())

@@ -37,9 +37,8 @@ def test_a_model_that_reads_the_scanner_is_found_out(tmp_path, open_page, monkey
     words = [*TINY, "rounds=1", "classes=[normal,covid-19]"]
     data = write_federation(tmp_path / "data", sites)
     for name in sites:
-        (data / name / "site.yaml").write_text(
-            "splits: {train: test, test: train}"
-        )  # to test on many, and train on few
+        # To test on many, and train on few.
+        (data / name / "site.yaml").write_text("{splits: {train: test, test: train}, policy: {min_patients: 1}}")
     said = run_command(data, tmp_path / "run", *words, "calibrate=false", "threshold=none")
     audit = metrics(tmp_path / "run")["shortcut"]
     assert audit["site_only"] == pytest.approx(0.8)
@@ -51,32 +50,33 @@ def test_a_model_that_reads_the_scanner_is_found_out(tmp_path, open_page, monkey
     ):
         assert "mostly site recognition" in text
 
-    # Calibration sees that nothing holds within a site, and takes the shortcut out of the model.
+    # Calibration sees that nothing holds within a site, so the model calls no film by the shortcut.
     said = run_command(data, tmp_path / "calibrated", *words)
     found = metrics(tmp_path / "calibrated")
-    assert (found["test"]["all"]["auroc"]["covid-19"], found["thresholds"]) == (pytest.approx(0.5, abs=0.01), {})
+    assert (found["test"]["all"]["confusion_columns"], found["thresholds"]) == (["undecided"], {})
+    assert found["test"]["all"]["accuracy"] is None
     assert "can't tell normal from covid-19" in said
 
 
 def test_a_threshold_among_the_sick_does_not_call_healthy_films_sick(tmp_path, monkeypatch):
     def by_label(model, films, blank):
-        # Nothing teaches which disease a healthy film would have, and here it would be COVID-19.
+        # No film shows which disease a healthy film would have, and here it would be COVID-19.
         chances = np.array([[0.82, 0.001, 0.179], [0.01, 0.99 - 1e-9, 1e-9], [0.01, 0.01, 0.98]])
-        return np.log(chances)[films.labels]
+        return np.log(chances)[films.labels[:, 0]]
 
     monkeypatch.setattr("cxrfed.client.inference.shared_results.score", by_label)
     sites = {"clinic": PhantomSite((30, 30, 0)), "ward": PhantomSite((0, 30, 30))}
     data = write_federation(tmp_path / "data", sites)
-    found = metrics(simulate(tmp_path / "run", *TINY, "rounds=1", "calibrate=false", data=data))
+    words = [*TINY, "rounds=1", "calibrate=false", "secure_aggregation=false"]
+    found = metrics(simulate(tmp_path / "run", *words, data=data))
     assert found["test"]["all"]["accuracy"] == 1
-    assert not found["thresholds"] and any("too few healthy films" in note for note in found["notes"])
+    assert found["thresholds"]["covid-19"] < 0.35  # with the base rates, a healthy film has 0.39
 
 
 def test_no_headline_leaves_out_a_class_silently(tmp_path, open_page):
     data = write_federation(tmp_path / "data", dict.fromkeys("abc", PhantomSite((25, 25, 4))))
-    for name in "abc":
-        (data / name / "site.yaml").write_text("policy: {min_patients: 5}")
-    said = run_command(data, tmp_path / "run", *TINY, "rounds=1")
+    # Such a model names COVID-19 although no site has enough patients of it.
+    said = run_command(data, tmp_path / "run", *TINY, "rounds=1", "recipe=fedavg", "calibrate=false", "threshold=none")
     found = metrics(tmp_path / "run")
     assert found["test"]["all"]["classes_left_out"] == ["covid-19"]
     assert found["data"]["a"]["films"]["train"] == {"normal": 15, "pneumonia": 15}
@@ -116,8 +116,8 @@ def test_reports_lead_with_figures_within_sites(tiny_run, open_page):
     for line in lines:
         assert set(line["val_by_site"]) == {"east", "north"}
         assert line["val_auroc"] == within_sites(line["val_by_site"], "auroc")
-    assert [each["taught_by"] for each in found["distinctions"]] == [["east", "north"], ["north"]]
+    assert [each["taught_by"] for each in found["distinctions"]] == [["east", "north"], []]
     card = (tiny_run / "model/MODEL_CARD.md").read_text()
     for text in (open_page(tiny_run / "report.html"), card):
         assert 0 < text.index("healthy against sick") < text.index("the worst site") < text.index("balanced accuracy")
-    assert json.loads((tiny_run / "model/model.json").read_text())["format"] == 2
+    assert json.loads((tiny_run / "model/model.json").read_text())["format"] == 3

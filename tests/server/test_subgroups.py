@@ -19,7 +19,13 @@ from tests.support import TINY, metrics, simulate
 def films_of(subgroups, labels=None, patients=None):
     places = np.arange(len(subgroups))
     labels = np.zeros(len(places), int) if labels is None else labels
-    return FilmSet(places, places, labels.reshape(len(places), -1), places if patients is None else patients, subgroups=np.array(subgroups))
+    return FilmSet(
+        places,
+        places,
+        labels.reshape(len(places), -1),
+        places if patients is None else patients,
+        subgroups=np.array(subgroups),
+    )
 
 
 def test_the_subgroups_of_a_film():
