@@ -1,14 +1,19 @@
 """Figures from metrics.json, written for people."""
 
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.metadata import ModelRecord, OperatingPoint, Verdict
-from cxrfed.common.task.calls import UNDECIDED
+from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import Task
-from cxrfed.common.terminal import print_table, table_width
+from cxrfed.common.terminal import print_table
 
+_COLUMNS = 4
 SYNTHETIC = "Synthetic: this model was trained on generated phantoms, not on real films."
 
 
@@ -41,31 +46,41 @@ _LIMITS = {
 }
 
 
+def _instead(task: Task, calls: Calls, sides: np.ndarray) -> str:
+    names = [f'"{calls.names[index]}"' for index in calls.possible if calls.covers[index][sides.any(axis=0)].all()]
+    return f"So it answers {listed(names, 'or')}." if names else "So each of its answers leaves both open."
+
+
 def describe_limits(task: Task, decision: OperatingPoint) -> list[str]:
-    """A sentence or two for each pair of answers that the model is not shown to tell apart."""
-    lines, calls = [], decision.calls(task)
+    """A sentence or two for each pair of answers that the model is not shown to tell apart. Findings share theirs."""
+    lines, findings = [], defaultdict(list)
     for pair, sides, judgement in zip(task.pairs, task.contrasts, decision.judgements):
-        if judgement.verdict not in _LIMITS:
-            continue
-        instead = f'So it answers "{UNDECIDED}".'
-        if task.questions[pair.question].is_finding:
-            tell, instead = (
-                f"tell whether a film shows {pair.title}",
-                "So it neither calls that finding nor rules it out.",
-            )
-        else:
-            tell = "tell {} from {}".format(*map(task.spelt, pair.answers))
-            if names := [f'"{calls.names[i]}"' for i in calls.possible if calls.covers[i][sides.any(axis=0)].all()]:
-                instead = f"So it answers {listed(names, 'or')}."
-            else:
-                instead = "So each of its answers leaves both open."
         measured = f"; validation AUROC {with_interval(judgement.auroc)}" if judgement.auroc else ""
-        lines.append(_LIMITS[judgement.verdict].format(tell=tell, measured=measured, instead=instead))
+        if task.questions[pair.question].is_finding:
+            findings[judgement.verdict].append((pair.title, measured))
+        elif judgement.verdict in _LIMITS:
+            tell = "tell {} from {}".format(*map(task.spelt, pair.answers))
+            instead = _instead(task, decision.calls(task), sides)
+            lines.append(_LIMITS[judgement.verdict].format(tell=tell, measured=measured, instead=instead))
+    for verdict in (each for each in _LIMITS if each in findings):
+        names, figures = zip(*findings[verdict])
+        which = "that finding nor rules it" if len(names) == 1 else "these findings nor rules them"
+        lines.append(
+            _LIMITS[verdict]
+            .replace("patients of both", "patients with and without it")
+            .format(
+                tell=f"tell whether a film shows {listed(names, 'or')}",
+                measured=figures[0] * (len(names) == 1),
+                instead=f"So it neither calls {which} out.",
+            )
+        )
     return lines
 
 
 def describe_thresholds(thresholds: dict[str, float]) -> list[str]:
-    return [f"A film is called {name} from a probability of {value:.3g}." for name, value in thresholds.items()]
+    calls = [f"{name} from a probability of {value:.3g}" for name, value in list(thresholds.items())[:1]]
+    calls += [f"{name} from {value:.3g}" for name, value in list(thresholds.items())[1:]]
+    return [f"A film is called {listed(calls)}."] * bool(calls)
 
 
 def describe_decision(record: ModelRecord) -> str:
@@ -75,7 +90,7 @@ def describe_decision(record: ModelRecord) -> str:
     )
 
 
-def figure(summary: dict[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
+def figure(summary: Mapping[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
     """A value and its interval. A dash also stands for a figure that an older metrics.json lacks."""
     value, interval = summary.get(name), summary["intervals"].get(name)
     if label is not None:
@@ -83,31 +98,36 @@ def figure(summary: dict[str, Any], name: str, label: str | None = None) -> tupl
     return ("–", "") if value is None else (f"{value:.2f}", f"({interval[0]:.2f}–{interval[1]:.2f})")
 
 
-def without(summary: dict[str, Any]) -> str:
+def without(summary: Mapping[str, Any]) -> str:
     """What accuracy and balanced accuracy leave out, to be shown wherever they are."""
     left_out = summary.get("classes_left_out")
     return f"without {listed(left_out)}" if left_out and summary["n"] else ""
 
 
-def focus_of(task: Task, summary: dict[str, Any]) -> list[str]:
+def focus_of(task: Task, summary: Mapping[str, Any]) -> list[str]:
     """The calls that short tables single out. An older metrics.json has only classes."""
     return summary.get("focus") or [task.classes[index] for index in task.focus]
 
 
-def headline(task: Task, summary: dict[str, Any]) -> dict[str, tuple[str, str | None]]:
-    """By title: the figures that short tables show, each with its class if it has one."""
+Figure = tuple[str, str | None]  # a key of a summary, and its class if it has one
+
+
+def rated_calls(task: Task, summary: Mapping[str, Any]) -> dict[str, tuple[tuple[str, str], tuple[str, str]]]:
+    """By what is looked for: the figures that are its sensitivity and its specificity."""
+    rated = {name: (("sensitivity", name), ("specificity", name)) for name in focus_of(task, summary)}
+    if task.healthy is None or not task.has_follow_ups:
+        return rated
+    healthy = task.classes[task.healthy]
+    rated.pop(task.spelt(task.answers.index(task.questions[0].positive or healthy)), None)
+    return {str(task.questions[0].positive): (("specificity", healthy), ("sensitivity", healthy))} | rated
+
+
+def headline(task: Task, summary: Mapping[str, Any]) -> dict[str, Figure]:
+    """By title: the figures that a table of sites shows."""
     key, title = lead_figure(task)
-    figures: dict[str, tuple[str, str | None]] = {
-        f"{title} AUROC": (key, None),
-        "accuracy": ("accuracy", None),
-        "balanced accuracy": ("balanced_accuracy", None),
-    }
-    if len(task.topics) == 1:
-        (focus,) = focus_of(task, summary)
-        figures |= {f"{focus} {name}": (name.lower(), focus) for name in ("sensitivity", "specificity", "PPV")}
-        if len(task.classes) > 2:
-            ranked = task.classes[task.focus[0]]
-            figures[f"{ranked} AUROC"] = "auroc", ranked
+    figures: dict[str, Figure] = {f"{title} AUROC": (key, None), "balanced accuracy": ("balanced_accuracy", None)}
+    for name, (sensitivity, specificity) in rated_calls(task, summary).items() if len(task.topics) == 1 else ():
+        figures |= {f"{name} sensitivity": sensitivity, f"{name} specificity": specificity}
     return figures
 
 
@@ -115,8 +135,6 @@ def within_rows(within: dict[str, Any], task: Task) -> dict[str, Estimate | None
     """By title: the AUROCs that reports lead with, from `test.within` in metrics.json."""
     key, title = lead_figure(task)
     rows = {title: within[key]}
-    if within["worst_site"]:
-        rows[f"the same at the worst site, {within['worst_site']['name']}"] = within["worst_site"]["auroc"]
     if task.has_follow_ups:
         sick = [
             index for index in task.named if index != task.healthy and task.class_contrast[index] >= len(task.pairs)
@@ -127,26 +145,23 @@ def within_rows(within: dict[str, Any], task: Task) -> dict[str, Estimate | None
     return {title: estimate and Estimate(**estimate) for title, estimate in rows.items()}
 
 
-def _cell(summary: dict[str, Any], name: str, label: str | None) -> str | tuple[str, ...]:
-    """On a narrow terminal each interval goes under its value."""
-    parts = figure(summary, name, label)
-    return " ".join(parts).strip() if table_width() >= 145 else parts
-
-
 def print_results(rows: Iterable[tuple[str, dict[str, Any]]], task: Task) -> None:
+    """Within 80 columns: each interval goes under its value, and each heading has a line for each word."""
     rows = list(rows)
-    columns = headline(task, rows[0][1])
-    print_table(
-        ["", "films", *columns],
-        (
-            [
-                (name, without(row)) if without(row) else name,
-                row["n"],
-                *(_cell(row, *each) for each in columns.values()),
-            ]
-            for name, row in rows
-        ),
-    )
+    columns = list(headline(task, rows[0][1]).items())
+    for start in range(0, len(columns), _COLUMNS):
+        titles, figures = zip(*columns[start : start + _COLUMNS])
+        print_table(
+            ["", "films", *(tuple(textwrap.wrap(title, 11, break_long_words=False)) for title in titles)],
+            (
+                [
+                    (*textwrap.wrap(name, 20), *textwrap.wrap(without(row), 20)),
+                    row["n"],
+                    *(figure(row, *each) for each in figures),
+                ]
+                for name, row in rows
+            ),
+        )
 
 
 def print_findings(title: str, summary: dict[str, Any], task: Task) -> None:
@@ -156,5 +171,8 @@ def print_findings(title: str, summary: dict[str, Any], task: Task) -> None:
         print()
         print_table(
             [title, *names],
-            ([focus, *(_cell(summary, name.lower(), focus) for name in names)] for focus in focus_of(task, summary)),
+            (
+                [focus, *(" ".join(figure(summary, name.lower(), focus)) for name in names)]
+                for focus in focus_of(task, summary)
+            ),
         )

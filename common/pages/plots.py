@@ -2,16 +2,19 @@
 
 import base64
 import io
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageOps
 
 from cxrfed.common.metrics.histograms import ScoreHistograms
@@ -53,39 +56,74 @@ def picture(grey: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def _style(number: int) -> dict[str, Any]:
+    """There are six colours, so later lines differ in their dashes."""
+    return {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number // 6 % 4]}
+
+
+def _legend(plot: Plot, lines: Sequence[Any], names: Sequence[str]) -> None:
+    figure = plot.panels[0].figure
+    figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(names) / 4))
+    figure.legend(lines, names, loc="outside lower center", ncols=min(len(names), 4))
+
+
+def by_round(
+    runs: Mapping[str, Sequence[Mapping[str, Any]]], series: Sequence[Mapping[str, str]], kept: int | None = None
+) -> str | None:
+    """Two panels from lines of rounds.jsonl. `series` has each panel's keys, and what they are called."""
+    lines: dict[str, Any] = {}
+    with two_panels() as plot:
+        for panel, named in zip(plot.panels, series):
+            for (run, rounds), (key, title) in product(runs.items(), named.items()):
+                if points := [(line["round"], line[key]) for line in rounds if line.get(key) is not None]:
+                    name = run or title
+                    style = _style([*lines, name].index(name))
+                    (lines[name],) = panel.plot(*zip(*points), marker="o" if len(points) <= 30 else "", ms=4, **style)
+            if kept is not None:
+                marker = panel.axvline(kept, color="grey", linestyle=":")
+            panel.set(title=next(iter(named.values())) if len(named) == 1 else "", xlabel="round")
+            panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if drawn := bool(lines):
+            lines |= {} if kept is None else {"the round that was kept": marker}
+            _legend(plot, list(lines.values()), list(lines))
+    return plot.address if drawn else None
+
+
 def reliability(histograms: ScoreHistograms, classes: tuple[str, ...]) -> str | None:
     """Stated probability against true share."""
-    tables = {index: table for index in range(len(classes)) if (table := histograms.reliability(index))}
+    tables = {classes[index]: table for index in range(len(classes)) if (table := histograms.reliability(index))}
     if not tables:
         return None
     with two_panels() as plot:
         panel, spare = plot.panels
         panel.plot([0, 1], [0, 1], ":", color="grey")
-        for index, (films, said, seen) in tables.items():
-            panel.scatter(said, seen, 8 + 250 * films / films.sum(), f"C{index}", alpha=0.75)
-        panel.set(xlabel="probability given", ylabel="share of that class", xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
-        keys = [Line2D([], [], color=f"C{index}", marker="o", linestyle="") for index in tables]
-        spare.legend(keys, [classes[index] for index in tables], loc="center left")
+        keys = []
+        for number, (films, said, seen) in enumerate(tables.values()):
+            marker = "osD^"[number // 6 % 4]
+            panel.scatter(said, seen, 8 + 250 * films / films.sum(), f"C{number}", marker=marker, alpha=0.75)
+            keys.append(Line2D([], [], color=f"C{number}", marker=marker, linestyle=""))
+        panel.set(xlabel="probability given", ylabel="true share", xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
+        spare.legend(keys, list(tables), loc="center left", ncols=math.ceil(len(keys) / 10))
         spare.set_axis_off()
     return plot.address
 
 
 def curves(histograms: ScoreHistograms, classes: tuple[str, ...]) -> str | None:
     """ROC and precision-recall, for each class that has films on both sides."""
-    drawable = {index: curve for index in range(len(classes)) if (curve := histograms.curves(index))}
+    drawable = {classes[index]: curve for index in range(len(classes)) if (curve := histograms.curves(index))}
     if not drawable:
         return None
     with two_panels() as plot:
         roc, precision = plot.panels
         roc.plot([0, 1], [0, 1], ":", color="grey")
         lines = []
-        for index, (false, sensitivity, ppv) in drawable.items():
+        for number, (false, sensitivity, ppv) in enumerate(drawable.values()):
             # Smooth curves have thousands of points that the eye cannot tell apart.
             shown = np.flatnonzero(np.diff(np.rint(200 * (false + sensitivity)), prepend=0))
-            lines += roc.plot([0, *false[shown]], [0, *sensitivity[shown]], color=f"C{index}")
-            precision.step([0, *sensitivity[shown]], [ppv[shown[0]], *ppv[shown]], color=f"C{index}")
+            lines += roc.plot([0, *false[shown]], [0, *sensitivity[shown]], **_style(number))
+            precision.step([0, *sensitivity[shown]], [ppv[shown[0]], *ppv[shown]], **_style(number))
         limits = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
         roc.set(title="ROC", xlabel="1 − specificity", ylabel="sensitivity", **limits)
         precision.set(title="Precision–recall", xlabel="sensitivity", ylabel="PPV", **limits)
-        roc.legend(lines, [classes[index] for index in drawable], loc="lower right")
+        _legend(plot, lines, list(drawable))
     return plot.address

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from cxrfed.common.figures import figure, focus_of, lead_figure
 from cxrfed.common.pages.render import render
 from cxrfed.common.storage import read_record, write_whole
 from cxrfed.common.task.migrations import task_of
+from cxrfed.common.verdict import of_run
 from cxrfed.server.jobs.rounds_file import read_rounds
 from cxrfed.server.report.line_chart import learning_charts
 
@@ -44,7 +46,7 @@ class FinishedRun:
 
     @property
     def warnings(self) -> list[str]:
-        return self.metrics.get("limits", []) + (self.metrics["shortcut"] or {}).get("findings", [])
+        return list(of_run(self.metrics).warnings)
 
     @property
     def protection(self) -> str:
@@ -116,11 +118,19 @@ def _by_site(runs: Sequence[FinishedRun]) -> dict[str, dict[str, Cells]]:
     return tables
 
 
-def _films_differ(runs: Sequence[FinishedRun]) -> bool:
-    def films(run: FinishedRun) -> dict[str, Any]:
-        return {site: [*row["confusion_rows"], *map(sum, row["confusion"])] for site, row in run.tested.items()}
-
-    return any(films(run) != films(runs[0]) for run in runs)
+def _whose_films_differ(runs: Sequence[FinishedRun]) -> list[str]:
+    """The sites at which they certainly do. No film's identity leaves a site, so equal counts prove nothing."""
+    differing = []
+    for site in sorted({site for run in runs for site in run.tested}):
+        counts: dict[object, set[object]] = defaultdict(set)
+        for run in runs:
+            # Noise, other classes, or a withheld group change the counts of the very same films.
+            if (row := run.tested.get(site)) and not (run.metrics["privacy"] or row.get("withheld")):
+                films = {label: sum(each) for label, each in zip(row["confusion_rows"], row["confusion"]) if any(each)}
+                counts[frozenset(run.metrics["classes"])].add(frozenset(films.items()))
+        if any(site not in run.tested for run in runs) or any(len(each) > 1 for each in counts.values()):
+            differing.append(site)
+    return differing
 
 
 def _differences(runs: Sequence[FinishedRun]) -> dict[str, list[str]]:
@@ -143,7 +153,7 @@ def _render(runs: Sequence[FinishedRun]) -> str:
         "comparison.html",
         runs=runs,
         synthetic=any(run.metrics["synthetic"] for run in runs),
-        films_differ=_films_differ(runs),
+        films_differ=_whose_films_differ(runs),
         together=_figures(runs, [run.metrics["test"]["all"] if run.metrics["test"]["sites"] else None for run in runs]),
         by_site=_by_site(runs),
         differences=_differences(runs),

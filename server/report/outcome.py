@@ -5,7 +5,6 @@ from typing import Any
 from cxrfed.common.figures import (
     SYNTHETIC,
     describe_thresholds,
-    print_findings,
     print_results,
     with_interval,
     within_rows,
@@ -13,6 +12,7 @@ from cxrfed.common.figures import (
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.task.task import Task
 from cxrfed.common.terminal import NOT_A_DEVICE, one_line, print_table
+from cxrfed.common.verdict import of_run, print_verdict
 from cxrfed.server.jobs.run_folder import RunFolder
 
 
@@ -34,15 +34,14 @@ def print_test(test: dict[str, Any], task: Task) -> None:
     external = [(f"{name} (external)", row) for name, row in test["external"].items()]
     inside = [] if only_external else [*test["sites"].items(), ("all sites", test["all"])]
     print_results([*inside, *external], task)
-    for name, row in [*inside[-1:], *external]:
-        print_findings(name, row, task)
 
 
 def print_outcome(folder: RunFolder) -> None:
     metrics = folder.read_metrics()
     audit = metrics["shortcut"] or {}
-    _print_lines([SYNTHETIC] * metrics["synthetic"] + metrics.get("limits", []) + audit.get("findings", []))
-    _print_lines(describe_thresholds(metrics["thresholds"]))
+    _print_lines([SYNTHETIC] * metrics["synthetic"])
+    print_verdict(of_run(metrics))
+    _print_lines([*describe_thresholds(metrics["thresholds"]), ""])
     is_evaluation = metrics.get("job") == "evaluate"
     tested = "the model" if is_evaluation or not metrics["kept_round"] else f"round {metrics['kept_round']}"
     print(f"Test results of {tested}, with 95% intervals:")

@@ -1,12 +1,11 @@
 """A run's report.html."""
 
-from matplotlib.ticker import MaxNLocator
-
 from cxrfed.common.config.fields import SPLITS
-from cxrfed.common.figures import lead_figure, within_rows
+from cxrfed.common.figures import describe_thresholds, lead_figure, within_rows
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
 from cxrfed.common.task.task import Task
+from cxrfed.common.verdict import of_run
 from cxrfed.server.jobs.checkpoint import History
 from cxrfed.server.report.results import Results
 from cxrfed.server.report.tripod import tripod_items
@@ -15,28 +14,10 @@ _KEPT_BY = {"auroc": "AUROC", "balanced_accuracy": "balanced accuracy", "auprc":
 
 
 def _learning_curves(history: History, task: Task) -> str | None:
-    if all(line["train_loss"] is None for line in history.rounds):
-        return None
-    panels = {
-        "Loss": {"train_loss": "training", "val_loss": "validation"},
-        "Validation": {
-            "val_auroc"
-            if task.healthy is None
-            else "val_healthy_against_sick": f"AUROC within sites, {lead_figure(task)[1]}",
-            "val_among_sick": "AUROC within sites, among the sick",
-            "val_balanced_accuracy": "balanced accuracy, all sites",
-        },
-    }
-    with plots.two_panels() as plot:
-        for panel, (title, series) in zip(plot.panels, panels.items()):
-            for key, label in series.items():
-                if points := [(line["round"], line[key]) for line in history.rounds if line.get(key) is not None]:
-                    panel.plot(*zip(*points), "o-", ms=4, label=label)
-            panel.axvline(history.best_round, color="grey", linestyle=":", label="kept")
-            panel.set(title=title, xlabel="round", ylim=(0, 1.02 if title == "Validation" else None))
-            panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            panel.legend(loc="lower right")
-    return plot.address
+    lead = "val_auroc" if task.healthy is None else "val_healthy_against_sick"
+    losses = {"train_loss": "training loss", "val_loss": "validation loss"}
+    figures = {lead: "validation AUROC within sites", "val_balanced_accuracy": "validation balanced accuracy"}
+    return plots.by_round({"": history.rounds}, [losses, figures], history.best_round)
 
 
 def render_run(results: Results) -> str:
@@ -54,6 +35,8 @@ def render_run(results: Results) -> str:
         "cxrfed.server.report",
         "run.html",
         results=results,
+        verdict=of_run(metrics),
+        thresholds=" ".join(describe_thresholds(results.decision.thresholds)),
         metrics=metrics,
         settings=results.settings,
         history=history,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cxrfed.common.figures import figure, lead_figure, listed
+from cxrfed.common.verdict import of_run
 from cxrfed.server.report.results import Results
 
 _CLASSES_BY_SITE = "“The films” gives each site's classes."
@@ -133,10 +134,9 @@ def _always(results: Results) -> dict[str, Item]:
     source = "Synthetic phantoms, in the model or the test" if results.synthetic else "The sites' own films"
     subgroups = listed(list(dict.fromkeys([*test["by"], *test["external_by"]])))
     fairness = f"None in training. Results are given by {subgroups}." if subgroups else "None, and no subgroup results."
-    warnings = metrics["limits"] + (results.audit.findings if results.audit else [])
     departures = [f"{name}: {part['left']}." for name, part in metrics["contributions"].items() if part["left"]]
     ending = ["The run was cancelled before its last round."] * results.history.cancelled
-    worst = test["within"]["worst_site"]
+    found = of_run(metrics)
     items = [
         Item("1", "Title", f"{work} of a classifier of chest films: {classes}.{title}", "The target population."),
         Item("2", "Abstract", "", "A summary."),
@@ -187,11 +187,10 @@ def _always(results: Results) -> dict[str, Item]:
         Item(
             "23b",
             "Heterogeneity, results",
-            "See “Results by site”."
-            + (f" The worst is {worst['name']}, at {worst['auroc']['value']:.2f}." if worst else ""),
+            " ".join(["See “Results by site”.", *found.elsewhere]),
         ),
         Item("25", "Interpretation", "", "What the results mean, for fairness too."),
-        Item("26", "Limitations", " ".join([*warnings, *ending]), "Those of the sample and the labels."),
+        Item("26", "Limitations", " ".join([*found.warnings, *ending]), "Those of the sample and the labels."),
         Item("27c", "Next steps", "", "Further research."),
     ]
     return {item.number: item for item in items}
