@@ -7,8 +7,8 @@ import numpy as np
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.labels.inventory import Film
-from cxrfed.client.labels.sheets import holds_labels, is_covidx_list
-from cxrfed.client.labels.sources import TABLE_SUFFIXES
+from cxrfed.client.labels.packed import is_table, plain_name
+from cxrfed.client.labels.sheets import is_covidx_list, why_no_labels
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import Simulation
@@ -26,11 +26,11 @@ def _children(folder: Path) -> list[Path]:
 
 def _names_itself_a_site(folder: Path) -> bool:
     files = [child for child in _children(folder) if child.is_file()]
-    return any(file.stem.lower() in ("labels", "site") or is_covidx_list(file) for file in files)
+    return any(plain_name(file).stem.lower() in ("labels", "site") or is_covidx_list(file) for file in files)
 
 
 def _holds_sheet(folder: Path, vocabulary: Vocabulary) -> bool:
-    return any(file.suffix.lower() in TABLE_SUFFIXES and holds_labels(file, vocabulary) for file in _children(folder))
+    return any(is_table(file) and not why_no_labels(file, vocabulary) for file in _children(folder))
 
 
 def _site_folders(setting: str, parent: Path, task: Task) -> list[Path]:

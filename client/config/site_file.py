@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
 
 import yaml
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
@@ -20,6 +21,7 @@ Column = Literal[
     "group",
 ]  # fmt: skip
 Split = Literal["train", "val", "test"]
+Pattern = Literal["film", "patient_cell", "study", "patient_id", "split", "date"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 OneOrMore = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 _NAMES = ("site.yaml", "site.yml", "site.yaml.txt")
@@ -41,7 +43,7 @@ class SiteFile(Checked):
     encoding: str | None = None
     columns: dict[Column, str | tuple[str, ...]] = field(default_factory=dict)
     only: dict[str, OneOrMore] = field(default_factory=dict)
-    patterns: dict[Literal["film", "patient_id", "split", "date"], str] = field(default_factory=dict)
+    patterns: dict[Pattern, str] = field(default_factory=dict)
     label: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     findings: OneOrMore = ()
@@ -51,14 +53,18 @@ class SiteFile(Checked):
 
     match_days: Annotated[int, Field(ge=0, le=3650)] = 3
     date_order: DateOrder | None = None
+    time_zone: str | None = None
     prefer: str | None = None
 
     splits: dict[str, Literal[Split, "draw"]] = field(default_factory=dict)
     split_lists: dict[Split, OneOrMore] = field(default_factory=dict)
+    split_table: str | None = None
     keep_splits: bool = True
     trust_sheet_ids: bool = False
     one_film_per_patient: bool = False
     opt_out: str | None = None
+    opt_out_by_number: bool = False
+    opt_out_differs: dict[str, OneOrMore] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
@@ -66,6 +72,10 @@ class SiteFile(Checked):
             b"text".decode(self.encoding or "utf-8", "ignore")
         except (LookupError, ValueError):
             raise ValueError("encoding: unknown; use a name such as cp1252 or gb18030") from None
+        try:
+            ZoneInfo(self.time_zone) if self.time_zone else None
+        except (LookupError, ValueError, OSError):
+            raise ValueError("time_zone: unknown; use a name such as Europe/Berlin or America/New_York") from None
         for column, name in self.columns.items():
             if not name or (column != "label" and not isinstance(name, str)):
                 raise ValueError(f"columns.{column}: name one column; only `label` takes a list")
@@ -81,7 +91,7 @@ class SiteFile(Checked):
                     f"patterns.{key}: is not a regular expression; write one such as 'person\\d+'"
                 ) from None
 
-    def extract(self, key: Literal["film", "patient_id", "split", "date"], text: str) -> str:
+    def extract(self, key: Pattern, text: str) -> str:
         """What the pattern's first matching group, or else the whole pattern, finds in the text."""
         match = re.search(self.patterns[key], text) if key in self.patterns else None
         if not match:

@@ -1,17 +1,26 @@
-"""Dates as Excel and laboratories write them. The order of day and month is never guessed."""
+"""Dates as Excel, databases and laboratories write them. The order of day and month is never guessed."""
 
 import re
 from collections.abc import Iterable
-from datetime import date, timedelta
-from typing import get_args
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
+from typing import NamedTuple, get_args
 
 from cxrfed.client.config.site_file import DateOrder
 
 _ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
-_TIME = re.compile(r"(?:t|[\s,:_]+)\d{1,2}(?:[:h]\d\d|\s?[ap]m).*|(?<=\d{4})\s+\d{1,2}\.\d\d(?:\.\d\d)?$")
+_TIME = re.compile(
+    r"(?:(?<=\d)t|[\s,:_]+|(?<=\d{4}-\d\d-\d\d)-)(?P<hour>\d{1,2})"
+    r"(?:[:h.](?P<minute>\d\d)(?:[:.]\d\d(?:[.,:]\d+)?)?(?!\d)|(?=\s?[ap]\.?m))\s*(?:(?P<half>[ap])\.?\s?m\b\.?)?"
+)
 # HL7 and DICOM: YYYYMMDD, perhaps with a time and a zone.
-_COMPACT = re.compile(r"(\d{8})(?:[t ]?\d{2,6})?(?:\.\d+)?(?:z|[+-]\d{4})?")
-_SERIAL = re.compile(r"([2-7]\d{4})(?:[.,]\d+)?")
+_COMPACT = re.compile(r"(\d{8})(?:[t ]?(\d\d)(\d\d)?\d{0,5})?(?:\.\d+)?(z|[+-]\d{4})?")
+_ZONE = re.compile(r"\s*(?:(?:gmt|utc)?([+-])(\d\d?):?(\d\d)?|z\b|(?:etc/)?(?:utc|gmt)\b)")
+# Seconds since 1970 in UTC, or their thousandths and so on, for the years 2001 to 2030.
+_UNIX = re.compile(r"(?:/date\()?(1[0-8]\d{8})(?:\d{3}){0,3}(?:\.\d+)?(?:(?:[+-]\d{4})?\)/)?")
+_SERIAL = re.compile(r"([2-7]\d{4})(?:[.,](\d+))?")
+_WIDEST_ZONES = (timedelta(hours=-12), timedelta(hours=14))
+_LONGEST = 100
 _EXCEL_EPOCH = date(1899, 12, 30)
 # How the months begin in English, German, French, Spanish and Italian.
 _MONTHS = (
@@ -26,6 +35,45 @@ class AmbiguousDates(Exception):
     """The message says why a column's days and months cannot be told apart, and what settles it."""
 
 
+class Day(NamedTuple):
+    day: date
+    others: tuple[date, ...] = ()  # what it may be at the hospital, if its time is in UTC and the zone is not known
+
+
+class _Written(NamedTuple):
+    day: str
+    time: timedelta = timedelta()
+    zone: tzinfo | None = None
+
+
+def _zone(text: str) -> tzinfo | None:
+    """None for a name such as CET, which is taken for the hospital's own."""
+    if not (zone := _ZONE.match(text)):
+        return None
+    offset = timedelta(hours=int(zone[2] or 0) % 24, minutes=int(zone[3] or 0) % 60)
+    return timezone(-offset if zone[1] == "-" else offset)
+
+
+def _taken_apart(text: str) -> _Written:
+    text = text.casefold().strip() if len(text) <= _LONGEST else ""
+    if unix := _UNIX.fullmatch(text):
+        days, seconds = divmod(int(unix[1]), 24 * 3600)
+        return _Written(str(date(1970, 1, 1) + timedelta(days)), timedelta(seconds=seconds), UTC)
+    if serial := _SERIAL.fullmatch(text):
+        return _Written(str(_EXCEL_EPOCH + timedelta(int(serial[1]))), timedelta(float(f"0.{serial[2] or 0}")))
+    if compact := _COMPACT.fullmatch(text):
+        time = timedelta(hours=int(compact[2] or 0), minutes=int(compact[3] or 0))
+        return _Written(compact[1], time, _zone(compact[4] or "") if compact[2] else None)
+    for clock in _TIME.finditer(text):
+        before, after = text[: clock.start()], text[clock.end() :]
+        # Java and `date` put the year last.
+        for day in (before, f"{before} {after.rpartition(' ')[2]}"):
+            if _readings(day):
+                hour = int(clock["hour"]) % 12 + 12 * (clock["half"] == "p") if clock["half"] else int(clock["hour"])
+                return _Written(day, timedelta(hours=hour, minutes=int(clock["minute"] or 0)), _zone(after))
+    return _Written(text)
+
+
 def _date(year: str, month: str | int, day: str) -> date | None:
     if len(year) not in (2, 4) or len(day) > 2 or len(str(month)) > 2:
         return None
@@ -38,16 +86,14 @@ def _date(year: str, month: str | int, day: str) -> date | None:
         return None
 
 
+@lru_cache(maxsize=1 << 14)
 def _readings(text: str) -> dict[DateOrder, date]:
     """The day that a text without a time means under each order that makes sense of it."""
     found: dict[DateOrder, date | None] = {}
     numbers = re.findall(r"\d+", text, re.ASCII)
     words = re.findall(r"[^\W\d_]+", text)
     months = [number for word in words for number, starts in enumerate(_MONTHS, 1) if word.startswith(starts)]
-    if serial := _SERIAL.fullmatch(text):
-        found = dict.fromkeys(_ORDERS, _EXCEL_EPOCH + timedelta(int(serial[1])))
-    elif compact := _COMPACT.fullmatch(text):
-        digits = compact[1]
+    if re.fullmatch(r"\d{8}", digits := text, re.ASCII):
         found = dict.fromkeys(_ORDERS, _date(digits[:4], digits[4:6], digits[6:]))
         if not found["ymd"]:
             found = {
@@ -67,18 +113,36 @@ def _readings(text: str) -> dict[DateOrder, date]:
 
 def read_date(text: str, order: DateOrder | None = None) -> date | None:
     """None if the text is no date, or could be two."""
-    readings = _readings(_TIME.sub("", text.casefold()))
+    readings = _readings(_taken_apart(text).day)
     if order:
         return readings.get(order)
     return next(iter(readings.values())) if len(set(readings.values())) == 1 else None
 
 
-def read_dates(texts: Iterable[str], order: DateOrder | None) -> dict[str, date]:
-    """The day of each text that is a date. Without `order`, the column as a whole must leave only one reading."""
-    days = {text: _TIME.sub("", text.casefold()) for text in texts}
-    readings = {day: found for day in dict.fromkeys(days.values()) if (found := _readings(day))}
+def read_dates(
+    texts: Iterable[str], order: DateOrder | None, zone: tzinfo | None = None, *, in_utc: bool = False
+) -> dict[str, Day]:
+    """The day, in the hospital's `zone`, of each text that is a date.
+
+    Without `order`, the column as a whole must leave only one reading.
+    """
+    written = {text: _taken_apart(text) for text in dict.fromkeys(texts)}
+    readings = {each.day: found for each in written.values() if (found := _readings(each.day))}
     order = order or _only_order(readings)
-    return {text: readings[day][order] for text, day in days.items() if order in readings.get(day, ())}
+    # A column of nothing but midnights holds days, whatever zone a database has put after them.
+    has_times = any(each.time for each in written.values())
+    days = {}
+    for text, each in written.items():
+        if day := readings.get(each.day, {}).get(order):
+            own_zone = (each.zone or (UTC if in_utc else None)) if has_times else None
+            moment = datetime(day.year, day.month, day.day, tzinfo=own_zone) + each.time
+            if own_zone and zone:
+                days[text] = Day(moment.astimezone(zone).date())
+            elif own_zone == UTC:
+                days[text] = Day(day, tuple(sorted({(moment + offset).date() for offset in _WIDEST_ZONES} - {day})))
+            else:
+                days[text] = Day(day)
+    return days
 
 
 def _only_order(readings: dict[str, dict[DateOrder, date]]) -> DateOrder:

@@ -14,6 +14,17 @@ _PROTECTED = re.compile(r"""'([^']*)'?|="(.*)\"""")
 _WHOLE_NUMBER = re.compile(r"([1-9]\d{0,2}(?:[,.']\d{3})+|\d+(?: \d+)*)(?:[.,]0+)?", re.ASCII)
 # Without a decimal mark or a plus, 12e45678 is a hexadecimal id.
 _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d+)e\+?|e\+)(\d{1,3})", re.ASCII)
+# FHIR's Patient/4101 and system|4101, a URN, and HL7's 4101^^^HOSPITAL.
+_REFERENCE = re.compile(
+    r"(?:\S*/)?(?:Patient|ImagingStudy)/([^/\s]+)(?:/_history/\S+)?|(?:Patient\?identifier=|https?:|urn:)[^|\s]*\|(\S+)"
+    r"|urn:(?:uuid|oid):(\S+)|([^\s^]*\d[^\s^]*)\^\w?\^.*"
+)
+
+
+def bare_id(text: str) -> str:
+    """The id that a reference points to."""
+    match = _REFERENCE.fullmatch(text) if len(text) < 300 else None
+    return match[match.lastindex or 0] if match else text
 
 
 def is_rounded(text: str) -> bool:

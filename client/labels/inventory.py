@@ -65,6 +65,7 @@ class Inventory:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     doubted: dict[str, tuple[str, str]] = field(default_factory=dict)  # labelled, but left out: the label, and why
+    sheets: list[dict[str, object]] = field(default_factory=list)  # each with the header that was found
     unknown_words: Counter[str] = field(default_factory=Counter)  # with how many rows or files have each
     held_in_earlier_split: int = 0  # patients whom the labels would move
 

@@ -9,6 +9,7 @@ from cxrfed.client.images.cache import Entry
 from cxrfed.client.images.decode import STRAY
 from cxrfed.client.images.demographics import read_age, read_sex
 from cxrfed.client.images.film import why_not_frontal
+from cxrfed.client.labels.headers import FILM_COLUMNS
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.inventory import Film, Inventory, Problem, Remark
 from cxrfed.client.labels.matching import Match, Matcher, tidy_path
@@ -39,8 +40,9 @@ class Labeller:
     def __init__(self, inventory: Inventory, entries: Sequence[Entry], reader: LabelReader) -> None:
         self._inventory, self._entries = inventory, entries
         self._reader, self._vocabulary, self._site_file = reader, reader.vocabulary, reader.vocabulary.site_file
-        self._matcher = Matcher(entries)
+        self._matcher = Matcher(entries, self._site_file)
         self._listed_splits: dict[str, set[str]] = defaultdict(set)
+        self._patient_splits: dict[str, set[str]] = defaultdict(set)
         self.claimed: set[str] = set()
 
     def take_split_list(self, path: Path, split: str) -> None:
@@ -50,24 +52,46 @@ class Labeller:
         for entry in found:
             self._listed_splits[entry.name].add(split)
         if not found:
-            self._inventory.warnings.append(f"{path.name} was read as the list of {split} films, and names none here.")
+            self._inventory.warnings.append(
+                f"{path.name} was read as the list of {split} films, and names none here. If it is a table with a "
+                "split column, name it as `split_table:` in site.yaml."
+            )
+
+    def take_split_table(self, path: Path, rows: Sequence[Row]) -> None:
+        """By the first of its columns that finds any film, or else by patient."""
+        rows = [row for row in rows if row.split]
+        for column in FILM_COLUMNS:
+            named = [row for row in rows if getattr(row, column)]
+            matches, _ = self._matcher.find_all([Row("", **{column: getattr(row, column)}) for row in named])
+            found = {
+                (match, row.split) for row, match in zip(named, matches) if match.entries and not match.is_ambiguous
+            }
+            for match, split in found:
+                for entry in match.entries:
+                    self._listed_splits[entry.name].add(split)
+            if found:
+                return
+        for row in rows:
+            if patient := normal_id(row.patient_id):
+                self._patient_splits[patient].add(row.split)
+        if not self._patient_splits:
+            self._inventory.warnings.append(f"{path.name} was read as a table of splits, and names no film here.")
 
     def take_rows(self, rows: Sequence[Row]) -> None:
-        matches, dropped = self._matcher.find_all(rows)
-        if dropped:
-            self._inventory.warnings.append(
-                f"The sheet's folder {dropped} is not here, so its films were found by the rest of their paths."
-            )
+        matches, how = self._matcher.find_all(rows)
+        self._inventory.warnings += filter(None, [how])
         contested = _contested(rows, matches)
-        for row, match in zip(rows, matches):
+        pictures = {}
+        for match in set(matches):
             self.claimed.update(entry.name for entry in match.entries)
+            pictures[match] = [entry for entry in match.entries if not entry.skipped or entry.skipped == STRAY]
+        for row, match in zip(rows, matches):
             if row.flaw:
                 self._inventory.report(row.film or row.where, row, "malformed row", row.flaw)
             else:
-                self._take_row(row, match, contested)
+                self._take_row(row, match, pictures[match], contested)
 
-    def _take_row(self, row: Row, match: Match, contested: set[str]) -> None:
-        pictures = [entry for entry in match.entries if not entry.skipped or entry.skipped == STRAY]
+    def _take_row(self, row: Row, match: Match, pictures: list[Entry], contested: set[str]) -> None:
         if match.entries and not pictures:
             return
         reading = self._reader.read(row.said)
@@ -85,7 +109,7 @@ class Labeller:
             self._inventory.report_reading(name, row, reading)
         elif not flaws:
             for entry in pictures:
-                self.add(entry, row, reading.labels)
+                self.add(entry, row, reading.labels, study=normal_id(row.file) if len(pictures) > 1 else "")
 
     def _match_flaws(self, row: Row, match: Match, contested: set[str]) -> Iterator[tuple[str, str]]:
         if not row.film:
@@ -112,7 +136,7 @@ class Labeller:
                 why = f"gives the accession number of another study; the film's is {own}. Correct the row."
                 yield "another study's number", why
 
-    def add(self, entry: Entry, row: Row, labels: tuple[int, ...]) -> None:
+    def add(self, entry: Entry, row: Row, labels: tuple[int, ...], study: str = "") -> None:
         """A file that has its label becomes a film, unless something else is wrong with it."""
         inventory, header = self._inventory, entry.header
         if entry.refused or entry.skipped:
@@ -122,7 +146,9 @@ class Labeller:
         if entry.doubt:
             inventory.doubted[entry.name] = self._reader.task.describe(labels), entry.doubt
             return
+        patient = normal_id(row.patient_id) or normal_id(self._site_file.extract("patient_id", entry.name))
         words = {row.split} if row.split else self._listed_splits.get(entry.name)
+        words = words or self._patient_splits.get(patient) or self._patient_splits.get(normal_id(header.patient))
         words = words or {self._site_file.extract("split", entry.name)}
         if len(words) > 1:
             why = f"is in the lists for {' and '.join(sorted(words))}. Keep it in one."
@@ -134,7 +160,6 @@ class Labeller:
             why = f"has the unknown split {word!r}. Use train, val or test, or set `splits:` in site.yaml."
             inventory.report(entry.name, row, "unknown split", why)
             return
-        patient = normal_id(row.patient_id) or normal_id(self._site_file.extract("patient_id", entry.name))
         film = Film(
             entry,
             row,
@@ -145,6 +170,7 @@ class Labeller:
             may_validate=row.may_validate or not row.split,
             sex=read_sex(row.sex or header.sex),
             age=read_age(row.age or header.age),
+            study=study,
         )
         inventory.films.append(film)
 

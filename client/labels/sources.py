@@ -1,5 +1,6 @@
 """Which files of a site hold its labels and splits."""
 
+import contextlib
 import glob
 import os
 import re
@@ -7,11 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cxrfed.client.config.site_file import SiteFile, named_path
-from cxrfed.client.labels.sheets import LIST_NAME, holds_labels, is_covidx_list
+from cxrfed.client.labels.headers import find_header
+from cxrfed.client.labels.packed import is_table, plain_name, tables_in
+from cxrfed.client.labels.sheets import LIST_NAME, is_covidx_list, why_no_labels
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.common.errors import InputError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".xlsm", ".ods")
+_MOST_ARCHIVES = 10  # more than these are one for each study
+_EXAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,13 @@ def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sour
     opt_out = site_file.opt_out and named_path(site, site_file.opt_out)
     children = _children(site)
     files = [file for file in children if os.path.isfile(file) and file != opt_out]
-    if named := [file for file in files if re.fullmatch(r"labels\.(csv|tsv|txt|xlsx?)", file.name.lower())]:
+    if named := [file for file in files if re.fullmatch(r"labels\.(csv|tsv|txt|xlsx?)", plain_name(file).name.lower())]:
         return Sources(_only_one(site, named))
     if lists := [file for file in files if is_covidx_list(file)]:
         one_for_each_split = len({file.name[:3].lower() for file in lists}) == len(lists)
         return Sources(lists if one_for_each_split else _only_one(site, lists))
 
-    tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
+    tables = [file for file in files if is_table(file)] or _in_archives(files)
     if not tables:
         return Sources()
     if site_file.columns.keys() - {"group"}:
@@ -67,20 +71,30 @@ def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sour
         by_folder = folders_name_labels(named_path(site, site_file.films), vocabulary)
     if len(tables) == 1 and not by_folder and not site_file.label:
         return Sources(tables)
-    usable = [table for table in tables if holds_labels(table, vocabulary)]
+    why_not = [why_no_labels(table, vocabulary) for table in tables]
+    usable = [table for table, why in zip(tables, why_not) if not why]
     has_class_folders = by_folder and site_file.films == "." and sum(map(os.path.isdir, children)) > 1
     if (has_class_folders and not site_file.columns) or (not usable and (by_folder or site_file.label)):
         return Sources(passed_over=usable)
     if not usable:
         raise InputError(
-            f"{site}: has sheets ({_listed(tables)}), but none with film and label columns that cxrfed knows. Name the "
-            "right one as `sheet:` in site.yaml, and its columns under `columns:`."
+            f"{site}: has no labels that can be read, since none of its tables ({_listed(tables)}) has a header that "
+            "cxrfed knows. Name the right one as `sheet:` in site.yaml, and its columns under `columns:`.",
+            *why_not[:_EXAMPLES],
         )
     return Sources(_only_one(site, usable))
 
 
+def _in_archives(files: list[Path]) -> list[Path]:
+    archives, tables = [file for file in files if file.suffix.lower() == ".zip"], []
+    for archive in archives if len(archives) <= _MOST_ARCHIVES else ():
+        with contextlib.suppress(InputError):  # listing the films reports it
+            tables += tables_in(archive)
+    return tables
+
+
 def _listed(files: list[Path]) -> str:
-    return ", ".join(file.name for file in files[:10]) + (", ..." if len(files) > 10 else "")
+    return ", ".join(file.name for file in files[:_EXAMPLES]) + (", ..." if len(files) > _EXAMPLES else "")
 
 
 def _only_one(site: Path, sheets: list[Path]) -> list[Path]:
@@ -89,6 +103,20 @@ def _only_one(site: Path, sheets: list[Path]) -> list[Path]:
             f"{site}: has several label sheets ({_listed(sheets)}). Name the right one as `sheet:` in site.yaml."
         )
     return sheets
+
+
+def find_split_tables(site: Path, vocabulary: Vocabulary, sheets: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The tables that give each film's split, and those that could but do not say so by their names."""
+    if vocabulary.site_file.split_table:
+        return _named(site, vocabulary.site_file.split_table), []
+    found = []
+    for file in _children(site):
+        if is_table(file) and file not in sheets:
+            with contextlib.suppress(InputError):
+                find_header(file, vocabulary, of_splits=True)
+                found.append(file)
+    named = [file for file in found if "split" in file.name.lower()]
+    return (named, []) if len(named) == 1 else ([], found)
 
 
 def find_split_lists(site: Path, site_file: SiteFile, sheets: list[Path]) -> dict[Path, str]:

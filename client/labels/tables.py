@@ -2,17 +2,20 @@
 
 import csv
 import io
+import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from bs4 import UnicodeDammit
 
+from cxrfed.client.labels.packed import MAX_BYTES, located, plain_name, read_bytes
 from cxrfed.common.errors import InputError
 
-MAX_BYTES = 256_000_000
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 1_000
 MAX_LINE = 100_000
@@ -21,40 +24,48 @@ HEADER_WITHIN = 50
 _DELIMITERS = ",;\t|"
 _EXCEL_DIGITS = 15
 _DAMAGED = "is damaged, or locked with a password. Save it again as .xlsx."
+# What sqlcmd, SQL*Plus, psql, mysql and db2 print around a result: rules, counts and prompts.
+_DECORATION = re.compile(
+    r"(?=[-=─+|:,;\s┌┬┐├┼┤└┴┘]+$).*[-=─]{3}.*"
+    r"|\(?(\d+|no) (rows?|record\(s\)|row\(s\))( affected| selected| in set.*)?[.)]?|empty set \(.*"
+    r"|\(\d+ (zeile|ligne|fila|rig)[ \w]*\)"
+    r"|(sql|mysql|\d+)>( .*)?|(completion time|elapsed): .*|changed database context to .*",
+    re.IGNORECASE,
+)
+_RULE_OF_COLUMNS = re.compile(r"\s*-+( +-+)+\s*")
+_MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})["']""")
 
 Cells = Iterator[tuple[int, list[str]]]  # each row with its number
 # Reads a table from its start. Given how many columns are needed, it may leave the others out.
 Table = Callable[[int], Cells]
 
 
+def _suffix(path: Path) -> str:
+    return plain_name(located(path)).suffix.lower()
+
+
 def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() in (".xlsx", ".xlsm")
+    return _suffix(path) in (".xlsx", ".xlsm")
 
 
 def read_tables(path: Path, encoding: str | None) -> list[Table]:
     """A workbook's sheets, or a text file as each delimiter divides it."""
-    if path.suffix.lower() in (".xls", ".ods", ".xlsb"):
+    if _suffix(path) in (".xls", ".ods", ".xlsb"):
         raise InputError(f"{path}: is in a format that cxrfed does not read. Save it as .xlsx or CSV.")
     if is_workbook(path):
         return _worksheets(path)
-    text = read_text(path, encoding)
-    return [partial(_delimited, path, text, delimiter) for delimiter in _DELIMITERS]
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        if not path.is_file():
-            raise InputError(f"{path}: is missing. Restore it, or correct its name in site.yaml.")
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path}: is over the limit of {MAX_BYTES:,} bytes. Keep only the columns in use.")
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+    # As UTF-8 it takes a quarter of the memory that StringIO would.
+    text = read_text(path, encoding).encode(errors="replace")
+    _require_few_rows(path, text)
+    tables: list[Table] = [partial(_delimited, path, text, delimiter) for delimiter in _DELIMITERS]
+    if rule := next(filter(_RULE_OF_COLUMNS.fullmatch, islice(_lines(path, text), HEADER_WITHIN)), None):
+        tables.append(partial(_aligned, path, text, [dashes.start() for dashes in re.finditer("-+", rule)]))
+    return tables
 
 
 def read_text(path: Path, encoding: str | None) -> str:
     """In the named encoding, or else by the byte-order mark, as UTF-8, or as Windows-1252."""
-    content = _read_bytes(path)
+    content = read_bytes(path)
     remedy = "Save it as CSV UTF-8, or set `encoding:` in site.yaml."
     text: str | None
     if encoding:
@@ -73,56 +84,105 @@ def _too_long(path: Path) -> InputError:
     return InputError(f"{path}: has rows past the limit of {MAX_ROWS:,}. Delete those that are not in use.")
 
 
-def _delimited(path: Path, text: str, delimiter: str, width: int) -> Cells:
-    def lines() -> Iterator[str]:
-        for line in io.StringIO(text, newline=""):
-            if len(line) > MAX_LINE:
-                raise InputError(f"{path}: has a line of over {MAX_LINE:,} characters. Keep only the columns in use.")
-            yield line
-        # Comes back as an empty row, unless an unclosed quotation mark has swallowed the rest.
-        yield "\n"
+def _lines(path: Path, text: bytes) -> Iterator[str]:
+    stream = io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
+    while line := stream.readline(MAX_LINE + 1):
+        if len(line) > MAX_LINE:
+            raise InputError(f"{path}: has a line of over {MAX_LINE:,} characters. Keep only the columns in use.")
+        yield line
+    # Comes back as an empty row, unless an unclosed quotation mark has swallowed the rest.
+    yield "\n"
 
+
+def _require_few_rows(path: Path, text: bytes) -> None:
+    """Before any row is kept. A line that ends inside quotation marks ends no row."""
+    if max(text.count(b"\n"), text.count(b"\r")) > MAX_ROWS:
+        rows = quotes = 0
+        for line in _lines(path, text):
+            quotes += line.count('"')
+            rows += quotes % 2 == 0
+            if rows > MAX_ROWS + 1:
+                raise _too_long(path)
+
+
+def _tidied(cells: list[str]) -> list[str]:
+    line = " ".join(cells).strip()
+    return [] if _DECORATION.fullmatch(line) else [cell.strip() for cell in cells]
+
+
+def _aligned(path: Path, text: bytes, starts: list[int], width: int) -> Cells:
+    """Columns that a query tool has lined up with the dashes under its header."""
+    spans = list(map(slice, [0, *starts[1:]], [*starts[1:], None]))
+    for number, line in enumerate(_lines(path, text), 1):
+        if any(line[start - 1 : start].strip() for start in starts[1:]):
+            yield number, _tidied([line])  # not lined up, and cutting it would make other words
+        else:
+            yield number, [line[span].strip() for span in spans] if _tidied([line]) else []
+
+
+def _delimited(path: Path, text: bytes, delimiter: str, width: int) -> Cells:
     number, cells, unclosed = 0, [""], False
     try:
-        for number, cells in enumerate(csv.reader(lines(), delimiter=delimiter, skipinitialspace=True), 1):
+        for number, cells in enumerate(csv.reader(_lines(path, text), delimiter=delimiter, skipinitialspace=True), 1):
             if number > MAX_ROWS + 1:
                 raise _too_long(path)
-            yield number, [cell.strip() for cell in cells]
+            yield number, _tidied(cells)
     except csv.Error:
         number, unclosed = number + 1, True
-    if (cells or unclosed) and (delimiter in text or delimiter == _DELIMITERS[0]):
+    if (cells or unclosed) and (delimiter.encode() in text or delimiter == _DELIMITERS[0]):
         raise InputError(f"{path}: is not valid CSV: row {number} never ends. Look for an unclosed quotation mark.")
 
 
 def _worksheets(path: Path) -> list[Table]:
     import openpyxl
 
-    content = io.BytesIO(_read_bytes(path))
+    content = io.BytesIO(read_bytes(path))
     try:
         with zipfile.ZipFile(content) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise InputError(f"{path}: unpacks to over {MAX_BYTES:,} bytes. Save it as CSV.")
         sheets = openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets
+        merged = [_merged_down(path, sheet) for sheet in sheets[:MAX_WORKSHEETS]]
     except (InputError, MemoryError):
         raise
     except Exception as error:
         raise InputError(f"{path}: {_DAMAGED}") from error
     if len(sheets) > MAX_WORKSHEETS:
         raise InputError(f"{path}: has over {MAX_WORKSHEETS} worksheets. Save the one that is needed alone.")
-    return [partial(_worksheet_cells, path, sheet) for sheet in sheets]
+    return [partial(_worksheet_cells, path, *each) for each in zip(sheets, merged)]
 
 
-def _worksheet_cells(path: Path, sheet: Any, width: int) -> Cells:
+def _merged_down(path: Path, sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By first row: the column and last row of each merged cell. openpyxl gives none when it streams."""
+    from openpyxl.utils import column_index_from_string
+
+    with sheet._get_source() as source:
+        xml = source.read()
+    if xml.count(b"<row ") > MAX_ROWS:
+        raise _too_long(path)
+    merged = defaultdict(list)
+    for column, first, last in _MERGED.findall(xml):
+        merged[int(first)].append((column_index_from_string(column.decode()) - 1, int(last)))
+    return merged
+
+
+def _worksheet_cells(path: Path, sheet: Any, merged: dict[int, list[tuple[int, int]]], width: int) -> Cells:
     """openpyxl streams the rows and fills each to `width`, so a far cell costs nothing."""
     sheet.reset_dimensions()  # some programs store a wrong size, which would cut the table short
     previous = None
+    spanning: dict[int, tuple[int, str]] = {}  # by column: a merged cell's last row and its text
     try:
         for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
             if number > MAX_ROWS:
                 raise _too_long(path)
             # One and the same tuple stands for every row that the file leaves out.
             if row is not previous:
-                yield number, ["" if cell.value is None else _cell_text(cell) for cell in row]
+                cells = ["" if cell.value is None else _cell_text(cell) for cell in row]
+                spanning |= {column: (last, cells[column]) for column, last in merged.get(number, ()) if column < width}
+                # A row that holds nothing of its own only makes the one above it taller.
+                for column, (last, text) in spanning.items() if any(cells) else ():
+                    cells[column] = text if number <= last else cells[column]
+                yield number, cells
             previous = row
     except (InputError, MemoryError):
         raise

@@ -17,6 +17,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_LONGEST_NAME = 100
 _HEDGED = re.compile(r"(?:\?|uncertain |possible |suspected )(.+)|(.+)\?", re.IGNORECASE)
 # CheXpert marks these beside "No Finding", since they are no disease.
 _BESIDE_NO_FINDING = "support devices"
@@ -139,7 +140,9 @@ class Vocabulary:
     def heads_column(self, word: str) -> bool:
         """Whether a column of this name is one for a class or finding, of this task or of a packaged one."""
         tasks = (self.task, *packaged_tasks().values())
-        return self.names_finding(word) or any(task.find_label(word) in task.named for task in tasks)
+        return len(word) <= _LONGEST_NAME and (
+            self.names_finding(word) or any(task.find_label(word) in task.named for task in tasks)
+        )
 
     def skips(self, word: str) -> bool:
         return squash(self._mapped.get(word_key(word), "")) == "skip"

@@ -9,7 +9,7 @@ from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.film import why_not_frontal
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.reading import MAPPED_TO_SKIP, LabelReader
-from cxrfed.client.labels.sheets import Row, read_sheet
+from cxrfed.client.labels.sheets import Row, open_sheet
 from cxrfed.client.labels.sources import find_sheets
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.patients.opt_out import OptOutList, read_opt_out
@@ -37,7 +37,8 @@ def find_wanted(site: Path, site_file: SiteFile, state: State | None = None) -> 
     opted_out = read_opt_out(site, site_file, state)
     vocabulary = Vocabulary(site_file, task_of_findings(site_file.findings) if site_file.findings else default_task())
     sheets = find_sheets(site, site_file, vocabulary).sheets
-    rows = [row for sheet in sheets for row in read_sheet(sheet, site_file, vocabulary)]
+    rows = [row for sheet in sheets for row in open_sheet(sheet, vocabulary)[0]]
+    opted_out.require_settled([{row.patient_id} for row in rows])
     reader = LabelReader(vocabulary, (row.said for row in rows))
     # No study has named its task yet. A row that these classes have no use for may serve one of findings.
     is_for_classes = "label" in site_file.columns and not site_file.findings and not reader.fitting_tasks
@@ -81,7 +82,7 @@ def _flaw(row: Row) -> str:
 def _windows(rows: list[Row], match_days: int) -> tuple[tuple[date, date], ...]:
     reach = timedelta(match_days)
     windows: list[tuple[date, date]] = []
-    for day in sorted({row.day for row in rows if row.day}):
+    for day in sorted({day for row in rows if row.day for day in (row.day, *row.other_days)}):
         if windows and day - reach <= windows[-1][1] + timedelta(1):
             windows[-1] = (windows[-1][0], day + reach)
         else:

@@ -158,6 +158,7 @@ def summarise(site: Site) -> dict[str, Any]:
     return {
         "usable": len(films),
         "classes": {names[label]: counts[label] for label in labels},
+        "sheets": site.inventory.sheets,
         "findings": _findings(site),
         "not_recorded": _not_recorded(site),
         "unknown_labels": dict(site.inventory.unknown_words.most_common()),
@@ -187,7 +188,7 @@ def check_site(folder: Path, state: State, task: Task, previews: Path | None, so
         "task": {"options": task_options(task, state), "from": source},
         **dict.fromkeys(("usable", "patients"), 0),
         **{key: {} for key in ("classes", "findings", "splits", "unknown_labels", "patterns")},
-        **{key: [] for key in ("not_recorded", "fitting_tasks", "skipped", "problems", "warnings")},
+        **{key: [] for key in ("sheets", "not_recorded", "fitting_tasks", "skipped", "problems", "warnings")},
         **dict.fromkeys(("advice", "not_frontal", "by_date", "opt_out")),
     }
     try:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from cxrfed.client.labels.headers import named
 from cxrfed.client.labels.inventory import Problem, by_cause
 from cxrfed.client.labels.reading import UNKNOWN_LABEL
 from cxrfed.client.labels.words import quoted
@@ -36,8 +37,17 @@ def _counted(words: dict[str, int]) -> str:
     return ", ".join(shown) + (f", and {len(words) - len(shown):,} more in --json" if len(words) > len(shown) else "")
 
 
+def _sheet(sheet: dict[str, Any]) -> str:
+    if "rows" not in sheet:
+        return f"The splits are from {sheet['file']}."
+    parts = [f"{column} from {quoted(name)}" for column, name in sheet.get("columns", {}).items()]
+    parts += [f"{what}: {named(sheet[what])}" for what in ("findings", "unused") if sheet.get(what)]
+    return "; ".join([f"Read {sheet['file']}, {sheet['rows']:,} rows", *parts]) + "."
+
+
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield "Checked against `{options}`, from {from}.".format_map(summary["task"])
+    yield from map(_sheet, summary["sheets"][:_EXAMPLES])
     for pattern, words in summary["patterns"].items():
         yield f"The pattern {pattern!r} took {_counted(words) or 'no word'}."
     for why, count in Counter(finding["why"] for finding in summary["skipped"]).items():
@@ -99,7 +109,7 @@ def _problems(summary: dict[str, Any]) -> Iterator[str]:
         distinct = {problem.why.partition(": ")[2] or problem.why: problem for problem in reversed(group)}
         examples = list(dict.fromkeys([*reversed(distinct.values()), *group[:_EXAMPLES]]))[:_EXAMPLES]
         for problem in examples:
-            yield f"  problem: {problem.file}: {problem.why}"
+            yield f"  problem: {'this site' if problem.file == '.' else f'{problem.file}:'} {problem.why}"
         if len(group) > len(examples):
             yield f"  and {len(group) - len(examples)} more, which --json lists."
     stopping = sum(problem.stops_training for problem in problems)

@@ -48,7 +48,7 @@ class SiteFiles:
             if not is_excluded(folder)
         ]
         own = {path.name for path in own_files} | {"site.yaml", os.path.basename(self.site_file.opt_out or "")}
-        names = [name for name in tree.names if name not in own]
+        names = [name for name in tree.names if name.partition("/")[0] not in own]
         root, state = Path(os.path.abspath(self.root)), Path(os.path.abspath(self.state.folder))
         if state.is_relative_to(root):
             inner = f"{state.relative_to(root).as_posix()}/"

@@ -67,16 +67,16 @@ class ResultMatcher:
                 films[patient].append(entry)
         by_patient = defaultdict(list)
         for row in rows:
-            if not row.skip and (row.flaw or not self._reader.read(row.said).skip):
+            if self._is_used(row):
                 by_patient[normal_id(row.patient_id)].append(row)
                 self._pairing.results += 1
-        for row in by_patient.pop("", []):
-            if is_rounded(row.patient_id):
-                why = f"has the patient id {row.patient_id}, which has lost digits. Export that column as text."
-                self._inventory.report(row.where, row, "rounded number", why)
-            else:
-                why = "has no patient id, so it is not used. Fill it in, or remove the row."
-                self._inventory.report(row.where, row, "result without a patient", why, stops=False)
+        above = ""  # the patient of the last row that has one
+        for row in rows:
+            if row.patient_id:
+                above = normal_id(row.patient_id)
+            if not normal_id(row.patient_id) and self._is_used(row):
+                self._report_nobodys(row, may_be_merged=not row.patient_id and bool(above) and above in films)
+        by_patient.pop("", None)
         for entry in films.pop("", []):
             self._leave_out(entry, "no patient id to find results by")
         partnered = sum(self._match_patient(group, by_patient.get(patient, [])) for patient, group in films.items())
@@ -84,6 +84,23 @@ class ResultMatcher:
         self._pairing.gaps = dict(sorted(self._pairing.gaps.items()))
         self._pairing.missed_gaps = dict(sorted(self._pairing.missed_gaps.items()))
         return self._pairing
+
+    def _is_used(self, row: Row) -> bool:
+        return not row.skip and bool(row.flaw or not self._reader.read(row.said).skip)
+
+    def _report_nobodys(self, row: Row, *, may_be_merged: bool) -> None:
+        if is_rounded(row.patient_id):
+            why = f"has the patient id {row.patient_id}, which has lost digits. Export that column as text."
+            self._inventory.report(row.where, row, "rounded number", why)
+        elif may_be_merged:
+            why = (
+                "has no patient id, and may be the patient's above it, as when merged cells are saved as CSV. Fill it "
+                "in, remove the row, or use the .xlsx file."
+            )
+            self._inventory.report(row.where, row, "result below a patient's", why)
+        else:
+            why = "has no patient id, so it is not used. Fill it in, or remove the row."
+            self._inventory.report(row.where, row, "result without a patient", why, stops=False)
 
     def _leave_out(self, entry: Entry, why: str) -> None:
         self._pairing.films_without_result += not entry.doubt
@@ -118,6 +135,15 @@ class ResultMatcher:
             day = studied.toordinal()
             start, end = bisect_left(days, day - reach), bisect_right(days, day + reach)
             partnered.update(range(start, end))
+            if doubtful := self._depends_on_zone(
+                day, results[bisect_left(days, day - reach - 1) : bisect_right(days, day + reach + 1)]
+            ):
+                why = (
+                    f"has the time {doubtful.date} in UTC, and the film's label depends on which day that was at the "
+                    "hospital. Give its time zone in site.yaml, as in `time_zone: America/New_York`."
+                )
+                self._inventory.report(entry.name, doubtful, "unknown time zone", why)
+                continue
             if start < end:
                 self._label(entry, day, results[start:end])
                 continue
@@ -129,6 +155,24 @@ class ResultMatcher:
             if result.reading.flaw:
                 self._inventory.report_reading(result.row.where, result.row, result.reading)
         return len(partnered)
+
+    def _depends_on_zone(self, day: int, near: list[_Result]) -> Row | None:
+        """A result in UTC that may or may not count for a film of this day, or may or may not win."""
+        if not any(result.row.other_days for result in near):
+            return None
+        within = [
+            {
+                abs(each - day) <= self._site_file.match_days
+                for each in (result.day, *map(date.toordinal, result.row.other_days))
+            }
+            for result in near
+        ]
+        sure = {result.reading for result, may in zip(near, within) if may == {True}}
+        is_race = len(sure) > 1 and self._site_file.prefer in _BY_TIME
+        for result, may in zip(near, within):
+            if result.row.other_days and True in may and (is_race or result.reading not in sure):
+                return result.row
+        return None
 
     def _label(self, entry: Entry, day: int, results: list[_Result]) -> None:
         if flawed := next((result.reading for result in results if result.reading.flaw), None):

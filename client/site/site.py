@@ -17,8 +17,8 @@ from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film, Inventory, Problem, by_cause
 from cxrfed.client.labels.labelling import Labeller, rows_from_folders
 from cxrfed.client.labels.reading import NOTHING_KNOWN, UNKNOWN_LABEL, LabelReader
-from cxrfed.client.labels.sheets import Row, read_sheet
-from cxrfed.client.labels.sources import Sources, find_sheets, find_split_lists
+from cxrfed.client.labels.sheets import Row, open_sheet, read_split_table
+from cxrfed.client.labels.sources import Sources, find_sheets, find_split_lists, find_split_tables
 from cxrfed.client.labels.vocabulary import LabelsDoNotFit, Vocabulary
 from cxrfed.client.labels.words import quoted
 from cxrfed.client.pacs.store import PulledFilms
@@ -173,7 +173,7 @@ def load_site(
     # Labels, as the sheets give them.
     vocabulary = Vocabulary(site_file, task)
     sheets, rows = _read_sheets(folder, vocabulary, pulled, inventory, unreadable)
-    split_lists = find_split_lists(folder, site_file, sheets)
+    split_files = _split_files(folder, vocabulary, sheets, rows, inventory)
 
     # Patients, as earlier runs knew them.
     history = History(state, folder)
@@ -181,8 +181,9 @@ def load_site(
     decode = decode or older_runs.pending
 
     # Images, each with its labels and its patient.
-    cache, names = FilmCache(state, folder, preprocessing), files.names(rows, [*sheets, *split_lists], inventory)
+    cache, names = FilmCache(state, folder, preprocessing), files.names(rows, [*sheets, *split_files], inventory)
     entries, opted_out = files.read(names, rows, opt_out_list, cache, decode=decode, has_all_rows=not unreadable.lines)
+    opt_out_list.require_settled(opted_out.ids_by_file)
     if site_file.pacs:
         pulled.erase_files(opted_out.names)
     if not sheets and not unreadable.lines:
@@ -193,7 +194,7 @@ def load_site(
             row for row in rows if row.patient_id not in opt_out_list and normal_id(row.patient_id) not in opted_out.ids
         ]
     reader, headers = LabelReader(vocabulary, (row.said for row in rows if not row.skip)), Headers(entries)
-    pairing = _label(folder, entries, headers, rows, split_lists, reader, inventory, unreadable, by_date=by_date)
+    pairing = _label(folder, entries, headers, rows, split_files, reader, inventory, unreadable, by_date=by_date)
     identify_patients(inventory, headers, trust_sheet=site_file.trust_sheet_ids)
 
     # Splits.
@@ -223,7 +224,9 @@ def _read_sheets(
         sources = find_sheets(folder, site_file, vocabulary)
     for sheet in sources.sheets:
         with unreadable:
-            rows += read_sheet(sheet, site_file, vocabulary)
+            own, header = open_sheet(sheet, vocabulary)
+            rows += own
+            inventory.sheets.append({"file": sheet.name, "rows": len(own), **(header.summary() if header else {})})
     inventory.warnings += [
         f"{sheet.name} looks like a label sheet, but was not used, since the folders name the labels. To use it, "
         f"put `sheet: {sheet.name}` in site.yaml."
@@ -237,12 +240,29 @@ def _read_sheets(
     return sources.sheets, rows
 
 
+def _split_files(
+    folder: Path, vocabulary: Vocabulary, sheets: list[Path], rows: list[Row], inventory: Inventory
+) -> dict[Path, str | None]:
+    """Lists, each with its split, and tables, which have a column for it."""
+    files: dict[Path, str | None] = {**find_split_lists(folder, vocabulary.site_file, sheets)}
+    if vocabulary.site_file.split_table or not (files or any(row.split for row in rows)):
+        tables, passed_over = find_split_tables(folder, vocabulary, sheets)
+        files |= dict.fromkeys(tables)
+        inventory.sheets += [{"file": table.name, "gives": "splits"} for table in tables]
+        inventory.warnings += [
+            f"{table.name} has a split column, but was not used. To use it, put `split_table: {table.name}` in "
+            "site.yaml."
+            for table in passed_over
+        ]
+    return files
+
+
 def _label(
     folder: Path,
     entries: list[Entry],
     headers: Headers,
     rows: list[Row],
-    split_lists: dict[Path, str],
+    split_files: dict[Path, str | None],
     reader: LabelReader,
     inventory: Inventory,
     unreadable: Problems,
@@ -250,9 +270,12 @@ def _label(
     by_date: bool,
 ) -> Pairing | None:
     labeller, pairing = Labeller(inventory, entries, reader), None
-    for path, split in split_lists.items():
+    for path, split in split_files.items():
         with unreadable:
-            labeller.take_split_list(path, split)
+            if split:
+                labeller.take_split_list(path, split)
+            else:
+                labeller.take_split_table(path, read_split_table(path, reader.vocabulary))
     with unreadable:
         if flaws := [f"{folder / 'site.yaml'}: {flaw}" for flaw in reader.settings_flaws()]:
             raise InputError(*flaws)
@@ -281,6 +304,7 @@ def _why_empty(site: Site) -> str:
     if site.pairing:
         return (
             f"has no film with a result of its patient within {site.pairing.match_days} days. Check that sheet "
-            "and films use the same patient ids, and `match_days:` in site.yaml."
+            "and films use the same patient ids, and `match_days:` in site.yaml. If another column holds the ids, name "
+            "it as in `columns: {patient_id: MRN}`."
         )
     return "has no labelled films. Add labels.csv (file,label), or put the films in one folder a class."

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cxrfed.client.config.site_file import read_site_file
-from cxrfed.client.labels.dates import AmbiguousDates, read_dates
+from cxrfed.client.labels.dates import AmbiguousDates, Day, read_dates
 from cxrfed.client.pacs.sheet_requests import find_wanted
 from cxrfed.client.patients.opt_out import settings_stamp
 from cxrfed.common.errors import InputError
@@ -20,6 +20,9 @@ FORMS = {
     None: [
         *("%Y-%m-%d", "%Y/%m/%d %H:%M", "%Y-%m-%dT%H:%M:%S+01:00", "%Y%m%d", "%Y%m%d%H%M%S", "%d-%b-%y", "%d %B %Y"),
         *("%b %d, %Y %I:%M %p", "%A, %B %d, %Y", "%d%b%Y:%H:%M:%S", "%Y年%m月%d日"),
+        *("%d-%b-%y %I.%M.%S.%f %p", "%d-%b-%y %I.%M.%S.%f000 %p EUROPE/PARIS", "%Y-%m-%d-%H.%M.%S.%f"),
+        *("%b %d %Y %I:%M:%S:000%p", "%a %b %d %H:%M:%S CET %Y", "%a %b %d %Y %H:%M:%S GMT+0100 (CET)"),
+        *("%Y-%m-%d %H:%M:%S.%f0 -05:00", "%Y-%m-%d %H:%M:%S-05", "%Y%m%d%H%M-0500", "%Y%m%d %H:%M:%S"),
     ],
     "dmy": ["%d/%m/%Y", "%d.%m.%y", "%d. %m. %Y %H.%M", "%d-%m-%Y %H:%M:%S", "%d%m%Y"],
     "mdy": ["%m/%d/%Y", "%m/%d/%y %I:%M %p"],
@@ -32,13 +35,13 @@ def test_dates_as_they_are_written(moment):
     serial = (moment - datetime.datetime(1899, 12, 30)).days
     for order, forms in FORMS.items():
         texts = [moment.strftime(form) for form in forms] + [str(serial), f"{serial}.75"]
-        assert read_dates(texts, order) == dict.fromkeys(texts, moment.date())
+        assert read_dates(texts, order) == dict.fromkeys(texts, Day(moment.date()))
 
 
 @given(st.lists(st.dates(datetime.date(2000, 1, 1), datetime.date(2040, 1, 1)), min_size=1, max_size=4))
 def test_day_and_month_are_told_apart_or_refused(days):
     for form in ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y"):
-        texts = {day.strftime(form): day for day in days}
+        texts = {day.strftime(form): Day(day) for day in days}
         if any(day.day > 12 for day in days) or all(day.day == day.month for day in days):
             assert read_dates(texts, None) == texts
         else:

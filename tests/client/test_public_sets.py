@@ -1,11 +1,13 @@
 """The lines in docs/public-data.md, on imitations of each download and on the field cases in ../shared."""
 
+import gzip
 import re
 import shutil
 
 import openpyxl
 import pytest
 
+from cxrfed.common.task.catalogue import task_of_findings
 from tests.client.exports import check, labels, pictures, problems, read, skipped, splits
 from tests.dicoms import write_dicom
 from tests.support import ROOT, SHARED, film, needs_shared
@@ -14,14 +16,14 @@ NORMAL, PNEUMONIA, COVID = range(3)
 SETTINGS = dict(re.findall(r"^## (.+?)\n.*?```yaml\n(.*?)```", (ROOT / "docs/public-data.md").read_text(), re.M | re.S))
 
 
-def opened(folder, name):
-    site = read(folder, settings=SETTINGS[name])
+def opened(folder, name, task=None):
+    site = read(folder, settings=SETTINGS[name], task=task)
     assert problems(site) == {}
     return site
 
 
-def test_eight_sets_in_under_ten_lines_each():
-    assert [text.count("\n") < 10 for text in SETTINGS.values()] == [True] * 8
+def test_the_sets_in_under_ten_lines_each():
+    assert [text.count("\n") < 10 for text in SETTINGS.values()] == [True] * 12
 
 
 def test_cohen(folder):
@@ -136,8 +138,91 @@ def test_radiography_database(folder):
     assert (sorted(labels(site).values()), skipped(site)["left out by `exclude:`"]) == ([NORMAL, PNEUMONIA, COVID], 4)
 
 
-def field_case(name, tmp_path):
-    return shutil.copytree(SHARED / "field-cases" / name / "site", tmp_path / "site", copy_function=shutil.copyfile)
+def test_mimic(folder):
+    studies = {
+        "10/s51/a": "train",
+        "10/s51/b": "train",
+        "10/s52/c": "train",
+        "11/s53/d": "validate",
+        "12/s54/e": "test",
+    }
+    pictures(folder, *(f"files/p1/p{name}.jpg" for name in studies))
+    sheet = "subject_id,study_id,No Finding,Pleural Effusion,Edema\n"
+    sheet += "10,51,1.0,,\n10,52,,1.0,\n11,53,,,1.0\n12,54,,-1.0,0.0\n"
+    (folder / "mimic-cxr-2.0.0-chexpert.csv.gz").write_bytes(gzip.compress(sheet.encode()))
+    rows = "".join(f"{name[-1]},{name[4:6]},{name[:2]},{split}\n" for name, split in studies.items())
+    (folder / "mimic-cxr-2.0.0-split.csv.gz").write_bytes(
+        gzip.compress(f"dicom_id,study_id,subject_id,split\n{rows}".encode())
+    )
+    site = opened(folder, "MIMIC-CXR-JPG", task_of_findings(["effusion"]))
+    found = {film.entry.name[-5]: (site.task.describe(film.labels), film.split) for film in site.films()}
+    assert found == {**dict.fromkeys("ab", ("none", "train")), "c": ("effusion", "train"), "d": ("none", "val")}
+
+
+def test_open_i(folder):
+    names = ["1_IM-0001-1001", "11_IM-0011-1001", "12_IM-0012-1001", "12_IM-0012-2001"]
+    pictures(folder, *(f"images/{name}.dcm.png" for name in names))
+    (folder / "indiana_reports.csv").write_text(
+        "uid,Problems,findings\n1,normal,A.\n11,Cicatrix,B.\n12,Opacity;Cardiomegaly,C.\n"
+    )
+    found = check(folder, settings=SETTINGS["Open-i"], task=task_of_findings(["cardiomegaly"]))
+    assert (found["findings"]["cardiomegaly"], found["patients"]) == ({"present": 2, "absent": 2, "unknown": 0}, 3)
+    assert found["patterns"] == {"*": {"Cicatrix": 1, "Opacity": 1}}
+
+
+def test_padchest(folder):
+    pictures(folder, "0/a.png", "1/b.png", "1/c.png")
+    (folder / "PADCHEST_chest_x_ray_images_labels_160K_01.02.19.csv.gz").write_bytes(
+        gzip.compress(
+            b"ImageID,PatientID,Projection,Labels\na.png,1,PA,['normal']\nb.png,2,AP,['scoliosis']\n"
+            b"c.png,3,PA,\"['kyphosis', ' pleural effusion']\"\n"
+        )
+    )
+    assert labels(opened(folder, "PadChest", task_of_findings(["effusion"]))) == {
+        "0/a.png": 0,
+        "1/b.png": 0,
+        "1/c.png": 1,
+    }
+
+
+def test_vindr(folder):
+    for seed, name in enumerate("abc"):
+        write_dicom(folder / f"train/{name}.dicom", film(seed))
+    votes = {"a": ["0,0,1"] * 3, "b": ["1,0,0", "1,0,0", "0,0,1"], "c": ["1,0,0", "0,1,0", "0,1,0"]}
+    rows = "".join(f"{name},R{reader},{row}\n" for name, own in votes.items() for reader, row in enumerate(own))
+    (folder / "image_labels_train.csv").write_text("image_id,rad_id,Pneumonia,Other diseases,No finding\n" + rows)
+    assert labels(opened(folder, "VinDr-CXR")) == {"a.dicom": NORMAL, "b.dicom": PNEUMONIA}
+    assert labels(opened(folder, "VinDr-CXR", task_of_findings(["pneumonia"]))) == {
+        "a.dicom": 0,
+        "b.dicom": 1,
+        "c.dicom": 0,
+    }
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("case", "added", "classes"),
+    [
+        ("chexpert-uncertain-as-positive", "", (1, 3, 0)),
+        ("date-in-utc", "time_zone: America/New_York", (0, 0, 3)),
+        *((case, "", (0, 0, 3)) for case in ("date-oracle-timestamp", "lab-fhir-reference", "lab-merged-cells")),
+        ("lab-name-beside-mrn", "", (0, 0, 3)),
+        ("mimic-split-sheet", "", (3, 3, 0)),
+        ("mimic-study-folder", "", (2, 2, 0)),
+        ("openi-study-prefix", "", (1, 3, 0)),
+        ("opt-out-sqlcmd", "", (2, 0, 0)),
+        ("padchest-one-finding", "", (2, 3, 0)),
+        ("vindr-row-a-reader", "", (1, 1, 0)),
+    ],
+)
+def test_further_field_cases(tmp_path, case, added, classes):
+    site = field_case(case, tmp_path, "field-cases-2")
+    found = check(site, settings=(site / "site.yaml").read_text() + added)
+    assert (tuple(found["classes"].values()), found["problems"]) == (classes, [])
+
+
+def field_case(name, tmp_path, among="field-cases"):
+    return shutil.copytree(SHARED / among / name / "site", tmp_path / "site", copy_function=shutil.copyfile)
 
 
 @needs_shared
