@@ -17,7 +17,8 @@ _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d+)e\+?|e\+)(\d{1,3})", re.ASCII)
 # FHIR's Patient/4101 and system|4101, a URN, and HL7's 4101^^^HOSPITAL.
 _REFERENCE = re.compile(
     r"(?:\S*/)?(?:Patient|ImagingStudy)/([^/\s]+)(?:/_history/\S+)?|(?:Patient\?identifier=|https?:|urn:)[^|\s]*\|(\S+)"
-    r"|urn:(?:uuid|oid):(\S+)|([^\s^]*\d[^\s^]*)\^\w?\^.*"
+    r"|urn:(?:uuid|oid):(\S+)|([^\s^]*\d[^\s^]*)\^\w?\^.*",
+    re.IGNORECASE,
 )
 
 

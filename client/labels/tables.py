@@ -28,7 +28,7 @@ _DAMAGED = "is damaged, or locked with a password. Save it again as .xlsx."
 _DECORATION = re.compile(
     r"(?=[-=─+|:,;\s┌┬┐├┼┤└┴┘]+$).*[-=─]{3}.*"
     r"|\(?(\d+|no) (rows?|record\(s\)|row\(s\))( affected| selected| in set.*)?[.)]?|empty set \(.*"
-    r"|\(\d+ (zeile|ligne|fila|rig)[ \w]*\)"
+    r"|```\w*|\(\d+ (zeile|ligne|fila|rig)[ \w]*\)"
     r"|(sql|mysql|\d+)>( .*)?|(completion time|elapsed): .*|changed database context to .*",
     re.IGNORECASE,
 )

@@ -38,7 +38,7 @@ class Statement(NamedTuple):
 @lru_cache(maxsize=4096)
 def word_key(word: str) -> str:
     """`squash`, and 1.0 as 1: programs write a column with blanks in it either way."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", squash(word))
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", squash(word).replace("\u2212", "-"))
 
 
 def word_filter(pattern: str) -> Callable[[str], bool]:

@@ -60,9 +60,10 @@ class OptOutList:
         return len(self.ids)
 
     def __contains__(self, patient_id: str) -> bool:
-        return bool(self._loose and patient_id) and (
-            loose_id(patient_id) in self._loose or bool(self._nearly(patient_id))
-        )
+        return bool(self._loose and patient_id) and (self._has(patient_id) or bool(self._nearly(patient_id)))
+
+    def _has(self, patient_id: str) -> bool:
+        return loose_id(bare_id(patient_id)) in self._loose
 
     def _nearly(self, patient_id: str) -> str:
         """A listed id that is this one with a prefix, suffix or check digit more or less."""
@@ -82,7 +83,7 @@ class OptOutList:
         """`ids`: those that the site has for each file or row."""
         if not self._loose:
             return
-        settled = {each for own in ids if not self._loose.isdisjoint(map(loose_id, own)) for each in own}
+        settled = {each for own in ids if any(map(self._has, own)) for each in own}
         others = sorted({each for own in ids for each in own} - settled - {""})
         if all(map(is_name, self.ids)) and others and not any(map(is_name, [*others, *settled])):
             raise OptOutError(f"{self._path}: lists names, but this site knows its patients by ids. List their ids.")

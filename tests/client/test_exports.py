@@ -148,7 +148,8 @@ PRINTED = {
     "https://a.example/fhir/Patient/4101/_history/2,pos,2020-03-12\n"
     "urn:oid:1.2.3|4102,neg,2020-03-12\n",
     "HL7": "MRN,result,date\n4101^^^HOSP^MR,pos,202003121415\nPatient/4102,neg,20200312\n",
-    "two header rows": "Patient,,Test,\nName,ID,Result,Date\nJane Doe,4101,pos,2020-03-12\nJo Roe,4102,neg,2020-03-12\n",
+    "two header rows": "Patient,,Test,\nName,ID,Result,Date\n"
+    "Jane Doe,4101,pos,2020-03-12\nJo Roe,4102,neg,2020-03-12\n",
 }
 
 
@@ -262,6 +263,12 @@ def test_an_opt_out_that_nearly_matches_stops_until_it_is_settled(folder, listed
     assert labels(read(folder, settings=f"{settings}opt_out_by_number: true")) == {"1.dcm": NORMAL}
     (folder / "out.txt").write_text(f"{listed}\n{own}")
     assert skipped(read(folder, settings=settings)) == {"opted out": 1}
+
+
+def test_a_reference_in_the_films_header_is_no_near_match(folder):
+    dicoms(folder, {"PatientID": "4102^^^HOSP"}, {"PatientID": "7"})
+    (folder / "out.txt").write_text("4102^^^HOSP")
+    assert labels(read(folder, settings="opt_out: out.txt\nlabel: normal")) == {"1.dcm": NORMAL}
 
 
 def test_a_near_match_stops_a_pull(folder):

@@ -80,7 +80,7 @@ def test_a_word_of_another_task_does_not_deny_what_it_may_mean(folder):
 )
 def test_columns_are_known_by_their_headers(folder, settings, expected):
     header = "diagnosis,No Finding,Pleural_Effusion,effusion_sentence,Cardiomegaly,Pneumothorax,Mass"
-    rows = ["x,,1.0,An effusion.,0,,70", "y,,-1,,1,,", "z,,,,-1.0,,", "w,1,,,,,"]
+    rows = ["x,,1.0,An effusion.,0,,70", "y,,-1,,1,,", "z,,,,\u22121.0,,", "w,1,,,,,"]
     site = read(folder, sheet(folder, header, *rows), settings, task=TASK)
     assert (in_order(site, 4), causes(site)) == (expected, {})
 
