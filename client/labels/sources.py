@@ -82,7 +82,14 @@ def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sour
             "cxrfed knows. Name the right one as `sheet:` in site.yaml, and its columns under `columns:`.",
             *why_not[:_EXAMPLES],
         )
-    return Sources(_only_one(site, usable))
+    # What `read-reports` wrote outranks the reports beside it.
+    results = [table for table in usable if vocabulary.task.findings and _has_sentences(table, vocabulary)]
+    return Sources(_only_one(site, results or usable))
+
+
+def _has_sentences(table: Path, vocabulary: Vocabulary) -> bool:
+    _, header = find_header(table, vocabulary)
+    return any(f"{finding}_sentence" in header.cells for finding in header.findings)
 
 
 def _in_archives(files: list[Path]) -> list[Path]:

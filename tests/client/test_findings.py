@@ -85,6 +85,12 @@ def test_columns_are_known_by_their_headers(folder, settings, expected):
     assert (in_order(site, 4), causes(site)) == (expected, {})
 
 
+def test_what_was_read_from_reports_outranks_the_reports(folder):
+    (folder / "reports.csv").write_text(sheet(folder, "findings", "A small effusion."))
+    (folder / "found.csv").write_text(sheet(folder, "effusion,effusion_sentence", "1,A small effusion."))
+    assert marks(read(folder, task=TASK)) == {"0": "+??"}
+
+
 def test_among_ticks_a_blank_is_absent(folder):
     text = sheet(folder, "Erguss,Cardiomegaly?", "x,", ",x", ",")
     assert in_order(read(folder, text, "labels: {Erguss: effusion}", task=TASK), 3) == ["+-?", "-+?", "--?"]
