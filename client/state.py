@@ -1,6 +1,7 @@
 """The state folder: all that a hospital's client writes, private to its user."""
 
 import hashlib
+import logging
 import os
 import re
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import platformdirs
 
 from cxrfed.common.storage import private_folder
+
+log = logging.getLogger(__name__)
 
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.(films(-journal)?|png)")
 
@@ -28,6 +31,14 @@ class State:
 
     def cache_file(self, site: Path) -> Path:
         return self._inside("cache") / f"{site_key(site)}.films"
+
+    def cache_files(self) -> list[Path]:
+        """Of every site."""
+        return [file for file in (self.folder / "cache").glob("*.films") if _CACHE_FILE.fullmatch(file.name)]
+
+    def pulled_elsewhere(self, site: Path) -> list[Path]:
+        """The folders that were pulled for other sites, or for this one before it was moved."""
+        return [folder for folder in (self.folder / "pulled").glob("*/") if folder.name != site_key(site)]
 
     def run_folder(self, site: Path, run: str) -> Path:
         return self._inside("runs") / f"{run}-{site_key(site)[:8]}"
@@ -54,6 +65,17 @@ class State:
     @property
     def audit_log(self) -> Path:
         return private_folder(self.folder) / "audit.jsonl"
+
+    def erase_pages(self) -> None:
+        """Erase every report and contact sheet. They show films, and nothing records whose."""
+        reports = [file for file in (self.folder / "reports").rglob("*") if file.is_file()]
+        for file in (*reports, *(self.folder / "cache").glob("*.png*")):
+            file.unlink(missing_ok=True)
+        if reports:
+            log.info(
+                f"Erased {len(reports):,} reports in {self.folder / 'reports'}, since they may show patients who opted "
+                "out. Run `flwr-client evaluate` to write a new one."
+            )
 
     def erase_cache(self) -> int:
         """Returns the bytes erased."""

@@ -1,5 +1,6 @@
-"""Writing DICOM files for tests."""
+"""Writing DICOM files for tests, and checking a site of them."""
 
+import json
 import struct
 
 import imagecodecs
@@ -9,6 +10,8 @@ from pydicom import uid
 from pydicom.datadict import dictionary_VR
 from pydicom.encaps import encapsulate
 from pydicom.tag import Tag
+
+from tests.support import command
 
 _ENCODERS = {
     uid.JPEGLosslessSV1: lambda pixels: imagecodecs.jpeg8_encode(pixels, lossless=True, predictor=1, bitspersample=12),
@@ -35,7 +38,9 @@ def write_dicom(path, pixels, syntax=uid.ExplicitVRLittleEndian, stream=None, **
     """`stream` stands in for the compressed pixels. A tag given as bytes is written as it is, valid or not."""
     dataset, signed = pydicom.Dataset(), pixels.dtype.kind == "i"
     dataset.SOPClassUID, dataset.Modality = uid.DigitalXRayImageStorageForPresentation, "DX"
-    dataset.set_pixel_data(pixels, "MONOCHROME2", 8 if pixels.itemsize == 1 else 12)
+    dataset.set_pixel_data(
+        pixels, "RGB" if pixels.shape[2:] == (3,) else "MONOCHROME2", 8 if pixels.itemsize == 1 else 12
+    )
     if syntax == uid.RLELossless:
         dataset.compress(syntax)
     elif syntax == uid.ExplicitVRBigEndian:
@@ -65,3 +70,9 @@ def write_dicom(path, pixels, syntax=uid.ExplicitVRLittleEndian, stream=None, **
             raw = start + kind + struct.pack("<H", len(value)) + value
             path.write_bytes(path.read_bytes().replace(start + b"LT\0\0", raw, 1))
     return path
+
+
+def check(site, status=0):
+    """What `flwr-client check` says of a site, with a state folder beside it."""
+    done = command("flwr-client", "check", site, "--json", "--state", site.parent / "state", status=status)
+    return json.loads(done.stdout)

@@ -1,15 +1,15 @@
 """Decoded films on disk: one SQLite file a site, so that a kill loses only the last few."""
 
 import dataclasses
-import errno
 import hashlib
 import json
 import logging
 import os
+import shutil
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,11 @@ import numpy as np
 from PIL import Image
 from rich.progress import MofNCompleteColumn, Progress
 
-from cxrfed.client.images import dedup, frontal, lungs
+from cxrfed.client.database import Database
+from cxrfed.client.images import archives, dedup, frontal, lungs
 from cxrfed.client.images.decode import NO_HEADER, READERS, peek, prepare, read_film
-from cxrfed.client.images.film import OPTED_OUT, Header, Refused, Skipped
+from cxrfed.client.images.derived import skip_derived
+from cxrfed.client.images.film import OPTED_OUT, PAINTED, Entry, Header, Refused, Skipped
 from cxrfed.client.images.library_warnings import quiet_decoders
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
@@ -30,33 +32,22 @@ from cxrfed.common.terminal import notices
 log = logging.getLogger(__name__)
 
 # Raise this when decoding changes. A cache of another version is emptied and made again.
-_VERSION = 3
+_VERSION = 4
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS files (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB UNIQUE, stamp TEXT, skipped TEXT, refused TEXT, header TEXT,
     width INTEGER, height INTEGER, digest BLOB, signature BLOB, doubt TEXT, thumbnail BLOB);
 CREATE TABLE IF NOT EXISTS pixels (
     file INTEGER REFERENCES files ON DELETE CASCADE, form TEXT, pixels BLOB, UNIQUE (file, form));
+-- `lost_films` is set from when a picture may have left the cache until the reports that may show it are erased.
+CREATE TABLE IF NOT EXISTS site (only INTEGER PRIMARY KEY, folder BLOB, lost_films INTEGER);
+CREATE TRIGGER IF NOT EXISTS losing AFTER DELETE ON files WHEN length(old.digest)
+    BEGIN UPDATE site SET lost_films = 1; END;
 """
 _BATCH = 128
 _CHUNK = 8  # files that a thread takes at once, since handing over a small one costs as much as decoding it
 
 Withhold = Callable[[str, Header], bool]
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """What is known of one file."""
-
-    id: int
-    name: str
-    skipped: str
-    refused: str
-    header: Header
-    size: tuple[int, int]
-    digest: bytes
-    signature: bytes
-    doubt: str = ""  # why the picture does not look like an upright frontal chest film
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +61,7 @@ class _Reading:
     digest: bytes = b""
     small: np.ndarray | None = None
     pixels: bytes = b""
+    doubt: str = ""
 
 
 def _no_film(header: Header, why: Skipped | Refused) -> _Reading:
@@ -89,38 +81,18 @@ def _peek_at(root: Path, names: list[str], withhold: Withhold | None) -> dict[st
     return readings
 
 
-def _stamp(path: str) -> str:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ""
-    # The change time catches a file replaced by one of the same size and date.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
 class FilmCache:
     def __init__(self, state: State, site: Path, preprocessing: Preprocessing | None) -> None:
         """Without `preprocessing`, films are examined but their pixels are not kept."""
         self.preprocessing = preprocessing
         self._form = f"{preprocessing.side} {preprocessing.crop} {preprocessing.lungs}" if preprocessing else ""
+        self._state, self._site = state, Path(os.path.abspath(site))
         self._file = state.cache_file(site)
-        os.close(os.open(self._file, os.O_CREAT | os.O_WRONLY, 0o600))
-        self._database = sqlite3.connect(self._file, timeout=600)
-        with self._transaction() as database:
-            database.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
-            if database.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
-                database.executescript("DROP TABLE IF EXISTS pixels; DROP TABLE IF EXISTS files;")
-                database.executescript(f"{_SCHEMA} PRAGMA user_version = {_VERSION};")
+        self._open()
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._database:
-                yield self._database
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._file)) from error
-            raise InputError(f"{self._file}: the cache failed ({error}). Run `flwr-client erase-cache`.") from error
+    def _open(self) -> None:
+        database = Database(self._file, _SCHEMA, _VERSION, "Run `flwr-client erase-cache`.", disposable=True)
+        self._transaction = database.transaction
 
     def refresh(
         self, root: Path, names: Sequence[str], withhold: Withhold | None = None, *, decode: bool = True
@@ -130,8 +102,40 @@ class FilmCache:
         Nothing is decoded or kept of a file for whose name and header `withhold` is true. It is listed as skipped.
         Without `decode`, a file that is new to the cache is listed by its header alone, and not stored.
         """
-        stamps = {name: _stamp(os.path.join(root, name)) for name in names}
+        try:
+            try:
+                entries = self._update(root, names, withhold, decode)
+            except InputError:
+                if self._file.exists():
+                    raise
+                self._open()  # erased meanwhile, by `erase-cache` or for another site's opt-out
+                entries = self._update(root, names, withhold, decode)
+            if withhold:
+                self._erase_elsewhere(withhold, {entry.digest for entry in entries if entry.signature})
+        finally:
+            archives.close_archives()
+        return skip_derived(entries)
+
+    def _erase_elsewhere(self, withhold: Withhold, digests: set[bytes]) -> None:
+        """Make an opt-out reach the rest of the state folder. All that this erases can be made again."""
+        others = [file for file in self._state.cache_files() if file != self._file]
+        doubtful = [file for file in others if not _is_unrelated(file, withhold, digests)]
+        with self._transaction() as database:
+            if doubtful or database.execute("SELECT lost_films FROM site").fetchone()[0]:
+                self._state.erase_pages()
+                database.execute("UPDATE site SET lost_films = 0")
+        for file in doubtful:
+            # A process that is training from it keeps its open file.
+            file.with_name(f"{file.name}-journal").unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
+        for pulled in self._state.pulled_elsewhere(self._site):
+            _erase_pulled(pulled, withhold)
+
+    def _update(self, root: Path, names: Sequence[str], withhold: Withhold | None, decode: bool) -> list[Entry]:
+        stamps = {name: archives.stamp(os.path.join(root, name)) for name in names}
         fresh, outdated = set(), []
+        with self._transaction() as database:
+            database.execute("INSERT OR IGNORE INTO site VALUES (1, ?, 1)", (os.fsencode(self._site),))
         with self._transaction() as database:
             for number, path, stamp, refused, header, waits in database.execute(
                 "SELECT id, path, stamp, refused, header, skipped = '' AND ?1 != '' "
@@ -195,7 +199,8 @@ class FilmCache:
         digest.update(grey.tobytes())
         small = lungs.shrink(grey)
         pixels = prepare(grey, self.preprocessing, small).tobytes() if self.preprocessing else b""
-        return _Reading(header, size=grey.size, digest=digest.digest()[:16], small=small, pixels=pixels)
+        doubt = PAINTED if grey.info.get(PAINTED) else ""
+        return _Reading(header, size=grey.size, digest=digest.digest()[:16], small=small, pixels=pixels, doubt=doubt)
 
     def _store(self, readings: dict[str, _Reading], stamps: dict[str, str]) -> None:
         smalls = {name: reading.small for name, reading in readings.items() if reading.small is not None}
@@ -203,7 +208,8 @@ class FilmCache:
         if smalls:
             stacked = np.stack(list(smalls.values()))
             thumbnails = dedup.thumbnails(stacked)
-            described = zip(dedup.signatures(thumbnails), frontal.doubts(stacked), map(np.ndarray.tobytes, thumbnails))
+            doubts = [doubt or readings[name].doubt for name, doubt in zip(smalls, frontal.doubts(stacked))]
+            described = zip(dedup.signatures(thumbnails), doubts, map(np.ndarray.tobytes, thumbnails))
             looks = dict(zip(smalls, described))
         with self._transaction() as database:
             for name, reading in readings.items():
@@ -246,3 +252,32 @@ class FilmCache:
 
 def _header(fields: str) -> Header:
     return Header(*json.loads(fields)) if fields else NO_HEADER
+
+
+def _is_unrelated(file: Path, withhold: Withhold, digests: set[bytes]) -> bool:
+    """Whether a cache is surely another site's, and holds nothing of a withheld patient.
+
+    That of a folder since moved, or of a copy of this one, may hold them under names that nothing knows any more.
+    """
+    try:
+        with closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True, timeout=600)) as database:
+            folder = database.execute("SELECT folder FROM site").fetchone()
+            return bool(folder and os.path.isdir(folder[0])) and not any(
+                digest in digests or withhold(os.fsdecode(path), _header(header))
+                for path, header, digest in database.execute("SELECT path, header, digest FROM files")
+            )
+    except (sqlite3.DatabaseError, TypeError):
+        return False  # damaged, or of another release
+
+
+def _erase_pulled(pulled: Path, withhold: Withhold) -> None:
+    """What was pulled for another path of the site, in `films/PATIENT/STUDY/`. A pull rebuilds the files beside it."""
+    films = pulled / "films"
+    for study in list(films.glob("*/*")):
+        film = next(study.iterdir(), None)
+        if film and withhold(film.relative_to(films).as_posix(), peek(film)[0]):
+            for file in filter(Path.is_file, list(pulled.iterdir())):
+                file.unlink()
+            shutil.rmtree(study)
+            if not any(study.parent.iterdir()):
+                study.parent.rmdir()

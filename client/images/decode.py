@@ -1,7 +1,6 @@
 """The one way from a file to a model's input, for training and prediction alike."""
 
 import os
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,14 +11,24 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from pydicom import Dataset
 
-from cxrfed.client.images import dicom, lungs, tags
-from cxrfed.client.images.film import MAX_FILE_BYTES, MAX_PIXELS, OPTED_OUT, Header, Refused, Skipped, check_size
-from cxrfed.client.images.grey_levels import is_faint, luminance, stretch, to_bytes
+from cxrfed.client.images import archives, dicom, lungs, tags
+from cxrfed.client.images.film import (
+    MAX_FILE_BYTES,
+    MAX_PIXELS,
+    OPTED_OUT,
+    PAINTED,
+    STRAY,
+    TOO_LARGE_FILE,
+    Header,
+    Refused,
+    Skipped,
+    check_size,
+)
+from cxrfed.client.images.grey_levels import is_faint, is_painted, luminance, stretch, to_bytes
 from cxrfed.client.images.library_warnings import quiet_decoders
 from cxrfed.common.config.settings import Preprocessing
 
 FILM_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".dcm", ".dicom", ".dic", ".ima")
-STRAY = "not a picture"
 READERS = min(os.cpu_count() or 1, 8)  # threads, each of which holds a whole film
 _FORMATS = ("PNG", "JPEG", "TIFF")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0")
@@ -60,20 +69,24 @@ def peek(path: Path) -> tuple[Header, Skipped | Refused | None]:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[BinaryIO, Dataset | None]]:
     """A picture's file, with its header if it is DICOM."""
-    status = path.stat()
-    if path.name.startswith("._") or not stat.S_ISREG(status.st_mode):
+    if path.name.startswith("._"):
         raise Skipped(STRAY)
-    with path.open("rb") as file, quiet_decoders():
-        start = file.read(132)
+    with archives.open_file(path) as file, quiet_decoders():
+        start = file.read(262)
         # A DICOM preamble may itself be a TIFF header.
         is_dicom = dicom.is_dicom(start)
         if not is_dicom and not start.startswith(_SIGNATURES):
-            if path.suffix.lower() not in FILM_SUFFIXES:
+            suffix = Path(archives.unpacked_name(path.name)).suffix.lower()
+            # Workbooks and other documents are zip files too, but have a suffix of their own.
+            if archives.looks_packed(start) and (suffix in FILM_SUFFIXES or not suffix[1:].isalpha()):
+                raise Refused("is an archive, or part of one, that is not named .zip or .tar. Rename it, or unpack it.")
+            if suffix not in FILM_SUFFIXES:
                 raise Skipped(STRAY)
             raise Refused(f"{'is not DICOM, PNG, JPEG or TIFF inside' if start else 'is empty'}. Export it again.")
-        if status.st_size > MAX_FILE_BYTES:
-            raise Refused(f"is over the limit of {MAX_FILE_BYTES:,} bytes. Export it smaller.")
-        yield file, dicom.open_dicom(path) if is_dicom else None
+        if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
+            raise Refused(TOO_LARGE_FILE)
+        file.seek(0)
+        yield file, dicom.open_dicom(file) if is_dicom else None
 
 
 def _outcome(error: Exception, part: str) -> Skipped | Refused:
@@ -123,6 +136,13 @@ def prepare(grey: Image.Image, preprocessing: Preprocessing, small: np.ndarray |
     return np.asarray(grey.resize((side, side), Image.Resampling.BOX if shrinks else Image.Resampling.BILINEAR, box))
 
 
+def _to_grey(picture: Image.Image) -> Image.Image:
+    grey = picture.convert("L")
+    if Image.getmodebase(picture.mode) != "L":
+        grey.info[PAINTED] = is_painted(np.asarray(picture.resize((128, 128), Image.Resampling.NEAREST).convert("RGB")))
+    return grey
+
+
 def _decode_picture(file: BinaryIO) -> Image.Image:
     file.seek(0)
     start = file.read(25)
@@ -135,8 +155,8 @@ def _decode_picture(file: BinaryIO) -> Image.Image:
             ImageOps.exif_transpose(picture, in_place=True)
             if picture.has_transparency_data:
                 black = Image.new("RGBA", picture.size, "black")
-                return Image.alpha_composite(black, picture.convert("RGBA")).convert("L")
-            return picture.convert("L")
+                return _to_grey(Image.alpha_composite(black, picture.convert("RGBA")))
+            return _to_grey(picture)
         file.seek(0)
         # Pillow cuts deep colour to 8 bits, and ignores that 0 is white in a deep TIFF.
         values = (imagecodecs.png_decode if picture.format == "PNG" else imagecodecs.tiff_decode)(file.read())

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from itertools import product
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pydicom
@@ -12,7 +12,7 @@ from pydicom import Dataset, uid
 from pydicom.pixels import apply_color_lut
 
 from cxrfed.client.images import frontal, grey_levels, lungs, tags
-from cxrfed.client.images.film import MAX_FILE_BYTES, Refused, Skipped
+from cxrfed.client.images.film import MAX_FILE_BYTES, PAINTED, Refused, Skipped
 from cxrfed.client.images.grey_levels import Curve, luminance, to_bytes
 from cxrfed.client.images.stored_values import stored_values
 
@@ -38,19 +38,19 @@ def is_dicom(start: bytes) -> bool:
     )
 
 
-def open_dicom(path: Path) -> Dataset:
-    """Read the header. The pixels stay on disk until they are asked for."""
-    with path.open("rb") as file:
-        pydicom.filereader.read_preamble(file, force=True)
-        meta = pydicom.filereader._read_file_meta_info(file)
-        if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
-            # pydicom inflates such a file whole, however large it turns out.
-            inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-            while block := file.read(1 << 14):
-                size += len(inflater.decompress(block))
-                if size > MAX_FILE_BYTES:
-                    raise Refused(f"inflates to over {MAX_FILE_BYTES:,} bytes. Export it smaller.")
-    dataset = pydicom.dcmread(path, force=True, defer_size=1 << 16)
+def open_dicom(file: BinaryIO) -> Dataset:
+    """Read the header. The pixels stay in the file until they are asked for."""
+    pydicom.filereader.read_preamble(file, force=True)
+    meta = pydicom.filereader._read_file_meta_info(file)
+    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        # pydicom inflates such a file whole, however large it turns out.
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while block := file.read(1 << 14):
+            size += len(inflater.decompress(block))
+            if size > MAX_FILE_BYTES:
+                raise Refused(f"inflates to over {MAX_FILE_BYTES:,} bytes. Export it smaller.")
+    file.seek(0)
+    dataset = pydicom.dcmread(file, force=True, defer_size=1 << 16)
     if not tags.text(dataset.file_meta, "TransferSyntaxUID"):
         implicit = dataset.original_encoding[0]
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
@@ -69,7 +69,10 @@ def decode_dicom(dataset: Dataset) -> Image.Image:
     inside = _inside_shutter(stored.shape[:2], dataset)
     if stored.ndim == 3:
         brightness = luminance(stored) / 255 if stored.itemsize == 1 else grey_levels.stretch(luminance(stored))
-        return _as_hung(brightness, inside, [False], tags.orientation(dataset))
+        grey = _as_hung(brightness, inside, [False], tags.orientation(dataset))
+        sampled = grey_levels.sample(stored)
+        grey.info[PAINTED] = grey_levels.is_painted(sampled * (255 / max(int(sampled.max()), 255)))
+        return grey
 
     unpadded = _inside_padding(stored, dataset)
     if unpadded is not None:

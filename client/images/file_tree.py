@@ -1,10 +1,14 @@
 """The files under a folder, and the path patterns of site.yaml."""
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from cxrfed.client.images import archives
+from cxrfed.client.images.film import Refused
 
 MAX_DEPTH = 100
 # What file systems keep at the top of a disk, closed to ordinary users. They hold no films.
@@ -21,7 +25,42 @@ class FileTree:
 
 
 def list_files(root: Path) -> FileTree:
-    """Every file outside hidden folders, in a stable order. Links are followed, each folder once."""
+    """Every file outside hidden folders, in a stable order. Links are followed, each folder once.
+
+    An archive counts as a folder, and may be the root. One that cannot be read is listed as a file, which is refused.
+    """
+    try:
+        if archives.is_archive(root.name) and not os.path.isdir(root):
+            return FileTree(archives.list_archive(root))
+        tree = _walk(root)
+        by_base_name = {posixpath.basename(name): name for name in tree.names}
+        tree.names = [each for name in tree.names for each in _contents(root, name, by_base_name)]
+        return tree
+    except (Refused, OSError) as why:
+        return FileTree(unreadable={".": str(why)})
+    finally:
+        archives.close_archives()
+
+
+def _contents(root: Path, name: str, by_base_name: dict[str, str]) -> list[str]:
+    """An archive is often left beside what was unpacked from it, and those films must not count twice."""
+    if not archives.is_archive(name):
+        return [name]
+    try:
+        members = archives.list_archive(root / name)
+    except (Refused, OSError):
+        return [name]
+    folder, own_folder = (root / name).parent, (root / name).with_name(archives.unpacked_name(posixpath.basename(name)))
+
+    def is_unpacked(member: str) -> bool:
+        namesake = by_base_name.get(posixpath.basename(member))
+        places = (folder / member, own_folder / member, root / namesake) if namesake else ()
+        return any(archives.has_same_bytes(root / name / member, place) for place in places)
+
+    return [f"{name}/{member}" for member in members if not is_unpacked(member)]
+
+
+def _walk(root: Path) -> FileTree:
     tree, seen, waiting = FileTree(), set(), [""]
     while waiting:
         prefix = waiting.pop()

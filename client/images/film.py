@@ -6,6 +6,10 @@ from functools import lru_cache
 
 MAX_PIXELS = 64_000_000
 MAX_FILE_BYTES = 512_000_000
+TOO_LARGE_FILE = f"is over the limit of {MAX_FILE_BYTES:,} bytes, once unpacked. Export it smaller."
+STRAY, RAW = "not a picture", "raw image (FOR PROCESSING)"
+PAINTED = "looks painted over in colour"  # also the key, in a grey picture's `info`, that says so
+CAPTURE = 2  # the generation from which an image is another program's capture
 LATERAL, OTHER_MODALITY, OPTED_OUT = "lateral view", "another modality", "opted out"
 
 _FRONTAL = {"PA", "AP", "FRONTAL", "ANTEROPOSTERIOR", "POSTEROANTERIOR"}
@@ -43,6 +47,24 @@ class Header:
     age: str = ""
     study_date: str = ""  # as written, which should be YYYYMMDD
     birth_date: str = ""
+    generation: int = 0  # how far it is from the exposure; see `tags._generation`
+    sources: str = ""  # the UIDs of the images that it was made from, with spaces between
+    rejects: str = ""  # likewise, of those that it rejects, if it is a rejection note
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What is known of one file."""
+
+    id: int
+    name: str
+    skipped: str
+    refused: str
+    header: Header
+    size: tuple[int, int]
+    digest: bytes
+    signature: bytes
+    doubt: str = ""  # why the picture does not look like an upright frontal chest film
 
 
 def check_size(width: int, height: int) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 Curve = Callable[[np.ndarray], np.ndarray]  # values to brightness, from 0 to 1 where they are not clipped
 
+_STRONG_COLOUR = 32  # grey levels between two channels
 _SAMPLE_SIDE = 192
 # Just over a quarter of the scale, which is what 10 bits fill when they are shown as 12.
 _NEARLY_BLACK = 0.27
@@ -16,6 +17,17 @@ _MOST_CLIPPED, _FLAT = 0.45, 0.1
 
 def luminance(colours: np.ndarray) -> np.ndarray:
     return colours[..., :3].astype(np.float32) @ np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def is_painted(colours: np.ndarray) -> bool:
+    """Whether over 1% of an 8-bit picture has strong colour. A tint follows the brightness, and does not count."""
+    pixels = sample(colours)[..., :3].reshape(-1, 3).astype(np.float32)
+    grey = luminance(pixels)
+    if np.ptp(pixels, axis=1).max() <= _STRONG_COLOUR:
+        return False
+    powers = np.vander(grey / 255, 3)
+    tint = powers @ np.linalg.lstsq(powers, pixels, rcond=None)[0]
+    return bool((np.ptp(pixels - tint, axis=1) > _STRONG_COLOUR).mean() > 0.01)
 
 
 def to_bytes(brightness: np.ndarray) -> np.ndarray:

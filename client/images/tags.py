@@ -1,6 +1,7 @@
 """Reading a DICOM header, in which any optional tag may be malformed, and what it says the picture shows."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,7 +9,16 @@ from typing import Any
 from pydicom import Dataset, uid
 
 from cxrfed.client.images.demographics import age_between
-from cxrfed.client.images.film import LATERAL, OTHER_MODALITY, Header, is_frontal_view, is_side_view, words
+from cxrfed.client.images.film import (
+    CAPTURE,
+    LATERAL,
+    OTHER_MODALITY,
+    RAW,
+    Header,
+    is_frontal_view,
+    is_side_view,
+    words,
+)
 
 _RADIOGRAPHS = {"", "CR", "DX", "DR", "RG", "OT", "SC"}
 # Sites name the chest in many languages, so only the standard's terms for other parts rule a film out.
@@ -21,6 +31,16 @@ _OTHER_PARTS = {
 _CHEST = {"CHEST", "THORAX", "LUNG", "LUNGS", "HEART", "MEDIASTINUM", "RIB", "RIBS"}
 # PS3.16's context groups.
 _VIEWS, _ANATOMY = "CID4010", "CID4009"
+# CID 7010's titles of a rejection note: for quality, for patient safety, wrong worklist entry, retention expired.
+_REJECTIONS = {"113001", "113037", "113038", "113039"}
+# CID 7203's derivations that change what a film shows: division, mask, subtraction, segmentation, energy weighting.
+_ALTERATIONS = {"113046", "113047", "113062", "113076", "113097"}
+# The standard has no terms for these, so each maker writes its own.
+_ALTERED = re.compile(
+    r"\b((BONE|RIB) ?(SUPPRESS|REMOV)|HEAT ?MAP|SALIENCY|GRAD ?CAM|DOSE (REPORT|INFO|SUMMARY))"
+)
+# These also name a protocol or a device's feature, so they count only in a derived image.
+_ALTERED_IF_DERIVED = re.compile(r"\b(SUBTRA[CK]T\w*|SOFT ?TISSUE|BONE|BSI|TOMOSYNTHESIS|CAD|AI|OVERLAY|FINDINGS)\b")
 
 
 def values(dataset: Dataset, keyword: str) -> list[Any]:
@@ -95,6 +115,55 @@ def read_header(dataset: Dataset) -> Header:
         age=text(dataset, "PatientAge") or age_between(birth_date, study_date),
         study_date=study_date,
         birth_date=birth_date,
+        generation=_generation(dataset),
+        sources=_referenced(dataset, "SourceImageSequence"),
+        rejects=_rejected(dataset),
+    )
+
+
+def _kind(dataset: Dataset) -> str:
+    return uid.UID(text(dataset, "SOPClassUID") or text(dataset.file_meta, "MediaStorageSOPClassUID")).name
+
+
+def _generation(dataset: Dataset) -> int:
+    """0 for an exposure or a digitised film; 1 more if derived after the examination, CAPTURE more if captured."""
+    if text(dataset, "ConversionType").upper() == "DF":
+        return 0
+    is_capture = "Secondary Capture" in _kind(dataset) or text(dataset, "Modality").upper() in ("OT", "SC")
+    # Many devices call every film DERIVED, but PRIMARY.
+    return CAPTURE * is_capture + ({"DERIVED", "SECONDARY"} <= words(text(dataset, "ImageType")))
+
+
+def _referenced(dataset: Dataset, *sequences: str) -> str:
+    """The UIDs at the end of a chain of sequences."""
+    found = [dataset]
+    for keyword in sequences:
+        found = [item for each in found for item in items(each, keyword)]
+    return " ".join(text(item, "ReferencedSOPInstanceUID") for item in found)
+
+
+def _codes(dataset: Dataset, keyword: str) -> set[str]:
+    return {text(item, "CodeValue") for item in items(dataset, keyword)}
+
+
+def _rejected(dataset: Dataset) -> str:
+    """A Key Object Selection document lists its images twice, and some writers fill in only one list."""
+    if not _codes(dataset, "ConceptNameCodeSequence") & _REJECTIONS:
+        return ""
+    evidence = ("CurrentRequestedProcedureEvidenceSequence", "ReferencedSeriesSequence", "ReferencedSOPSequence")
+    return f"{_referenced(dataset, *evidence)} {_referenced(dataset, 'ContentSequence', 'ReferencedSOPSequence')}"
+
+
+def _is_altered(dataset: Dataset) -> bool:
+    """Whether it says that bones or tissue were taken out of the picture, or a tool's results drawn into it."""
+    keywords = ("ImageType", "SeriesDescription", "DerivationDescription")
+    said = re.sub(r"[\W_]+", " ", " ".join(text(dataset, keyword) for keyword in keywords).upper())
+    said = re.sub(r"\b(NO|NON|WITHOUT) \w+", "", said)
+    is_derived = "DERIVED" in said or _generation(dataset)
+    return bool(
+        _codes(dataset, "DerivationCodeSequence") & _ALTERATIONS
+        or _ALTERED.search(said)
+        or (is_derived and _ALTERED_IF_DERIVED.search(said))
     )
 
 
@@ -111,7 +180,7 @@ def _is_lateral(dataset: Dataset) -> bool:
 
 def why_skipped(dataset: Dataset) -> str:
     """Why the header rules out a frontal chest film. Empty if it does not."""
-    kind = uid.UID(text(dataset, "SOPClassUID") or text(dataset.file_meta, "MediaStorageSOPClassUID")).name
+    kind = _kind(dataset)
     if "PixelData" not in dataset and kind and "Image Storage" not in kind and "Rows" not in dataset:
         return "DICOM file without a picture"
     if text(dataset, "Modality").upper() not in _RADIOGRAPHS:
@@ -122,9 +191,11 @@ def why_skipped(dataset: Dataset) -> str:
     if _is_lateral(dataset):
         return LATERAL
     if "PROCESSING" in words(text(dataset, "PresentationIntentType") or kind):
-        return "raw image (FOR PROCESSING)"
+        return RAW
     if "YES" in (text(dataset, "QualityControlImage").upper(), text(dataset, "QualityControlSubject").upper()):
         return "quality-control image"
     if (number(dataset, "NumberOfFrames") or 1) > 1 and "PixelData" in dataset:
         return "several frames in one file"
+    if _is_altered(dataset):
+        return "altered image (bone suppression, subtraction or a tool's results)"
     return ""

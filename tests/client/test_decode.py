@@ -176,3 +176,12 @@ def test_files_can_be_listed_by_their_headers_alone(tmp_path):
     first, *others = cache.refresh(tmp_path / "site", ["a", "b", "c"], decode=False)
     assert [first] == known
     assert [(each.header.patient, each.skipped, each.refused) for each in others] == [("b", "", ""), ("c", LATERAL, "")]
+
+
+def test_a_cache_that_is_erased_while_open_is_made_again(tmp_path):
+    write_dicom(tmp_path / "site/a", PICTURE)
+    state = State(tmp_path / "state")
+    cache = FilmCache(state, tmp_path / "site", Preprocessing(32))
+    state.erase_cache()
+    (entry,) = cache.refresh(tmp_path / "site", ["a"])
+    assert cache.pixels(entry.id).shape == (32, 32) and state.cache_files()

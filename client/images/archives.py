@@ -1,0 +1,289 @@
+"""Archives read as folders, and compressed files as what they hold. A film in one is `study.zip/DICOM/IM1`."""
+
+import bz2
+import errno
+import gzip
+import io
+import lzma
+import os
+import re
+import stat
+import tarfile
+import tempfile
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from cxrfed.client.images.film import MAX_FILE_BYTES, STRAY, TOO_LARGE_FILE, Refused, Skipped
+
+MAX_NESTING = 3
+MAX_MEMBERS = 1_000_000
+MAX_NAME = 1000
+# An archive may unpack to this many times its size, and this many bytes more.
+MAX_RATIO, SPARE_BYTES = 100, 100_000_000
+# Past either, the archives that were used longest ago are closed.
+_MOST_OPEN, _MOST_COPIED = 16, 2_000_000_000
+_IN_MEMORY = 16_000_000  # a copy of more bytes goes to a temporary file
+
+_ARCHIVE = re.compile(r"\.(zip|tar|tar\.(gz|bz2|xz)|tgz|tbz2?|txz)(?=[/\\]|$)", re.IGNORECASE)
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"\.(7z|rar|iso|dmg|cab|zipx|z|z\d\d|zst|tzst|lz4|lz|lzma|lzh|arj|cpio)$", re.IGNORECASE)
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
+# Zip and its split form, 7z, RAR and Zstandard; or tar.
+_SIGNATURE = re.compile(rb"PK\x03\x04|PK\x07\x08|7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd|.{257}ustar", re.DOTALL)
+_UNPACK = "Unpack it, and move the archive out of the site."
+_DAMAGED = "is a damaged or incomplete archive. Copy or export it again."
+_TOO_MANY = f"has over {MAX_MEMBERS:,} files, or a path of over {MAX_NAME:,} characters. {_UNPACK}"
+_TOO_LARGE = f"unpacks to over {MAX_RATIO} times its size, which is the limit. If you trust it, unpack it yourself."
+
+
+def is_archive(name: str) -> bool:
+    """By its name, so that listing a folder opens no other file."""
+    return any(found.end() == len(name) for found in _ARCHIVE.finditer(name))
+
+
+def unpacked_name(name: str) -> str:
+    """The path that a file would have if each archive were unpacked into a folder of its name."""
+    return _COMPRESSED.sub("", _ARCHIVE.sub("", name))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise Refused(f"does not fit into {tempfile.gettempdir()}. Set TMPDIR, or unpack it yourself.") from None
+        if error.errno in (None, errno.EINVAL):  # a decompressor's complaint, or an offset outside the file
+            raise Refused(_DAMAGED) from None
+        raise
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError):
+        raise Refused(_DAMAGED) from None
+
+
+def _decompressor(file: BinaryIO) -> Callable[..., BinaryIO] | None:
+    start = file.read(3)
+    file.seek(0)
+    return _DECOMPRESSORS.get(start)
+
+
+def _copy(source: BinaryIO, target: BinaryIO, limit: int, too_large: str) -> None:
+    while block := source.read(1 << 20):
+        target.write(block)
+        if target.tell() > limit:
+            raise Refused(too_large)
+
+
+def _in_memory(source: BinaryIO) -> BinaryIO:
+    target = io.BytesIO()
+    _copy(source, target, MAX_FILE_BYTES, TOO_LARGE_FILE)
+    target.seek(0)
+    return target
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    size: int
+    open: Callable[[], Any]
+
+
+def _zip_members(file: BinaryIO) -> Iterator[tuple[str, _Member]]:
+    try:
+        archive = zipfile.ZipFile(file, metadata_encoding="utf-8")  # which macOS and Linux write without saying so
+    except UnicodeDecodeError:
+        archive = zipfile.ZipFile(file)
+    for info in archive.infolist():
+        if info.flag_bits & 1:
+            raise Refused(f"is an archive with a password. {_UNPACK}")
+        # zipfile lacks Deflate64, and puts no bound on what bzip2 and LZMA unpack at once.
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise Refused(f"is a zip file with another compression than Deflate. {_UNPACK}")
+        if not info.filename.endswith(("/", "\\")):
+            yield info.filename, _Member(info.file_size, partial(archive.open, info))
+
+
+def _tar_members(file: BinaryIO) -> Iterator[tuple[str, _Member]]:
+    archive = tarfile.TarFile(fileobj=file)
+    for info in archive:
+        if info.issym() or info.islnk():
+            raise Refused(f"holds a link, {info.name}, in place of a file. {_UNPACK}")
+        if info.size < 0:
+            raise Refused(_DAMAGED)
+        if info.isfile():
+            yield info.name, _Member(info.size, partial(archive.extractfile, info))
+    # tarfile takes a damaged or missing header for the end, and does not look past the first end.
+    file.seek(archive.offset)
+    rest = file.read(1 << 20)
+    if not rest or any(rest):
+        raise Refused(_DAMAGED)
+
+
+class _Archive:
+    """One open archive, which may unpack to `room` bytes. `fault` says why it has no members."""
+
+    def __init__(self, source: Callable[[], BinaryIO], room: int, depth: int) -> None:
+        self.members: dict[str, _Member] = {}
+        self.room, self.depth = room, depth
+        self.fault, self.copied, self.files = "", 0, ExitStack()
+        try:
+            with _explained():
+                file = self.files.enter_context(source())
+                file = self._copied(file) if depth > 1 else file
+                if decompress := _decompressor(file):
+                    file = self._copied(decompress(file))
+                self._list(file)
+        except Refused as why:
+            self.files.close()
+            self.members, self.fault = {}, str(why)
+
+    def _copied(self, stream: BinaryIO) -> BinaryIO:
+        """Seeking back in a compressed stream starts it again, so it is copied once, to a file without a name."""
+        file = self.files.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))  # noqa: SIM115
+        try:
+            _copy(stream, file, self.room, _TOO_LARGE)
+        finally:
+            self.copied += file.tell()
+        file.seek(0)
+        return file
+
+    def _list(self, file: BinaryIO) -> None:
+        start = file.read(262)
+        file.seek(0)
+        is_zip = start.startswith(b"PK") and start[257:] != b"ustar"
+        for given, member in _zip_members(file) if is_zip else _tar_members(file):
+            # Without `..`, since previews and heatmaps are written under these names.
+            parts = [part for part in re.split(r"[/\\]", given) if part not in ("", ".", "..")]
+            if not parts or any(folder.startswith(".") for folder in parts[:-1]):
+                continue
+            name = "/".join(parts)
+            if len(self.members) >= MAX_MEMBERS or len(name) > MAX_NAME:
+                raise Refused(_TOO_MANY)
+            if name in self.members:
+                raise Refused(f"holds two files called {name}. Export it again, with a folder for each study.")
+            self.members[name] = member
+
+
+_open: dict[tuple[int, Path, str], _Archive] = {}  # the one used last comes last
+_lock = threading.RLock()
+
+
+def close_archives() -> None:
+    with _lock:
+        while _open:
+            _open.popitem()[1].files.close()
+
+
+def _holder(path: Path) -> Path | None:
+    """The innermost archive that a path leads through. A real folder may have an archive's name."""
+    if not _ARCHIVE.search(os.path.dirname(path)) or os.path.isdir(path.parent):
+        return None
+    return next((parent for parent in path.parents if is_archive(parent.name) and _is_file(parent)), None)
+
+
+def _is_file(path: Path) -> bool:
+    if holder := _holder(path):
+        return path.relative_to(holder).as_posix() in _archive(holder).members
+    return os.path.isfile(path)
+
+
+def stamp(path: str | Path) -> str:
+    """Changes whenever the file does, or the archive that holds it."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return stamp(os.path.dirname(path)) if _ARCHIVE.search(os.path.dirname(path)) else ""
+    # The change time catches a file replaced by one of the same size and date.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _member(path: Path, holder: Path) -> _Member:
+    archive = _archive(holder)
+    if member := archive.members.get(path.relative_to(holder).as_posix()):
+        return member
+    raise Refused(archive.fault) if archive.fault else FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+
+def _archive(path: Path) -> _Archive:
+    key = os.getpid(), path, stamp(path)  # a forked process must not share a file's position
+    if key in _open:
+        archive = _open.pop(key)
+    elif holder := _holder(path):
+        outer = _archive(holder)
+        archive = _Archive(_member(path, holder).open, outer.room, outer.depth + 1)
+    elif not stat.S_ISREG(path.stat().st_mode):
+        raise Refused(_DAMAGED)
+    else:
+        archive = _Archive(partial(path.open, "rb"), MAX_RATIO * path.stat().st_size + SPARE_BYTES, 1)
+    _open[key] = archive
+    while len(_open) > _MOST_OPEN or sum(each.copied for each in [*_open.values()][:-MAX_NESTING]) > _MOST_COPIED:
+        _open.pop(next(iter(_open))).files.close()
+    return archive
+
+
+def list_archive(path: Path) -> list[str]:
+    """Its files in order, with those of the archives in it. One of those that cannot be read is listed itself."""
+    names: list[str] = []
+    with _lock:
+        outermost = _archive(path)
+        room = outermost.room
+
+        def walk(archive: _Archive, prefix: str) -> None:
+            nonlocal room
+            room -= max(archive.copied, sum(member.size for member in archive.members.values()))
+            if room < 0:
+                raise Refused(_TOO_LARGE)
+            if archive.depth > MAX_NESTING:
+                raise Refused(f"has archives within archives, over the limit of {MAX_NESTING} deep. {_UNPACK}")
+            for name in sorted(archive.members):
+                if is_archive(name) and not (inner := _archive(path / prefix / name)).fault:
+                    walk(inner, f"{prefix}{name}/")
+                else:
+                    names.append(prefix + name)
+                if len(names) > MAX_MEMBERS:
+                    raise Refused(_TOO_MANY)
+
+        if outermost.fault:
+            raise Refused(outermost.fault)
+        walk(outermost, "")
+    return names
+
+
+def has_same_bytes(member_path: Path, file: Path) -> bool:
+    """Whether a file is a member unpacked: of the same size, and with the same start, where DICOM has its UIDs."""
+    with _lock, suppress(OSError, Refused), _explained():
+        if (holder := _holder(member_path)) and (member := _member(member_path, holder)).size == file.stat().st_size:
+            with member.open() as packed, file.open("rb") as unpacked:
+                return packed.read(1 << 16) == unpacked.read(1 << 16)
+    return False
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[BinaryIO]:
+    """A file or a member of an archive, decompressed if it is compressed."""
+    with ExitStack() as files:
+        if is_archive(path.name):
+            list_archive(path)
+            raise Refused("is an archive. Give the folder that holds it.")
+        if _UNSUPPORTED.search(path.name):
+            raise Refused(f"is a kind of archive that cannot be read ({path.suffix}). {_UNPACK} Or make it a zip file.")
+        with _lock, _explained():
+            if holder := _holder(path):
+                file = _in_memory(files.enter_context(_member(path, holder).open()))
+        if not holder:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise Skipped(STRAY)
+            file = files.enter_context(path.open("rb"))
+        if decompress := _decompressor(file):
+            with _explained():
+                file = _in_memory(decompress(file))
+        yield file
+
+
+def looks_packed(start: bytes) -> bool:
+    return bool(_SIGNATURE.match(start)) or start[:3] in _DECOMPRESSORS
