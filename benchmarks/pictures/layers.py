@@ -22,7 +22,7 @@ def run_block(layers: nn.ModuleDict, name: str, maps: Tensor, stride: int) -> Te
 
 
 def standardise(pictures: Tensor) -> Tensor:
-    """As fixed_point.standardise, for pictures in [0, 1]."""
+    """As fixed_point.Network.standardise, for pictures in [0, 1]."""
     variance, mean = torch.var_mean(pictures, dim=(2, 3), keepdim=True)
     return ((pictures - mean) / (variance + 255**-2).sqrt()).clamp(-CEILING, CEILING)
 

@@ -37,7 +37,7 @@ def logits(smalls: np.ndarray, network: fixed_point.Network | None = None) -> np
     network = network or fixed_point.packaged("judge")
     scores = np.empty((len(smalls), len(DOUBTS)), np.float32)
     for start in range(0, len(smalls), _BATCH):
-        maps = fixed_point.standardise(smalls[start : start + _BATCH])
+        maps = network.standardise(smalls[start : start + _BATCH])
         scores[start : start + _BATCH] = network.convolve("kind", features(maps, network.layer))[:, 0, 0]
     return scores
 

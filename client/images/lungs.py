@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from cxrfed.client.images import fixed_point
+from cxrfed.client.images.fixed_point import Array
 
 VERSION = 1
 SIDE = 64
@@ -29,7 +30,7 @@ _USUAL_ROWS, _USUAL_COLUMNS = slice(7, 54), slice(8, 56)
 
 
 def unet(maps: Any, layer: Callable[[str, Any, int], Any], enlarge: Callable[[Any], Any]) -> Any:
-    """Features at half the input's size. NumPy and PyTorch each bring their own `layer` and `enlarge`."""
+    """Features at half the input's size. Training brings its own `layer` and `enlarge`."""
     skips = []
     for side in (32, 16, 8, 4):
         maps = layer(f"at{side}", layer(f"to{side}", maps, 2), 1)
@@ -55,39 +56,46 @@ def shrink(grey: Image.Image) -> np.ndarray:
     return cut(grey, WHOLE_FILM, SIDE)
 
 
-def find_lungs(small: np.ndarray, version: int = VERSION) -> np.ndarray:
-    """How surely each pixel of a shrunk film is lung, from 0 to 1."""
-    network = fixed_point.packaged(f"lungs-{version}")
-    features = unet(fixed_point.standardise(small[None]), network.layer, lambda maps: maps.repeat(2, 1).repeat(2, 2))
+def find_masks(smalls: Array, network: fixed_point.Network) -> Array:
+    """[film, row, column]: how surely each pixel of each shrunk film is lung, from 0 to 1."""
+    features = unet(network.standardise(smalls), network.layer, network.enlarge)
     # The last layer gives each cell's four pixels as four channels.
-    logits = network.convolve("mask", features).reshape(SIDE // 2, SIDE // 2, 2, 2).swapaxes(1, 2).reshape(SIDE, SIDE)
-    return (logits.astype(np.float64) / 4 + 0.5).clip(0, 1)
+    cells = network.convolve("mask", features).reshape(-1, SIDE // 2, SIDE // 2, 2, 2)
+    logits = network.xp.asarray(cells.swapaxes(2, 3).reshape(-1, SIDE, SIDE), dtype=network.xp.float64)
+    return (logits / 4 + 0.5).clip(0, 1)
 
 
-def _quantile(profile: np.ndarray, share: float) -> float:
-    """Where that share of the profile's sum lies before, as a share of its length."""
-    before = profile.cumsum() - profile
-    return float(((share * profile.sum() - before) / profile.clip(1e-9)).clip(0, 1).mean())
+def _quantile(profiles: Array, share: float) -> Array:
+    """Where that share of each profile's sum lies before, as a share of its length."""
+    before = profiles.cumsum(1) - profiles
+    return ((share * profiles.sum(1)[:, None] - before) / profiles.clip(1e-9)).clip(0, 1).mean(1)
+
+
+def find_boxes(masks: Array, xp: Any = np) -> tuple[Array, Array]:
+    """For each mask, the box around both lungs with its margins, and whether a pair of lungs was found at all."""
+    columns, rows = masks.sum(1), masks.sum(2)
+    left, right = _quantile(columns, TAIL), _quantile(columns, 1 - TAIL)
+    top, bottom = _quantile(rows, TAIL), _quantile(rows, 1 - TAIL)
+    width, height, area = right - left, bottom - top, columns.sum(1)
+    off_centre = abs((xp.arange(SIDE, dtype=xp.float64) + 0.5) / SIDE - (left + right)[:, None] / 2)
+    in_middle = ((width[:, None] / 10 - off_centre) * SIDE + 0.5).clip(0, 1)
+    found = (area >= LEAST_AREA * SIDE**2) & ((columns * in_middle).sum(1) <= MOST_IN_MIDDLE * area)
+    edges = [
+        left - SIDE_MARGIN * width,
+        top - TOP_MARGIN * height,
+        right + SIDE_MARGIN * width,
+        bottom + BOTTOM_MARGIN * height,
+    ]
+    return xp.stack(edges, 1).clip(0, 1), found
+
+
+def find_lungs(small: np.ndarray, version: int = VERSION) -> np.ndarray:
+    return find_masks(small[None], fixed_point.packaged(f"lungs-{version}"))[0]
 
 
 def lung_box(mask: np.ndarray) -> Box | None:
-    """The box around both lungs with its margins, or None unless a pair of lungs was found."""
-    if mask.mean() < LEAST_AREA:
-        return None
-    columns, rows = mask.sum(axis=0), mask.sum(axis=1)
-    left, right = _quantile(columns, TAIL), _quantile(columns, 1 - TAIL)
-    top, bottom = _quantile(rows, TAIL), _quantile(rows, 1 - TAIL)
-    width, height = right - left, bottom - top
-    off_centre = abs((np.arange(SIDE) + 0.5) / SIDE - (left + right) / 2)
-    in_middle = ((width / 10 - off_centre) * SIDE + 0.5).clip(0, 1)
-    if (columns * in_middle).sum() > MOST_IN_MIDDLE * columns.sum():
-        return None
-    return (
-        max(left - SIDE_MARGIN * width, 0.0),
-        max(top - TOP_MARGIN * height, 0.0),
-        min(right + SIDE_MARGIN * width, 1.0),
-        min(bottom + BOTTOM_MARGIN * height, 1.0),
-    )
+    boxes, found = find_boxes(mask[None])
+    return tuple(boxes[0].tolist()) if found[0] else None
 
 
 def blank_lungs(pixels: np.ndarray) -> np.ndarray:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cxrfed.client.images import lungs
-from cxrfed.client.images.fixed_point import ACTIVATION_STEPS, CEILING, packaged
+from cxrfed.client.images import fixed_point, lungs
 from cxrfed.common.config.settings import Preprocessing
 
 # Pillow rounds its filter to this many steps.
@@ -29,9 +28,18 @@ def _resize(films: Tensor, boxes: Tensor, side: int) -> Tensor:
     return (_filter(top, bottom, films.shape[1], side) @ narrowed + 0.5).floor()
 
 
-def _quantile(profiles: Tensor, share: float) -> Tensor:
-    before = profiles.cumsum(dim=1) - profiles
-    return ((share * profiles.sum(dim=1, keepdim=True) - before) / profiles.clamp(min=1e-9)).clamp(0, 1).mean(dim=1)
+class _TorchNetwork(fixed_point.Network):
+    xp = torch
+
+    def __init__(self, network: fixed_point.Network) -> None:
+        self._tensors = {name: torch.tensor(values) for name, values in network.weights.items()}
+
+    def convolve(self, name: str, maps: Tensor, stride: int = 1) -> Tensor:
+        kernel, bias = self._tensors[f"{name}.kernel"].permute(3, 2, 0, 1), self._tensors[f"{name}.bias"]
+        return functional.conv2d(maps.permute(0, 3, 1, 2), kernel, bias, stride, 1).permute(0, 2, 3, 1)
+
+    def enlarge(self, maps: Tensor) -> Tensor:
+        return functional.interpolate(maps.permute(0, 3, 1, 2), scale_factor=2).permute(0, 2, 3, 1)
 
 
 class LungCrop(nn.Module):
@@ -40,49 +48,12 @@ class LungCrop(nn.Module):
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
         self._preprocessing = preprocessing
-        for name, values in packaged(f"lungs-{preprocessing.lungs}").weights.items():
-            tensor = torch.tensor(values)
-            tensor = tensor.permute(3, 2, 0, 1).contiguous() if tensor.ndim == 4 else tensor
-            self.register_buffer(name.replace(".", "_"), tensor)
+        self._network = _TorchNetwork(fixed_point.packaged(f"lungs-{preprocessing.lungs}"))
 
     def forward(self, films: Tensor) -> Tensor:
-        levels = (films[:, 0].double() * 255).round()
-        small = _resize(levels, torch.tensor([lungs.WHOLE_FILM]).double(), lungs.SIDE)
-        return _resize(levels, self._boxes(self._masks(small)), self._preprocessing.side)[:, None].float() / 255
-
-    def _convolve(self, name: str, maps: Tensor, stride: int) -> Tensor:
-        return functional.conv2d(maps, getattr(self, f"{name}_kernel"), getattr(self, f"{name}_bias"), stride, 1)
-
-    def _layer(self, name: str, maps: Tensor, stride: int) -> Tensor:
-        return (self._convolve(name, maps, stride).clamp(0, CEILING) * ACTIVATION_STEPS).round() / ACTIVATION_STEPS
-
-    def _masks(self, small: Tensor) -> Tensor:
-        mean = small.mean(dim=(1, 2), keepdim=True)
-        deviation = ((small * small).mean(dim=(1, 2), keepdim=True) - mean * mean + 1).sqrt()
-        scores = ((small - mean) / deviation * ACTIVATION_STEPS).round() / ACTIVATION_STEPS
-        features = lungs.unet(
-            scores.clamp(-CEILING, CEILING).float()[:, None],
-            self._layer,
-            lambda maps: functional.interpolate(maps, scale_factor=2),
-        )
-        logits = functional.pixel_shuffle(self._convolve("mask", features, 1), 2)[:, 0]
-        return (logits.double() / 4 + 0.5).clamp(0, 1)
-
-    def _boxes(self, masks: Tensor) -> Tensor:
-        columns, rows = masks.sum(dim=1), masks.sum(dim=2)
-        left, right = _quantile(columns, lungs.TAIL), _quantile(columns, 1 - lungs.TAIL)
-        top, bottom = _quantile(rows, lungs.TAIL), _quantile(rows, 1 - lungs.TAIL)
-        width, height, area = right - left, bottom - top, columns.sum(dim=1)
-        off_centre = ((torch.arange(lungs.SIDE).double() + 0.5) / lungs.SIDE - (left + right)[:, None] / 2).abs()
-        in_middle = ((width[:, None] / 10 - off_centre) * lungs.SIDE + 0.5).clamp(0, 1)
-        is_pair = (columns * in_middle).sum(dim=1) <= lungs.MOST_IN_MIDDLE * area
-        found = is_pair & (area >= lungs.LEAST_AREA * lungs.SIDE**2)
-        edges = [
-            left - lungs.SIDE_MARGIN * width,
-            top - lungs.TOP_MARGIN * height,
-            right + lungs.SIDE_MARGIN * width,
-            bottom + lungs.BOTTOM_MARGIN * height,
-        ]
-        crop = self._preprocessing.crop
+        levels, crop = (films[:, 0].double() * 255).round(), self._preprocessing.crop
+        smalls = _resize(levels, torch.tensor([lungs.WHOLE_FILM]).double(), lungs.SIDE)
+        boxes, found = lungs.find_boxes(lungs.find_masks(smalls, self._network), torch)
         trimmed = torch.tensor([crop, crop, 1 - crop, 1 - crop], dtype=torch.float64)
-        return torch.where(found[:, None], torch.stack(edges, dim=1).clamp(0, 1), trimmed)
+        boxes = torch.where(found[:, None], boxes, trimmed)
+        return _resize(levels, boxes, self._preprocessing.side)[:, None].float() / 255
