@@ -1,8 +1,9 @@
 """Reading a site: very large films, and very many. The first start decodes and checks; the second finds the cache.
 
-python -m benchmarks.reading [--lungs]
+python -m benchmarks.reading [--lungs] [--archives]
 """
 
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from cxrfed.common.labels import DEFAULT_CLASSES
 from cxrfed.simulation.phantoms import Scanner, draw
 
 CASES = [(500, (4248, 3480)), (15_000, (64, 64)), (150_000, (64, 64))]
+ARCHIVE_CASES = [(1000, (64, 64)), (10_000, (64, 64))]
 # What a client does before its first round.
 START = """
 import sys
@@ -50,13 +52,21 @@ def write_films(folder: Path, count: int, size: tuple[int, int]) -> None:
     (folder / "labels.csv").write_text("".join(["file,label,patient_id\n", *rows]))
 
 
+def measure(site: Path, count: int, size: tuple[int, int]) -> str:
+    with tempfile.TemporaryDirectory() as state:
+        numbers = map(str, (min(224, *size), count, int("--lungs" in sys.argv)))
+        command = [sys.executable, "-c", START, str(site), state, *numbers]
+        return f"{count:,} films of {size[0]} × {size[1]}: first {cost(command)}; second {cost(command)}"
+
+
 if __name__ == "__main__":
-    for count, size in CASES:
+    kinds = ("zip", "gztar") if "--archives" in sys.argv else ()
+    for count, size in ARCHIVE_CASES if kinds else CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            write_films(Path(scratch, "site"), count, size)
-            side = min(224, *size)
-            numbers = map(str, (side, count, int("--lungs" in sys.argv)))
-            command = [sys.executable, "-c", START, f"{scratch}/site", f"{scratch}/state", *numbers]
-            print(
-                f"{count:,} films of {size[0]} × {size[1]}: first {cost(command)}; second {cost(command)}", flush=True
-            )
+            site = Path(scratch, "site")
+            write_films(site, count, size)
+            print(measure(site, count, size), flush=True)
+            for kind in kinds:
+                packed = Path(shutil.make_archive(f"{scratch}/{kind}/films", kind, site)).parent
+                shutil.copy(site / "labels.csv", packed)
+                print(f"{kind}: {measure(packed, count, size)}", flush=True)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+import shutil
 from pathlib import Path
 
 import platformdirs
@@ -67,15 +68,15 @@ class State:
         return private_folder(self.folder) / "audit.jsonl"
 
     def erase_pages(self) -> None:
-        """Erase every report and contact sheet. They show films, and nothing records whose."""
-        reports = [file for file in (self.folder / "reports").rglob("*") if file.is_file()]
-        for file in (*reports, *(self.folder / "cache").glob("*.png*")):
-            file.unlink(missing_ok=True)
+        """Erase all in `reports/`, and every contact sheet. They show films, and nothing records whose."""
+        reports = list((self.folder / "reports").glob("*"))
+        for path in (*reports, *(self.folder / "cache").glob("*.png*")):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
         if reports:
-            log.info(
-                f"Erased {len(reports):,} reports in {self.folder / 'reports'}, since they may show patients who opted "
-                "out. Run `flwr-client evaluate` to write a new one."
-            )
+            log.info(f"Emptied {self.folder / 'reports'}, which may have shown patients who opted out.")
 
     def erase_cache(self) -> int:
         """Returns the bytes erased."""

@@ -43,8 +43,8 @@ def holders(state):
     smalls = np.stack([lungs.shrink(Image.fromarray(film(seed))) for seed in (20, 21)])
     thumbnails = [each.tobytes() for each in dedup.thumbnails(smalls)]
     traces = [b"GONE0", b"gone0", *(each[len(each) // 2 :][:32] for each in thumbnails)]
-    files = filter(lambda path: path.is_file(), state.rglob("*"))
-    return {file for file in files if any(trace in file.read_bytes() for trace in traces)}
+    contents = {path: bytes(path) + (path.read_bytes() if path.is_file() else b"") for path in state.rglob("*")}
+    return {path for path, content in contents.items() if any(trace in content for trace in traces)}
 
 
 def evaluate(run, site):
@@ -58,6 +58,7 @@ def test_an_opt_out_reaches_the_whole_state_folder(site, tiny_run, how):
     state = site.parent / "state"
     opt_out(site, "NOBODY9")
     report = evaluate(tiny_run, site)
+    command("flwr-client", "check", site, "--state", state, "--previews", state / "reports/previews")
     sheet = State(state).contact_sheet(site)
     assert check(site)["not_frontal"] and sheet.exists() and report.exists() and holders(state)
     if how == "cache erased":
