@@ -13,21 +13,21 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.processes import cost
-from cxrfed.common.labels import DEFAULT_CLASSES
 from cxrfed.simulation.phantoms import Scanner, draw
 
+LABELS = ("normal", "pneumonia", "covid-19")
 CASES = [(500, (4248, 3480)), (15_000, (64, 64)), (150_000, (64, 64))]
 ARCHIVE_CASES = [(1000, (64, 64)), (10_000, (64, 64))]
 # What a client does before its first round.
 START = """
 import sys
 from pathlib import Path
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import load_site
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.task.catalogue import default_task
 preprocessing = Preprocessing(int(sys.argv[3]), lungs=int(sys.argv[5]))
-site = Site(Path(sys.argv[1]), State(sys.argv[2]), DEFAULT_CLASSES, preprocessing)
+site = load_site(Path(sys.argv[1]), State(sys.argv[2]), default_task(), preprocessing)
 site.require_usable()
 assert sum(map(len, site.by_split().splits.values())) == int(sys.argv[4])
 """
@@ -45,7 +45,7 @@ def write_films(folder: Path, count: int, size: tuple[int, int]) -> None:
         chest = chests[number % len(chests)]
         film = Image.blend(chest, blotches.resize(chest.size, Image.Resampling.BILINEAR), 0.15)
         film.resize(size, Image.Resampling.BILINEAR).convert("RGB").save(file, quality=90)
-        return f"{file.relative_to(folder)},{DEFAULT_CLASSES[number % 3]},{number // 2}\n"
+        return f"{file.relative_to(folder)},{LABELS[number % 3]},{number // 2}\n"
 
     with ThreadPoolExecutor(2) as pool:
         rows = list(pool.map(write, range(count)))

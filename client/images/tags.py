@@ -36,9 +36,7 @@ _REJECTIONS = {"113001", "113037", "113038", "113039"}
 # CID 7203's derivations that change what a film shows: division, mask, subtraction, segmentation, energy weighting.
 _ALTERATIONS = {"113046", "113047", "113062", "113076", "113097"}
 # The standard has no terms for these, so each maker writes its own.
-_ALTERED = re.compile(
-    r"\b((BONE|RIB) ?(SUPPRESS|REMOV)|HEAT ?MAP|SALIENCY|GRAD ?CAM|DOSE (REPORT|INFO|SUMMARY))"
-)
+_ALTERED = re.compile(r"\b((BONE|RIB) ?(SUPPRESS|REMOV)|HEAT ?MAP|SALIENCY|GRAD ?CAM|DOSE (REPORT|INFO|SUMMARY))")
 # These also name a protocol or a device's feature, so they count only in a derived image.
 _ALTERED_IF_DERIVED = re.compile(r"\b(SUBTRA[CK]T\w*|SOFT ?TISSUE|BONE|BSI|TOMOSYNTHESIS|CAD|AI|OVERLAY|FINDINGS)\b")
 
