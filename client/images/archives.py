@@ -144,7 +144,7 @@ class _Archive:
 
     def _copied(self, stream: BinaryIO) -> BinaryIO:
         """Seeking back in a compressed stream starts it again, so it is copied once, to a file without a name."""
-        file = self.files.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))  # noqa: SIM115
+        file: Any = self.files.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))  # noqa: SIM115
         try:
             _copy(stream, file, self.room, _TOO_LARGE)
         finally:
@@ -219,7 +219,7 @@ def _archive(path: Path) -> _Archive:
     elif not stat.S_ISREG(path.stat().st_mode):
         raise Refused(_DAMAGED)
     else:
-        archive = _Archive(partial(path.open, "rb"), MAX_RATIO * path.stat().st_size + SPARE_BYTES, 1)
+        archive = _Archive(lambda: path.open("rb"), MAX_RATIO * path.stat().st_size + SPARE_BYTES, 1)
     _open[key] = archive
     while len(_open) > _MOST_OPEN or sum(each.copied for each in [*_open.values()][:-MAX_NESTING]) > _MOST_COPIED:
         _open.pop(next(iter(_open))).files.close()

@@ -78,7 +78,8 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, Dataset | None]]:
         if not is_dicom and not start.startswith(_SIGNATURES):
             suffix = Path(archives.unpacked_name(path.name)).suffix.lower()
             # Workbooks and other documents are zip files too, but have a suffix of their own.
-            if archives.looks_packed(start) and (suffix in FILM_SUFFIXES or not suffix[1:].isalpha()):
+            is_document = start.startswith(b"PK") and suffix[1:].isalpha() and ".zip" not in path.name.lower()
+            if archives.looks_packed(start) and (suffix in FILM_SUFFIXES or not is_document):
                 raise Refused("is an archive, or part of one, that is not named .zip or .tar. Rename it, or unpack it.")
             if suffix not in FILM_SUFFIXES:
                 raise Skipped(STRAY)
