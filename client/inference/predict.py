@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from cxrfed.client.images import frontal, lungs
+from cxrfed.client.images.archives import is_archive
 from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
 from cxrfed.client.images.file_tree import list_files
 from cxrfed.client.images.film import Skipped
@@ -35,7 +36,7 @@ class Prediction:
 def _files(paths: Iterable[str]) -> Iterator[tuple[str, bool] | Prediction]:
     """Each file, and whether the user named it rather than its folder. A folder that cannot be listed gets a row."""
     for path in paths:
-        if not os.path.isdir(path):
+        if not os.path.isdir(path) and not is_archive(path):
             yield path, True
             continue
         tree = list_files(Path(path))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.images.archives import unpacked_name
 from cxrfed.client.images.cache import Entry
 from cxrfed.client.images.decode import STRAY
 from cxrfed.client.images.demographics import read_age, read_sex
@@ -23,7 +24,7 @@ from cxrfed.client.labels.words import Statement, word_key
 def rows_from_folders(entries: Iterable[Entry], site_file: SiteFile, vocabulary: Vocabulary) -> Iterator[Row]:
     meanings: dict[str, tuple[str, str, bool]] = {}
     for entry in entries:
-        parent = entry.name.rpartition("/")[0]
+        parent = unpacked_name(entry.name).rpartition("/")[0]
         if parent not in meanings:
             folders = parent.split("/") if parent else []
             meanings[parent] = (*vocabulary.folder_meaning(folders), any(map(vocabulary.skips, folders)))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.images.archives import unpacked_name
 from cxrfed.client.images.cache import Entry
 from cxrfed.client.images.decode import FILM_SUFFIXES, STRAY
 from cxrfed.client.images.film import Header
@@ -30,6 +31,7 @@ def tidy_path(text: str) -> str:
 
 
 def _without_suffix(path: str) -> str:
+    path = unpacked_name(path)
     stem, suffix = posixpath.splitext(path)
     return stem if suffix in FILM_SUFFIXES else path
 

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import cxrfed
 from cxrfed.client.images import archives
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.images.file_tree import list_files
@@ -175,3 +176,17 @@ def test_a_damaged_archive_never_passes_as_fewer_files(tmp_path_factory, name, c
 def test_the_field_case_of_a_zip_a_study(tmp_path):
     summary = check(shutil.copytree(SHARED / "field-cases-2/zip-a-study/site", tmp_path / "site"))
     assert (summary["usable"], summary["patients"], summary["skipped"]) == (6, 6, [])
+
+
+def test_names_count_as_if_the_archives_were_unpacked(tmp_path, films):
+    site = put(tmp_path / "site", {"normal.zip": zipped({"IM1": films["DICOM/IM1"]})})
+    put(site, {"pneumonia/b.png.gz": gzip.compress(films["b.png"])})
+    assert check(site)["usable"] == 2
+    put(site, {"labels.csv": b"file,label\nnormal/IM1,normal\npneumonia/b.png,normal"})
+    assert check(site)["classes"]["normal"] == 2
+
+
+def test_predict_takes_an_archive(tmp_path, films, tiny_run):
+    put(tmp_path, {"a.zip": zipped(films)})
+    rows = cxrfed.load_model(tiny_run / "model").predict([tmp_path / "a.zip"])
+    assert [bool(row.prediction) for row in rows] == [True, True]
