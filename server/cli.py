@@ -86,10 +86,12 @@ def serve(
     health_port: HealthPort = None,
 ) -> None:
     """Stay up, and run the queued jobs one after another."""
+    queue = JobQueue(FederationFolder(fed))
     try:
-        from cxrfed.server import service
+        with queue.serving():
+            from cxrfed.server import service
 
-        service.serve(FederationFolder(fed), health_port, console_port)
+            service.serve(queue, health_port=health_port, console_port=console_port)
     except KeyboardInterrupt:
         log.info("Stopped. The queue is kept, and a job that was running goes on at the next start.")
 
@@ -137,6 +139,7 @@ def run(
     If FED is being served, the job is queued and followed.
 
     \b
+    task=covid|tuberculosis|nih14|chexpert  or  classes=[a,b]  or  findings=[a,b]
     model=b0  model.side=224  hierarchy=flat|hierarchical  rounds=8  seed=0  init=MODEL
     recipe=default|fedavg|paper  strategy=fedavg|fedadam|median|flower  deadline=3600  quorum=N
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=auto|true|false
@@ -187,7 +190,8 @@ def count(
     """Ask each site for its patients by class, and show who could teach what. Small counts stay hidden.
 
     \b
-    classes=[normal,pneumonia,covid-19]  sites=[a,b]  study="Title"  purpose="Text"  deadline=300
+    task=covid|tuberculosis|nih14|chexpert  or  classes=[a,b]  or  findings=[a,b]
+    sites=[a,b]  study="Title"  purpose="Text"  deadline=300
     """
     queue = JobQueue(FederationFolder(fed))
     with _interruptible(queue, "Stopped before the count ended."):
@@ -229,7 +233,10 @@ def cancel(
         from cxrfed.server.jobs.preparation import run_folder
         from cxrfed.server.report.outcome import print_outcome
 
-        print_outcome(run_folder(settings_of(entry)))
+        folder = run_folder(settings_of(entry))
+        if not folder.read_metrics().get("cancelled"):
+            print(f"Job {entry.number} had no round to cut short. These are the results of the finished run.")
+        print_outcome(folder)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from cxrfed.common.terminal import duration, notices, printable
+from cxrfed.server.federation.replies import Cause, Reason, explain
 
 log = logging.getLogger(__name__)
 
@@ -21,42 +22,77 @@ class Progress:
         self.waiting_for: list[str] = []
         self.waiting_until: float | None = None  # seconds since 1970
         self.short_of_quorum = False
-        self.left_out: dict[str, str] = {}
-        self._expected_end: float | None = None
+        self.left_out: dict[str, str] = {}  # why, until the site next answers well
+        self.tested_only: set[str] = set()  # the sites that have joined, and send no updates
+        self._stalled_since: float | None = None
+        self._stalled_before = 0.0  # seconds, earlier in this activity
+        self._round_began = 0.0
+        self._durations: list[float] = []
 
     def begin(self, activity: str) -> None:
         self.activity = activity
+        self.wait_until((), 0)
+        self._stalled_before = 0.0
 
     def begin_round(self, number: int) -> None:
-        self.round, self.in_round = number, True
+        self.round, self.in_round, self._round_began = number, True, time.monotonic()
 
     def end_rounds(self) -> None:
         self.in_round = False
 
-    def wait_for(self, sites: Iterable[str], left_out: Mapping[str, str]) -> None:
-        """A reason stands until the round ends, or until its site, having been asked again, no longer has one."""
-        asked = set(sites)
-        self.left_out = {name: why for name, why in self.left_out.items() if name not in asked} | dict(left_out)
+    def leave_out(self, site: str, reason: Reason) -> None:
+        self._note({site: explain(reason)})
 
-    def wait_until(self, sites: Iterable[str], seconds: float | None) -> None:
-        """The job goes on without `sites` after this long. With None it cannot, since it is short of its quorum."""
+    def take_back(self, site: str) -> None:
+        if site in self.left_out:
+            self.left_out = {name: why for name, why in self.left_out.items() if name != site}
+
+    def _note(self, reasons: Mapping[str, str]) -> None:
+        """A revoked kit's name may be given to a new one. The dictionary is replaced, since other threads read it."""
+        revoked = explain(Cause.REVOKED)
+        self.left_out = {name: why for name, why in {**self.left_out, **reasons}.items() if why != revoked}
+
+    def wait_until(self, sites: Iterable[str], seconds: float | None, *, at_work: bool = False) -> None:
+        """The job goes on without `sites` after this long. With None it cannot, since it is short of its quorum.
+
+        It is then stalled, unless enough of them are `at_work` on its request.
+        """
         self.waiting_for = sorted(sites)
         self.waiting_until = None if seconds is None else time.time() + seconds
         self.short_of_quorum = seconds is None
+        if self.stalled:
+            self._stalled_before = self.stalled_seconds
+        self._stalled_since = time.monotonic() if seconds is None and not at_work else None
+
+    @property
+    def stalled(self) -> bool:
+        return self._stalled_since is not None
+
+    @property
+    def stalled_seconds(self) -> float:
+        """Attempts that come to nothing do not start the count again."""
+        since = self._stalled_since
+        return 0.0 if since is None else self._stalled_before + time.monotonic() - since
 
     def finished(self, durations: list[float], missed: Mapping[str, str]) -> None:
         """Call with the seconds that each round so far took."""
-        self.left_out = dict(missed)
-        if recent := sorted(durations[-3:]):
-            self._expected_end = time.monotonic() + recent[(len(recent) - 1) // 2] * (self.rounds - len(durations))
+        self._note(missed)
+        self._durations, self._round_began = durations, time.monotonic()
 
     @property
     def seconds_left(self) -> float | None:
-        return None if self._expected_end is None else max(0.0, self._expected_end - time.monotonic())
+        """For the rounds. None while the job is stalled, or once this round has taken far longer than the last few."""
+        recent, spent = sorted(self._durations[-3:]), time.monotonic() - self._round_began
+        if not (recent and self.in_round) or self.stalled:
+            return None
+        usual = recent[(len(recent) - 1) // 2]
+        left = usual * (self.rounds - len(self._durations)) - min(spent, usual)
+        return left if left > 0 and spent < 2 * usual + 1 else None
 
     @property
     def time_left(self) -> str:
-        return f", about {duration(self.seconds_left)} left" if self.seconds_left else ""
+        left = self.seconds_left
+        return f", about {duration(left)} left" if left else ""
 
     def announce(self, line: Mapping[str, Any]) -> None:
         """Say how a round went, from its line in rounds.jsonl."""

@@ -1,7 +1,6 @@
-"""The federation's open port, with its health check, status file and console: for one job, or for a queue."""
+"""The federation's open port, with its health check, status file and console, and the loop over its queue."""
 
 import contextlib
-import dataclasses
 import datetime
 import logging
 import socket
@@ -10,14 +9,12 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
 
 import grpc
 import uvicorn
 from grpc_health.v1 import health, health_pb2_grpc
 
 from cxrfed.common.errors import Failure, InputError
-from cxrfed.common.storage import held
 from cxrfed.common.terminal import one_line
 from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.report.console import console
@@ -120,52 +117,29 @@ def _housekeeping(federation: FederationFolder, grid: FleetGrid, worker: Worker,
         thread.join(5)
 
 
-@contextlib.contextmanager
-def _open_port(queue: JobQueue, health_port: int | None) -> Iterator[Worker]:
+def serve(
+    queue: JobQueue, *, only: int | None = None, health_port: int | None = None, console_port: int | None = None
+) -> Entry:
+    """Runs the queue until it is interrupted or, with `only`, that one job to its end. Call it with the port's lock."""
     federation = queue.federation
-    port = federation.register().port
-    busy = f"{federation.path}: a run is already going. Stop it first, or let `flwr-server serve` queue the jobs."
+    _renew_if_due(federation)
+    grid = FleetGrid(federation)
+    worker = Worker(queue, grid, only)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(held(federation.run_lock, busy))
-        _renew_if_due(federation)
-        grid = FleetGrid(federation)
-        worker = Worker(queue, grid)
         if health_port:
             stack.enter_context(_health_check(health_port))
         tls = stack.enter_context(listening(federation, grid))
         stack.enter_context(_housekeeping(federation, grid, worker, tls))
-        log.info(f"Listening for {', '.join(grid.members()) or 'sites'} on port {port}.")
-        yield worker
-
-
-def run_alone(queue: JobQueue, entry: Entry, health_port: int | None) -> Entry:
-    """Opens the port for this job only. Any others stay queued."""
-    with _open_port(queue, health_port) as worker:
-        queue.close_abandoned(entry.out)
-        entry, _ = queue.add(dataclasses.replace(entry, state="running", alone=True))
-        try:
-            return worker.run(entry)
-        except KeyboardInterrupt:
-            queue.close(entry, "stopped")
-            raise
-
-
-def serve(federation: FederationFolder, health_port: int | None, console_port: int | None) -> NoReturn:
-    """Until it is interrupted. The job that was running then goes on at the next start."""
-    queue = JobQueue(federation)
-    federation.register()
-    with contextlib.ExitStack() as stack:
-        # Taken first, so that a command given meanwhile queues its job and does not contend for the port.
-        stack.enter_context(held(queue.serve_lock, f"{federation.path}: is already being served."))
-        worker = stack.enter_context(_open_port(queue, health_port))
-        queue.close_abandoned()
+        log.info(f"Listening for {', '.join(grid.members()) or 'sites'} on port {federation.register().port}.")
         if console_port:
             log.info(f"Console: {stack.enter_context(console(federation, console_port))}")
-        log.info("Waiting for jobs. `flwr-server run`, `count` and `evaluate` queue them.")
+        if only is None:
+            log.info("Waiting for jobs. `flwr-server run`, `count` and `evaluate` queue them.")
         while True:
-            if entry := queue.take_next():
-                log.info(f"Starting {one_line(entry.name)}.")
-                entry = worker.run(entry)
-                log.info(one_line(" ".join([f"Job {entry.number}: {entry.state}.", *entry.error])))
-            else:
+            entry = worker.run_next()
+            if only is not None:
+                return entry or queue.require(only)
+            if entry is None:
                 time.sleep(_POLL_SECONDS)
+            elif not entry.is_open:
+                log.info(one_line(" ".join([f"Job {entry.number}: {entry.state}.", *entry.error])))

@@ -133,13 +133,14 @@ def _job(entry: Entry, has_server: bool) -> dict[str, Any]:
         "state": state,
         "changed": _stamp(entry.changed),
         "error": " ".join(entry.error) or None,
+        "waiting_for": entry.waiting_for,
     }
 
 
 def read_status(federation: FederationFolder, queue: JobQueue | None = None) -> dict[str, Any]:
     register, queue = federation.register(), queue or JobQueue(federation)
     serving = queue.is_served()
-    has_server = serving or queue.has_server()
+    has_server = queue.has_server()
     last, entries = _read_snapshot(federation), queue.entries()
     latest = next((entry for entry in entries if entry.number == last.job), None)
     running = any(entry.is_open for entry in entries) if serving else has_server

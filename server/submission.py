@@ -1,4 +1,4 @@
-"""What the commands do with a job: queue it and follow it if the federation is served, or else run it here."""
+"""What the commands do with a job: queue it and follow it or, if nobody serves the queue, serve that one job."""
 
 import contextlib
 import dataclasses
@@ -13,6 +13,7 @@ from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment
 from cxrfed.common.config.stored import read_stored_settings
 from cxrfed.common.errors import Failure, InputError
+from cxrfed.common.storage import held
 from cxrfed.server.jobs.kinds import deciding, entry_for
 from cxrfed.server.jobs.queue import Cancel, Entry, JobQueue
 
@@ -40,9 +41,7 @@ def follow(queue: JobQueue, number: int, *, from_start: bool = True) -> Entry:
     shown = 0 if from_start or not file.exists() else file.stat().st_size
     reminded = -_REMIND_SECONDS
     while True:
-        entry = queue.get(number)
-        if entry is None:
-            raise Failure(f"Job {number} is no longer in the federation's folder. Give the command again.")
+        entry = queue.require(number)
         with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
             lines.seek(shown)
             for line in lines:
@@ -51,7 +50,7 @@ def follow(queue: JobQueue, number: int, *, from_start: bool = True) -> Entry:
                     log.info(line.decode(errors="replace").rstrip("\n"))
         if not entry.is_open:
             return entry
-        if not queue.has_server() and queue.get(number) == entry:
+        if not queue.has_server() and not queue.is_served() and queue.get(number) == entry:
             if entry.alone:
                 return dataclasses.replace(entry, state="stopped")
             if time.monotonic() - reminded > _REMIND_SECONDS:
@@ -60,12 +59,30 @@ def follow(queue: JobQueue, number: int, *, from_start: bool = True) -> Entry:
         time.sleep(_POLL_SECONDS)
 
 
+def _take_port(queue: JobQueue, stack: contextlib.ExitStack) -> bool:
+    """False if `serve` will run the job, also if it has only just been started."""
+    if queue.is_served():
+        return False
+    busy = "another command's job is running. Wait for it, or let `flwr-server serve` queue the jobs."
+    try:
+        stack.enter_context(held(queue.federation.run_lock, f"{queue.federation.path}: {busy}"))
+    except InputError:
+        if queue.is_served():
+            return False
+        raise
+    return True
+
+
 def carry_out(queue: JobQueue, entry: Entry, health_port: int | None = None) -> Entry:
     """Returns the entry, closed."""
-    if not queue.is_served():
-        from cxrfed.server.service import run_alone
+    with contextlib.ExitStack() as stack:
+        if _take_port(queue, stack):
+            from cxrfed.server.service import serve
 
-        return run_alone(queue, entry, health_port)
+            queue.close_abandoned(entry.out)
+            entry, _ = queue.add(dataclasses.replace(entry, state="running", alone=True))
+            stack.callback(queue.close_abandoned)
+            return serve(queue, only=entry.number, health_port=health_port)
     if health_port:
         log.info("--health-port is left to `flwr-server serve`, which runs this job.")
     return follow(queue, enqueue(queue, entry).number)
@@ -104,6 +121,8 @@ def cancel(queue: JobQueue, run: Path, how: Cancel) -> Entry:
         if not entry.is_open:
             return entry
         if queue.is_served() or (entry.alone and queue.has_server()):
+            if entry.state == "queued":
+                log.info(f"Job {entry.number} had stepped aside. Its model is written at its next turn.")
             return follow(queue, entry.number, from_start=False)
         if how == "pause" or entry.kind != "train":
             return queue.close(entry, "stopped")

@@ -23,6 +23,7 @@ from cxrfed.server.transport.grid import Member, SiteGrid
 log = logging.getLogger(__name__)
 
 _ASK_AGAIN_SECONDS = 10
+_FIRST_REMINDER_SECONDS = 5  # if a site is not connected
 _REMIND_SECONDS = 60
 _NEVER_EXPIRES = 10 * 365 * 86400.0
 
@@ -56,6 +57,7 @@ class Channel:
             failure = SiteFailed(f"{site} failed: {explain(reason)}.")
             failure.site, failure.reason = site, reason
             raise failure
+        self.progress.leave_out(site, reason)
         verb = "cannot take part yet" if reason is Code.AWAITING_APPROVAL else "is left out"
         log.info(f"{site} {verb}: {explain(reason)}.")
 
@@ -73,7 +75,8 @@ class Query:
     """Iterating gives each good reply once. After that, `failures` says why each other site gave none.
 
     It ends when every site has replied, gone silent or run past the deadline, but never short of `quorum`. While it
-    is short, sites that failed are asked again and new members are let in.
+    is short, sites that failed are asked again and new members are let in. Outside a round, a request that only
+    absent sites could serve ends at the deadline with no replies, if the sites that are present make a quorum.
     """
 
     def __init__(
@@ -103,14 +106,13 @@ class Query:
         self._resent: set[str] = set()
         self._asked: set[str] = set()
         self._started = self._asked_at = self._reminded_at = channel.clock.now()
+        self._seeks_latecomers = isinstance(request, Describe) and not quorum
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         channel = self._channel
         self._ask(self._sites())
         try:
             while True:
-                words = {name: explain(reason) for name, reason in self.failures.items()}
-                channel.progress.wait_for(self._open.keys() & self._asked, words)
                 self._collect()
                 self._drop_revoked()
                 while self._ready and (self._any_order or all(min(self._ready) < name for name in self._open)):
@@ -119,11 +121,15 @@ class Query:
                     break
         finally:
             channel.grid.withdraw(each.message_id for each in self._open.values())
+        connected = channel.grid.connected()
         for name in sorted(self._open.keys() & self._asked):
             if channel.held_weights:
                 channel.held_weights.forget(name)
             if name not in self.failures:
-                self._fail(name, Cause.OFFLINE if self._is_silent(name) else Cause.LATE)
+                late = Cause.NOT_JOINED if self._seeks_latecomers and name not in self._roster.described else Cause.LATE
+                self._fail(name, late if name in connected else Cause.OFFLINE)
+        self._publish(set(), 0)
+        channel.progress.tested_only = set(self._roster.described) - set(self._roster.trainers)
         yield from sorted(self._ready.items())
 
     def _ask(self, names: Collection[str]) -> None:
@@ -202,6 +208,7 @@ class Query:
         else:
             self._ready[name] = reply
             self.failures.pop(name, None)
+            self._channel.progress.take_back(name)
         # Asking again cannot help a site whose ε is spent, so it is not waited for.
         if flaw in (None, Code.RUN_SPENT):
             self._answered.add(name)
@@ -217,8 +224,8 @@ class Query:
             self._answered.discard(name)
             self._fail(name, Cause.REVOKED)
 
-    def _needed(self, voters: set[str]) -> int:
-        """Good replies from training sites. Sites that have joined and are not asked count as present."""
+    def _quorum_size(self, voters: set[str]) -> int:
+        """0 if whoever answers will do."""
         if not self._quorum or self._channel.policy.quorum == 0:
             return 0
         quorum = self._channel.policy.quorum or len(voters) // 2 + 1
@@ -232,62 +239,81 @@ class Query:
                 )
                 + ", then give the same command."
             )
-        idle = voters.intersection(self._roster.described) - self._asked - set(self._sites())
-        return min(max(quorum - len(idle), self._at_least), len(voters - idle))
+        return quorum
+
+    def _silence(self, name: str) -> float:
+        """Seconds for which the site could have been heard from, and was not."""
+        return min(self._channel.grid.silent_for(name), self._channel.clock.now() - self._channel.opened)
 
     def _patience_left(self, name: str) -> float:
         """Seconds until the site counts as gone, if it stays silent."""
-        channel = self._channel
-        return channel.policy.silence - min(channel.grid.silent_for(name), channel.clock.now() - channel.opened)
+        return self._channel.policy.silence - self._silence(name)
 
     def _is_silent(self, name: str) -> bool:
         return self._patience_left(name) < 0
 
-    def _show_wait(self, awaited: set[str], left: float, short: bool) -> float:
-        """Tells the status whom the job waits for, and returns for how long at most."""
-        connected = self._channel.grid.connected() if awaited else ()
-        each = (left if name in connected else min(left, self._patience_left(name)) for name in awaited)
-        seconds = max([0.0, *each])
-        lacking = (self._open.keys() | self.failures.keys()) & self._roster.voters if short else set()
-        self._channel.progress.wait_until(awaited | lacking, None if short else seconds)
-        return seconds
+    def _publish(self, sites: set[str], seconds: float | None, *, at_work: bool = False) -> None:
+        """A job that is stalled keeps looking for latecomers, and stays stalled while it does."""
+        if not (self._seeks_latecomers and self._channel.progress.stalled):
+            self._channel.progress.wait_until(sites, seconds, at_work=at_work)
 
     def _is_over(self) -> bool:
-        now, voters = self._channel.clock.now(), self._roster.voters
-        needed, answered = self._needed(voters), len(self._answered & voters)
+        channel = self._channel
+        now, voters, connected = channel.clock.now(), self._roster.voters, set(channel.grid.connected())
         left = self._deadline - (now - self._started)
         pending = {name for name, why in self.failures.items() if why is Code.AWAITING_APPROVAL and self._quorum}
         # The deadline does not cut a transfer that is still moving.
         awaited = {
             name
             for name in (self._open.keys() | pending) & self._asked
-            if not self._is_silent(name) and (left > 0 or self._channel.grid.transfer(name))
+            if not self._is_silent(name) and (left > 0 or channel.grid.transfer(name))
         }
-        short = answered < needed
-        longest = self._show_wait(awaited, left, short)
-        if not short and not awaited:
+        # Sites that have joined and are not asked count towards the quorum.
+        quorum, answered = self._quorum_size(voters), len(self._answered & voters)
+        idle = voters.intersection(self._roster.described) - self._asked - set(self._sites())
+        needed = quorum and min(max(quorum - len(idle), self._at_least), len(voters - idle))
+        short, present = answered < needed, idle & connected
+        lacking = voters - self._answered - present
+        skippable = bool(present) and answered + len(present) >= quorum and not channel.progress.in_round
+        seconds: float | None = None
+        if not short:
+            each = (left if name in connected else min(left, self._patience_left(name)) for name in awaited)
+            seconds = max([0.0, *each])
+        elif skippable:
+            # A site that was gone for one whole deadline is not given another by each request.
+            gone = {name for name in lacking if self._silence(name) > self._deadline and name not in connected}
+            awaited |= (lacking & self._asked) - gone if left > 0 else set()
+            seconds = max(0.0, left)
+        else:
+            awaited |= lacking
+        if seconds is not None and not awaited:
             return True
+        working = (lacking & connected) - self.failures.keys()
+        self._publish(awaited, seconds, at_work=answered + len(working) >= needed)
         if now - self._asked_at > _ASK_AGAIN_SECONDS:
             self._asked_at = now
             self._ask(pending & self._asked)
             if short:
                 self._recruit()
-        if now - self._reminded_at > min(_REMIND_SECONDS, self._deadline) and not self._channel.policy.strict:
+        is_first = self._reminded_at == self._started and awaited - connected
+        pause = min(_FIRST_REMINDER_SECONDS if is_first else _REMIND_SECONDS, self._deadline / 2)
+        if now - self._reminded_at > pause and not channel.policy.strict:
             self._reminded_at = now
-            if short:
-                absent = sorted((self._open.keys() | self.failures.keys()) & voters)
-                advice = " Start their clients, or invite a replacement." * any(map(self._is_silent, absent))
-                states = ", ".join(f"{name} ({self._state_of(name)})" for name in absent)
+            states = ", ".join(f"{name} ({self._state_of(name, connected)})" for name in sorted(awaited))
+            if seconds is None:
+                advice = " Start their clients, or invite a replacement." if awaited - connected else ""
                 log.info(f"Waiting for {states}: {answered} of the {needed} sites needed have answered.{advice}")
             else:
-                until = f"for at most {duration(longest)} more" if longest else "while its transfer goes on"
-                log.info(f"Waiting for {', '.join(sorted(awaited))}, {until}.")
+                until = f"for at most {duration(seconds)} more" if seconds else "while its transfer goes on"
+                log.info(f"Waiting for {states}, {until}.")
         return False
 
-    def _state_of(self, name: str) -> str:
+    def _state_of(self, name: str, connected: set[str]) -> str:
+        if name not in connected:
+            return "not connected"
         if name in self.failures:
-            return "to be asked again"
-        return "not connected" if self._is_silent(name) else str(self._channel.grid.transfer(name) or "no answer yet")
+            return "awaits approval" if self.failures[name] is Code.AWAITING_APPROVAL else "to be asked again"
+        return str(self._channel.grid.transfer(name) or "no answer yet")
 
     def _recruit(self) -> None:
         members, strangers = self._roster.members(), self._roster.voters - set(self._roster.described)

@@ -3,16 +3,16 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from cxrfed.common.errors import InputError
-from cxrfed.common.storage import read_record, write_record
+from cxrfed.common.errors import Failure, InputError
+from cxrfed.common.storage import held, read_record, write_record, write_whole
 from cxrfed.server.transport.invitations import FederationFolder
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Entry:
     changed: float = 0.0  # seconds since 1970
     error: list[str] = field(default_factory=list)
     exit_status: int = 0
+    waiting_for: dict[str, str] = field(default_factory=dict)  # if it has stepped aside: the sites it lacks, and why
 
     @property
     def is_open(self) -> bool:
@@ -45,6 +46,12 @@ class Entry:
     @property
     def name(self) -> str:
         return f"job {self.number} ({'count' if self.kind == 'count' else f'{self.kind}, {self.out}'})"
+
+
+def _has_rounds(entry: Entry) -> bool:
+    """Whether it stepped aside with a round to keep."""
+    rounds = Path(entry.out, "rounds.jsonl")
+    return bool(entry.waiting_for) and rounds.is_file() and rounds.stat().st_size > 0
 
 
 def _is_held(lock: Path) -> bool:
@@ -69,11 +76,35 @@ class JobQueue:
         """Whether any command holds the federation's port."""
         return _is_held(self.federation.run_lock)
 
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """From here on commands queue their jobs. One that was quicker to take the port may end its job first."""
+        self.federation.register()
+        with held(self.serve_lock, f"{self.federation.path}: is already being served."):
+            if self.has_server():
+                log.info("Another command has the port for its job. The queue starts when that job ends or is stopped.")
+            with FileLock(self.federation.run_lock):
+                self.close_abandoned()
+                yield
+
     def _file(self, number: int) -> Path:
         return self._folder / f"{number:06}.json"
 
     def log_file(self, number: int) -> Path:
         return self._file(number).with_suffix(".log")
+
+    def report_of(self, entry: Entry) -> Path | None:
+        """The report that this job wrote. Its folder may hold an earlier or a later job's."""
+        if entry.state != "finished":
+            return None
+        kept, latest = self._file(entry.number).with_suffix(".html"), Path(entry.out, "report.html")
+        if kept.exists():
+            return kept
+        before = (each for each in self.entries() if each.number < entry.number and each.state == "finished")
+        since = max((each.changed for each in before if each.out == entry.out), default=0.0)
+        with suppress(OSError):
+            return latest if since < latest.stat().st_mtime <= entry.changed else None
+        return None
 
     def _read(self, file: Path) -> Entry | None:
         """A damaged entry must not hold up the others."""
@@ -100,6 +131,11 @@ class JobQueue:
     def get(self, number: int) -> Entry | None:
         return self._read(self._file(number))
 
+    def require(self, number: int) -> Entry:
+        if (entry := self.get(number)) is None:
+            raise Failure(f"Job {number} is no longer in the federation's folder. Give the command again.")
+        return entry
+
     def open_entry(self, out: str) -> Entry | None:
         return next((entry for entry in self.entries() if entry.is_open and entry.out == out), None)
 
@@ -122,32 +158,40 @@ class JobQueue:
             if existing := self.open_entry(entry.out):
                 return existing, False
             number = 1 + max((int(file.stem) for file in self._files()), default=0)
-            self.log_file(number).unlink(missing_ok=True)
+            for suffix in (".log", ".html"):
+                self._file(number).with_suffix(suffix).unlink(missing_ok=True)
             return self._write(entry, number=number), True
 
-    def take_next(self) -> Entry | None:
-        """One that is marked as running was interrupted, and comes first."""
-        if not any(entry.is_open for entry in self.entries()):
-            return None
+    def take(self, number: int) -> Entry | None:
+        """None if the job has left the queue meanwhile."""
         with self._locked():
-            entry = next((entry for entry in self.entries() if entry.is_open), None)
-            return entry and self._write(entry, state="running")
+            entry = self.get(number)
+            return self._write(entry, state="running", waiting_for={}) if entry and entry.is_open else None
+
+    def set_aside(self, entry: Entry, waiting_for: Mapping[str, str]) -> Entry:
+        """The job keeps its place, and any request to cancel it that has just come."""
+        with self._locked():
+            return self._write(self.get(entry.number) or entry, state="queued", waiting_for=dict(waiting_for))
 
     def close(self, entry: Entry, state: State, error: tuple[str, ...] = (), exit_status: int = 0) -> Entry:
         with self._locked():
-            return self._write(entry, state=state, error=list(error), exit_status=exit_status)
+            entry = self._write(entry, state=state, error=list(error), exit_status=exit_status, waiting_for={})
+        with suppress(OSError):
+            if report := self.report_of(entry):
+                write_whole(self._file(entry.number).with_suffix(".html"), report.read_bytes())
+        return entry
 
     def close_abandoned(self, out: str | None = None) -> None:
         """For the port's new holder: ends the entries of commands that died, and any for `out`, which it takes over."""
         with self._locked():
             for entry in self.entries():
                 if entry.is_open and (entry.alone or entry.out == out):
-                    self._write(entry, state="stopped")
+                    self._write(entry, state="stopped", waiting_for={})
 
     def cancel(self, out: str, how: Cancel) -> Entry | None:
         """A job that has not begun leaves the queue. One that runs finds the request within a second."""
         with self._locked():
             entry = self.open_entry(out)
-            if entry and entry.state == "queued" and not (entry.cancel and how == "keep"):
-                return self._write(entry, state="cancelled")
+            if entry and entry.state == "queued" and not (how == "keep" and (entry.cancel or _has_rounds(entry))):
+                return self._write(entry, state="stopped" if entry.waiting_for else "cancelled", waiting_for={})
             return entry and self._write(entry, cancel=how)

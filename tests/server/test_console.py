@@ -12,7 +12,9 @@ from cxrfed.common.errors import Failure
 from cxrfed.common.storage import held, write_record, write_whole
 from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.report.console import console
+from cxrfed.server.scheduler import Scheduler
 from cxrfed.server.status import LastContact, Snapshot
+from cxrfed.server.transport.fleet import FleetGrid
 from cxrfed.server.transport.invitations import FederationFolder
 from tests.deployed import free_port
 from tests.support import command
@@ -105,5 +107,6 @@ def test_the_queue_passes_over_a_damaged_job_and_resumes_an_interrupted_one(tmp_
     assert [(job["number"], job["state"]) for job in status["jobs"]] == [(2, "queued"), (3, "queued")]
     queue = JobQueue(staged.folder)
     assert queue.add(Entry("train", str(staged.run), {})) == (queue.get(2), False)
-    queue.close(queue.take_next(), "finished")
-    assert queue.take_next().number == 3 and queue.add(Entry("train", "other", {}))[0].number == 4
+    scheduler = Scheduler(queue, FleetGrid(staged.folder), None)
+    queue.close(scheduler.take_next(), "finished")
+    assert scheduler.take_next().number == 3 and queue.add(Entry("train", "other", {}))[0].number == 4

@@ -1,62 +1,19 @@
 """A standing server and its jobs, with real processes and real TLS."""
 
 import json
-import shutil
 import signal
 
 import httpx
 import numpy as np
 import pytest
 
-from cxrfed.server.federation import queries
 from cxrfed.server.jobs.queue import JobQueue
 from cxrfed.simulation.phantoms import PhantomSite, write_site
-from tests.deployed import Deployed, free_port
+from tests.deployed import Study, free_port
 from tests.released.test_0_2_1 import archive, stored  # noqa: F401
 from tests.support import TINY, command, metrics, rounds, wait_until, weights
 
 pytestmark = pytest.mark.slow
-
-
-def ask_again_soon():
-    queries._ASK_AGAIN_SECONDS = 0.5
-
-
-class Study(Deployed):
-    def serve(self, *words):
-        server = self.start("server", "flwr-server", "serve", self.folder.path, *words, prepare=ask_again_soon)
-        wait_until(lambda: self.status()["serving"])
-        return server
-
-    def do(self, name, *words, status=0):
-        return command("flwr-server", name, self.folder.path, *words, status=status, cwd=self.root)
-
-    def join(self, name, *, policy=None, folder=None):
-        site = shutil.copytree(folder or self.sites / name, self.root / name)
-        if policy:
-            (site / "site.yaml").write_text(f"policy: {json.dumps(policy)}")
-        self.invite(name)
-        return self.client(name, site=site)
-
-    def wait_for_sites(self, *names):
-        wait_until(lambda: all(self.status()["sites"][name]["state"] != "offline" for name in names))
-
-    def decide(self, name, decision):
-        """On the study that the site was asked last."""
-        state = ("--state", self.root / f"{name}.state")
-        study = json.loads(command("flwr-client", "studies", "--json", *state).stdout)[-1]
-        command("flwr-client", decision, study["id"], *state)
-        return study
-
-    def wait_for_approval(self, name):
-        def waits():
-            status = self.status()
-            return status["waiting_for"] == [name] and "approved" in (status["sites"][name]["left_out"] or "")
-
-        wait_until(waits)
-
-    def states(self):
-        return [job["state"] for job in self.status()["jobs"]]
 
 
 @pytest.fixture
