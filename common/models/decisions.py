@@ -5,6 +5,7 @@
 
 import numpy as np
 import torch
+from scipy.special import logit
 from torch import Tensor, nn
 
 from cxrfed.common.config.settings import ModelSpec
@@ -67,7 +68,16 @@ def calibrated(task: Task, decision: OperatingPoint, scores: Tensor, prior_shift
     return _normalised(task, scores + scores.new_tensor(prior_shift)) if prior_shift else scores
 
 
-def choose(spec: ModelSpec, decision: OperatingPoint, scores: Tensor) -> Tensor:
+def _evenly_shifted(task: Task, rates: np.ndarray, scores: Tensor, prior_shift: tuple[float, ...]) -> Tensor:
+    """[film, answer]: probabilities whose odds another prevalence moves by one factor, as it moves a threshold.
+
+    The true odds of "sick" fall most for the films of a disease that has become rarer, which would then be missed.
+    """
+    moved = logit(task.sides @ (rates * np.exp(prior_shift))) - logit(task.sides @ rates)
+    return (log_odds(task, scores - scores.new_tensor(prior_shift), task.sides) + scores.new_tensor(moved)).sigmoid()
+
+
+def choose(spec: ModelSpec, decision: OperatingPoint, scores: Tensor, prior_shift: tuple[float, ...] = ()) -> Tensor:
     """[film, topic]. Each question is decided by itself, so nothing among the sick classes overrules "healthy".
 
     An answer with a threshold is chosen by that alone, and else the likeliest other one.
@@ -80,7 +90,11 @@ def choose(spec: ModelSpec, decision: OperatingPoint, scores: Tensor) -> Tensor:
         ranks = _among(scores, task.sides).amax(dim=2)
     if decision.thresholds:
         thresholds = scores.new_tensor([decision.thresholds.get(name, 0) for name in task.answers])
-        ranks = torch.where(thresholds > 0, torch.where(answers.exp() >= thresholds, 1.0, -_FAR), ranks)
+        chances = answers.exp()
+        if prior_shift and decision.base_rates:
+            even = _evenly_shifted(task, np.array(decision.base_rates), scores, prior_shift)
+            chances = torch.where(scores.new_tensor(task.sides.sum(axis=1)) > 1, even, chances)
+        ranks = torch.where(thresholds > 0, torch.where(chances >= thresholds, 1.0, -_FAR), ranks)
     onward = scores.new_tensor(task.sides[calls.onward])
     steps = sum((onward[span][ranks[:, span].argmax(dim=1)] for span in task.spans), torch.zeros_like(scores))
     # The class for which no question on its path was answered otherwise.

@@ -113,7 +113,7 @@ class Classifier(nn.Module):
 
     def choose(self, scores: Tensor) -> Tensor:
         """[film, topic]: the class that stands for each call."""
-        return decisions.choose(self.spec, self.decision, scores)
+        return decisions.choose(self.spec, self.decision, scores, self.prior_shift)
 
     def decide(self, scores: np.ndarray) -> np.ndarray:
         return self.choose(torch.from_numpy(scores)).numpy()

@@ -240,7 +240,6 @@ def test_a_bad_prevalence_is_refused_by_cause(text, cause):
         at_prevalence(network(), record_of(), parse_prevalence(text))
 
 
-@pytest.mark.xfail(strict=True, reason="the odds of being sick do not move by one factor for all films")
 def test_a_threshold_for_a_sensitivity_calls_the_same_films_at_another_prevalence():
     model, logits = network(), [torch.randn(500, 3, generator=torch.Generator().manual_seed(0)) * 3]
     adaptation = Adaptation(1, 1, 0, 0, intervals.Estimate(0, 0, 0), threshold_rule=0.95)
