@@ -110,9 +110,11 @@ def test_a_report_gives_subgroups_over_all_sites_and_the_checklist(tmp_path, ope
         np.add(*(row["confusion"] for row in test["by"]["sex"].values())), test["sites"]["north"]["confusion"]
     )
     assert test["by"]["age"]["65 and over"]["healthy_against_sick"] == test["all"]["healthy_against_sick"]
-    text = open_page(run / "report.html")
+    page = run / "report.html"
+    page.write_text(page.read_text("utf-8").replace("<details>", "<details open>"), "utf-8")
+    text = open_page(page)
     assert "sex 20 of 40 films" in " ".join(text.split()) and "<b>Mine</b>" in text
     assert "training 60 normal, 60 pneumonia; validation 20 normal, 20 pneumonia; test 20 normal, 20 pneumonia" in text
-    table = text.partition("For a paper")[2].partition("How to read")[0]
+    table = text.rpartition("For a paper")[2].partition("How to read")[0]
     numbers = {int(line.split()[0].rstrip("abcdefg–")) for line in table.splitlines() if line[:1].isdigit()}
     assert numbers == set(range(1, 28)) - {24}
