@@ -5,7 +5,7 @@ import errno
 import logging
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -77,7 +77,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 2 * 86400 else f"{seconds / 86400:.0f} days"
 
 
 def explain(error: OSError) -> str:
@@ -101,6 +103,32 @@ def _options(
     pass
 
 
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """SIGTERM unwinds the work as Ctrl-C does. Unless the command then ends well, the process ends by that signal.
+
+    Scripts see that it did not finish, and systemd counts it as a clean stop, unlike any exit status but 0.
+    """
+    terminated = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal terminated
+        terminated = True
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except BaseException as end:
+        if not terminated or (isinstance(end, SystemExit) and not end.code):
+            raise
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        sys.exit(128 + signal.SIGTERM)  # the first process of a container is not ended by the signal
+
+
 class Command(typer.Typer):
     def __init__(self, summary: str) -> None:
         super().__init__(
@@ -115,9 +143,9 @@ class Command(typer.Typer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         switch_off_telemetry()
         show_log()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            return super().__call__(*args, **kwargs)
+            with _stopping_on_sigterm():
+                return super().__call__(*args, **kwargs)
         except Failure as failure:
             for line in failure.lines:
                 log.error(f"error: {one_line(line)}")

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from cxrfed.common.errors import Failure, Problems
+from cxrfed.common.notify import NotifyCommand
 from cxrfed.common.storage import read_record
 from cxrfed.common.terminal import Command, printable
 from cxrfed.server.jobs.queue import JobQueue
@@ -84,14 +85,18 @@ def serve(
         int | None, Option(min=1, max=65535, metavar="N", help="Serve a read-only page on loopback.")
     ] = None,
     health_port: HealthPort = None,
+    notify: NotifyCommand = None,
 ) -> None:
-    """Stay up, and run the queued jobs one after another."""
+    """Stay up, and run the queued jobs one after another.
+
+    The events for --notify are a job that ends, fails or starts to wait for someone.
+    """
     queue = JobQueue(FederationFolder(fed))
     try:
         with queue.serving():
             from cxrfed.server import service
 
-            service.serve(queue, health_port=health_port, console_port=console_port)
+            service.serve(queue, health_port=health_port, console_port=console_port, notify=notify)
     except KeyboardInterrupt:
         log.info("Stopped. The queue is kept, and a job that was running goes on at the next start.")
 

@@ -15,9 +15,11 @@ import uvicorn
 from grpc_health.v1 import health, health_pb2_grpc
 
 from cxrfed.common.errors import Failure, InputError
+from cxrfed.common.notify import Notifier
 from cxrfed.common.terminal import one_line
+from cxrfed.server.console.app import console
+from cxrfed.server.events import Events
 from cxrfed.server.jobs.queue import Entry, JobQueue
-from cxrfed.server.report.console import console
 from cxrfed.server.status import StatusWriter
 from cxrfed.server.transport import certificates
 from cxrfed.server.transport.fleet import FleetGrid
@@ -89,8 +91,10 @@ def _renew_if_due(federation: FederationFolder) -> None:
 
 
 @contextlib.contextmanager
-def _housekeeping(federation: FederationFolder, grid: FleetGrid, worker: Worker, tls: ssl.SSLContext) -> Iterator[None]:
-    """Each second, write the status, and keep the certificate fresh."""
+def _housekeeping(
+    federation: FederationFolder, grid: FleetGrid, worker: Worker, tls: ssl.SSLContext, events: Events | None
+) -> Iterator[None]:
+    """Each second, write the status, look for events, and keep the certificate fresh."""
     stop = threading.Event()
     status = StatusWriter(federation, grid)
 
@@ -106,6 +110,9 @@ def _housekeeping(federation: FederationFolder, grid: FleetGrid, worker: Worker,
                     tls.load_cert_chain(federation.identity)
             with contextlib.suppress(OSError, InputError):
                 status.write(worker.latest)
+            if events:
+                with contextlib.suppress(OSError, InputError, ValueError):
+                    events.look()
             identity = identity or b"unreadable"
 
     thread = threading.Thread(target=tend, daemon=True)
@@ -118,7 +125,12 @@ def _housekeeping(federation: FederationFolder, grid: FleetGrid, worker: Worker,
 
 
 def serve(
-    queue: JobQueue, *, only: int | None = None, health_port: int | None = None, console_port: int | None = None
+    queue: JobQueue,
+    *,
+    only: int | None = None,
+    health_port: int | None = None,
+    console_port: int | None = None,
+    notify: str | None = None,
 ) -> Entry:
     """Runs the queue until it is interrupted or, with `only`, that one job to its end. Call it with the port's lock."""
     federation = queue.federation
@@ -129,7 +141,8 @@ def serve(
         if health_port:
             stack.enter_context(_health_check(health_port))
         tls = stack.enter_context(listening(federation, grid))
-        stack.enter_context(_housekeeping(federation, grid, worker, tls))
+        events = Events(queue, Notifier(notify)) if notify else None
+        stack.enter_context(_housekeeping(federation, grid, worker, tls, events))
         log.info(f"Listening for {', '.join(grid.members()) or 'sites'} on port {federation.register().port}.")
         if console_port:
             log.info(f"Console: {stack.enter_context(console(federation, console_port))}")

@@ -1,13 +1,17 @@
 """`flwr-server status`, from a file that the running server keeps fresh."""
 
+import contextlib
 import datetime
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from cxrfed.common.errors import InputError
+from cxrfed.common.protocol.messages import Code
 from cxrfed.common.storage import read_record, write_record
 from cxrfed.common.terminal import duration, one_line, print_table
+from cxrfed.server.federation.replies import Cause, explain
 from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.progress import Progress
 from cxrfed.server.transport import certificates
@@ -17,6 +21,12 @@ if TYPE_CHECKING:
     from cxrfed.server.transport.grid import SiteGrid
 
 _RECENT_JOBS = 5
+_OFFLINE, _UNAPPROVED = explain(Cause.OFFLINE), explain(Code.AWAITING_APPROVAL)
+_REMEDIES = {
+    _OFFLINE: "Ask the hospital to start its client.",
+    _UNAPPROVED: "Ask the hospital to run `flwr-client approve`.",
+}
+_PARTS = {"train": "trains", "evaluate": "test only", "count": "counted"}
 
 
 @dataclass(frozen=True)
@@ -43,10 +53,28 @@ class Snapshot:
     left_out: dict[str, str] = field(default_factory=dict)
     contacts: dict[str, LastContact] = field(default_factory=dict)
     transfers: dict[str, str] = field(default_factory=dict)
+    stalled: bool = False
+    tested_only: list[str] = field(default_factory=list)
+    node_ids: dict[str, int] = field(default_factory=dict)  # of the kits that all the above is about
 
 
 def _read_snapshot(federation: FederationFolder) -> Snapshot:
-    return read_record(federation.status, Snapshot, "Delete it.") if federation.status.exists() else Snapshot()
+    """Without what it says of a kit that has been replaced. A damaged file only means that nothing is known."""
+    with contextlib.suppress(InputError):
+        return _of_present_kits(read_record(federation.status, Snapshot, ""), federation)
+    return Snapshot()
+
+
+def _of_present_kits(snapshot: Snapshot, federation: FederationFolder) -> Snapshot:
+    node_ids = {each.site: each.node_id for each in federation.register().invitations}
+    same = {name for name, node_id in node_ids.items() if snapshot.node_ids.get(name, node_id) == node_id}
+    return replace(
+        snapshot,
+        node_ids=node_ids,
+        connected=[name for name in snapshot.connected if name in same],
+        contacts={name: each for name, each in snapshot.contacts.items() if name in same},
+        left_out={name: why for name, why in snapshot.left_out.items() if name in same},
+    )
 
 
 class StatusWriter:
@@ -56,15 +84,11 @@ class StatusWriter:
         self._federation, self._grid = federation, grid
         self._queue = JobQueue(federation)
         self._written: Snapshot | None = None
-        try:
-            self._earlier = _read_snapshot(federation)
-        except InputError:
-            self._earlier = Snapshot()
 
-    def _contacts(self) -> dict[str, LastContact]:
+    def _contacts(self, known: Snapshot) -> dict[str, LastContact]:
         from cxrfed.server.transport.grid import TROUBLES
 
-        contacts = dict((self._written or self._earlier).contacts)
+        contacts = dict(known.contacts)
         for name in self._grid.members():
             heard = self._grid.contact(name)
             if heard.last_seen:
@@ -86,13 +110,20 @@ class StatusWriter:
             waiting_until=progress.waiting_until,
             short_of_quorum=progress.short_of_quorum,
             left_out=progress.left_out,
+            stalled=progress.stalled,
+            tested_only=sorted(progress.tested_only),
         )
 
     def write(self, latest: tuple[Entry, Progress] | None) -> None:
-        snapshot = self._of_job(*latest) if latest else self._earlier
+        before = self._written or _read_snapshot(self._federation)
+        known = _of_present_kits(before, self._federation)
+        if latest:
+            for name, _ in before.node_ids.items() - known.node_ids.items():
+                latest[1].take_back(name)
+        snapshot = replace(self._of_job(*latest), node_ids=known.node_ids) if latest else known
         connected = self._grid.connected()
         transfers = {name: str(transfer) for name in connected if (transfer := self._grid.transfer(name))}
-        snapshot = replace(snapshot, connected=connected, contacts=self._contacts(), transfers=transfers)
+        snapshot = replace(snapshot, connected=connected, contacts=self._contacts(known), transfers=transfers)
         if snapshot != self._written:
             write_record(self._federation.status, snapshot)
             self._written = snapshot
@@ -102,26 +133,56 @@ def _stamp(seconds: float | None) -> str | None:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds") if seconds else None
 
 
-def _site(invitation: Invitation, last: Snapshot, connected: bool, awaited: bool) -> dict[str, Any]:
-    contact, left_out = last.contacts.get(invitation.site, LastContact()), last.left_out.get(invitation.site)
+def _part(invitation: Invitation, job: Entry | None, last: Snapshot, left_out: str | None, absent: bool) -> str:
+    """What the site really does in the latest job."""
+    if invitation.revoked:
+        return ""
+    if job and (chosen := job.settings.get("sites")) and invitation.site not in chosen:
+        return "not chosen"
+    if left_out or absent:
+        return "awaits approval" if left_out == _UNAPPROVED else "left out" if left_out else "absent"
+    part = _PARTS[job.kind if job else "train"]
+    return (
+        "test only" if part == "trains" and (invitation.evaluate_only or invitation.site in last.tested_only) else part
+    )
+
+
+def _site(invitation: Invitation, job: Entry | None, last: Snapshot, has_server: bool, current: bool) -> dict[str, Any]:
+    name = invitation.site
+    contact, left_out = last.contacts.get(name, LastContact()), last.left_out.get(name)
+    connected = has_server and name in last.connected
+    if current and connected and left_out == _OFFLINE:
+        left_out = None
     state = "offline"
     if invitation.revoked:
         state = "revoked"
     elif connected:
-        state = "working" if awaited and not left_out else "connected"
+        state = "working" if current and name in last.waiting_for and not left_out else "connected"
     return {
         "state": state,
         "evaluate_only": invitation.evaluate_only,
+        "part": _part(invitation, job, last, left_out, current and not connected),
         "left_out": left_out,
         "last_contact": _stamp(contact.time),
         "version": contact.version,
         "device": contact.device,
         "trouble": contact.trouble,
-        "transfer": last.transfers.get(invitation.site) if connected else None,
+        "transfer": last.transfers.get(name) if connected else None,
     }
 
 
-def _job(entry: Entry, has_server: bool) -> dict[str, Any]:
+def _obstacles(awaited: Mapping[str, str | None], sites: Mapping[str, Any]) -> dict[str, str]:
+    """Of the awaited sites, each with the reason that the job last had from it, those that need a person now."""
+    found = {}
+    for name in sorted(awaited.keys() & sites.keys()):
+        if sites[name]["state"] == "offline":
+            found[name] = sites[name]["trouble"] or _OFFLINE
+        elif sites[name]["state"] != "revoked" and (why := awaited[name]) and why != _OFFLINE:
+            found[name] = why
+    return found
+
+
+def _job(entry: Entry, has_server: bool, waiting_for: dict[str, str]) -> dict[str, Any]:
     state = entry.state
     if state == "running" and not has_server:
         state = "stopped" if entry.alone else "queued"
@@ -133,38 +194,49 @@ def _job(entry: Entry, has_server: bool) -> dict[str, Any]:
         "state": state,
         "changed": _stamp(entry.changed),
         "error": " ".join(entry.error) or None,
-        "waiting_for": entry.waiting_for,
+        "waiting_for": waiting_for,
     }
 
 
 def read_status(federation: FederationFolder, queue: JobQueue | None = None) -> dict[str, Any]:
     register, queue = federation.register(), queue or JobQueue(federation)
-    serving = queue.is_served()
-    has_server = queue.has_server()
+    serving, has_server = queue.is_served(), queue.has_server()
     last, entries = _read_snapshot(federation), queue.entries()
     latest = next((entry for entry in entries if entry.number == last.job), None)
     running = any(entry.is_open for entry in entries) if serving else has_server
     # For a second after a job starts, the file still tells of the one before.
-    current = running and (latest is None or latest.is_open)
+    current = running and has_server and (latest is None or latest.state == "running")
+    sites = {each.site: _site(each, latest, last, has_server, current) for each in register.invitations}
     waiting_for = last.waiting_for if current else []
+    obstacles = _obstacles({name: last.left_out.get(name) for name in waiting_for}, sites)
+    jobs = [
+        _job(each, has_server, obstacles if current and each is latest else _obstacles(each.waiting_for, sites))
+        for each in entries
+    ]
     finished = latest.state == "finished" if latest else last.finished
     state = "running" if running else "idle" if not last.run else "finished" if finished else "stopped"
+    starts = any(entry.is_open and not entry.waiting_for for entry in entries) or not serving
     return {
         "state": state,
         "serving": serving,
+        "job": last.job,
         "run": last.run,
-        "activity": last.activity if current else "starting" if running else None,
+        "activity": last.activity
+        if current
+        else None
+        if not running
+        else "starting"
+        if starts
+        else "waiting for sites",
         "round": last.round,
         "rounds": last.rounds,
-        "seconds_left": last.seconds_left if current else None,
+        "seconds_left": last.seconds_left if current and not obstacles else None,
         "waiting_for": waiting_for,
         "waiting_until": _stamp(last.waiting_until) if waiting_for else None,
         "short_of_quorum": bool(waiting_for) and last.short_of_quorum,
-        "sites": {
-            each.site: _site(each, last, has_server and each.site in last.connected, each.site in waiting_for)
-            for each in register.invitations
-        },
-        "jobs": [_job(entry, has_server) for entry in entries],
+        "stalled": bool(waiting_for) and last.stalled,
+        "sites": sites,
+        "jobs": jobs,
         "certificate_expires": certificates.expiry(federation.identity.read_bytes()).date().isoformat(),
     }
 
@@ -172,35 +244,39 @@ def read_status(federation: FederationFolder, queue: JobQueue | None = None) -> 
 def ago(stamp: str | None) -> str:
     if stamp is None:
         return "never"
-    seconds = max(0.0, time.time() - datetime.datetime.fromisoformat(stamp).timestamp())
-    return f"{duration(seconds)} ago" if seconds < 2 * 86400 else f"{seconds / 86400:.0f} days ago"
+    return f"{duration(max(0.0, time.time() - datetime.datetime.fromisoformat(stamp).timestamp()))} ago"
 
 
 def is_amiss(site: dict[str, Any]) -> bool:
-    return bool(site["state"] == "offline" or site["left_out"] or site["trouble"])
+    return site["state"] != "revoked" and bool(site["state"] == "offline" or site["left_out"] or site["trouble"])
 
 
-def is_stuck(status: dict[str, Any]) -> bool:
-    """Every request is short of its quorum at first. That needs a person only if an awaited site is not at work."""
-    awaited = (site for name, site in status["sites"].items() if name in status["waiting_for"])
-    return status["short_of_quorum"] and any(map(is_amiss, awaited))
+def describe_causes(obstacles: Mapping[str, str]) -> list[str]:
+    """A line for each cause, with its sites and its remedy. Most reasons name their own."""
+    lines = []
+    for why in dict.fromkeys(obstacles.values()):
+        names = ", ".join(name for name, each in obstacles.items() if each == why)
+        lines.append(f"{names}: {why}. {_REMEDIES.get(why, '')}".strip())
+    return lines
 
 
-def describe_wait(status: dict[str, Any]) -> str:
-    """Whom the job waits for, until when, and what can be done about it."""
+def describe_wait(status: dict[str, Any]) -> list[str]:
+    """Whom the running job waits for, until when, and what can be done about it."""
     if not status["waiting_for"]:
-        return ""
+        return []
     whom = f"Waiting for {', '.join(status['waiting_for'])}"
-    if status["short_of_quorum"]:
-        remedy = " Start their clients, invite a replacement, or cancel the job." if is_stuck(status) else ""
-        return f"{whom}, until enough have answered.{remedy}"
-    if not status["waiting_until"]:
-        return f"{whom}."
+    causes = describe_causes(next((job["waiting_for"] for job in status["jobs"] if job["number"] == status["job"]), {}))
+    if status["stalled"]:
+        otherwise = "Or invite another site, revoke one that will not come back, or cancel the job."
+        return [f"{whom}. The job has too few sites to go on, so no deadline ends this wait.", *causes, otherwise]
+    if status["short_of_quorum"] or not status["waiting_until"]:
+        return [f"{whom}, until enough have answered.", *causes]
     until = datetime.datetime.fromisoformat(status["waiting_until"]).astimezone()
     left = until.timestamp() - time.time()
     if left <= 0:
-        return f"{whom}, for as long as a transfer is moving."
-    return f"{whom}, until {until:%H:%M:%S %Z} at the latest ({duration(left)}). The job then goes on without them."
+        return [f"{whom}, for as long as a transfer is moving.", *causes]
+    when = f"{until:%Y-%m-%d %H:%M %Z} at the latest ({duration(left)})"
+    return [f"{whom}, until {when}. The job then goes on without them.", *causes]
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -208,14 +284,19 @@ def print_status(status: dict[str, Any]) -> None:
     facts += [status["rounds"] and f"round {status['round']}/{status['rounds']}", status["activity"]]
     facts += [status["seconds_left"] and f"about {duration(status['seconds_left'])} left"]
     print(one_line(", ".join(fact for fact in facts if fact)))
-    if status["waiting_for"]:
-        print(one_line(describe_wait(status)))
+    lines = describe_wait(status)
+    for job in status["jobs"]:
+        if job["state"] == "queued" and job["waiting_for"]:
+            lines += [f"Job {job['number']} has too few sites, and lets other jobs go first. It resumes by itself."]
+            lines += describe_causes(job["waiting_for"])
+    for line in lines:
+        print(one_line(line))
     print_table(
-        ["site", "role", "state", "last contact", "version", "device", "last left out because"],
+        ["site", "part", "state", "last contact", "version", "device", "why"],
         (
             [
                 name,
-                "test only" if site["evaluate_only"] else "trains",
+                site["part"],
                 f"{site['state']}, {site['transfer']}" if site["transfer"] else site["state"],
                 ago(site["last_contact"]),
                 site["version"] or "",

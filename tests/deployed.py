@@ -121,12 +121,12 @@ class Study(Deployed):
     def do(self, name, *words, status=0):
         return command("flwr-server", name, self.folder.path, *words, status=status, cwd=self.root)
 
-    def join(self, name, *, policy=None, folder=None):
+    def join(self, name, *words, policy=None, folder=None):
         site = shutil.copytree(folder or self.sites / name, self.root / name)
         if policy:
             (site / "site.yaml").write_text(f"policy: {json.dumps(policy)}")
         self.invite(name)
-        return self.client(name, site=site)
+        return self.client(name, *words, site=site)
 
     def wait_for_sites(self, *names):
         wait_until(lambda: all(self.status()["sites"][name]["state"] != "offline" for name in names))

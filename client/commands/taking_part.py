@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from cxrfed.client.commands.options import Device, OwnKey, SiteFolder, StateFolder
+from cxrfed.common.notify import NotifyCommand
 from cxrfed.common.terminal import one_line
 
 log = logging.getLogger(__name__)
@@ -22,13 +23,17 @@ def run(
     key: OwnKey = None,
     state: StateFolder = None,
     device: Device = "auto",
+    notify: NotifyCommand = None,
 ) -> None:
-    """Connect to the coordinator, and take part in its runs."""
-    from cxrfed.client.service import serve
-    from cxrfed.client.state import State
+    """Connect to the coordinator, and take part in its runs.
 
+    The event for --notify is a study that awaits approval.
+    """
     try:
-        serve(site, kit, key, State(state), device, once=once)
+        from cxrfed.client.service import serve
+        from cxrfed.client.state import State
+
+        serve(site, kit, key, State(state), device, once=once, notify=notify)
     except KeyboardInterrupt:
         log.info("Stopped. The same command rejoins.")
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # "joined": taken part in unasked, since `policy.approve_studies` was off.
 Status = Literal["waiting", "joined", "approved", "refused", "withdrawn"]
 
-_CODES = {"waiting": Code.AWAITING_APPROVAL, "refused": Code.STUDY_REFUSED, "withdrawn": Code.WITHDRAWN}
+_CODES = {"refused": Code.STUDY_REFUSED, "withdrawn": Code.WITHDRAWN}
 _ID_LENGTH = 10
 # Far more than people would leave unanswered. Past it the oldest are forgotten, so a coordinator cannot fill the disk.
 MAX_WAITING = 100
@@ -64,6 +64,12 @@ class StudyRecord:
         settings = {key: value for key, value in self.plan.items() if key not in ("run", "study")}
         about = {"id": self.id, "status": self.status, "run": self.run, "site": self.site}
         return about | self.plan["study"] | {"settings": settings, "changes": to_plain(self)["changes"]}
+
+
+class AwaitsApproval(Refuse):
+    def __init__(self, study: StudyRecord) -> None:
+        super().__init__(Code.AWAITING_APPROVAL, f"`flwr-client studies` shows it as {study.id}.")
+        self.study = study
 
 
 def _folder(state: State) -> Path:
@@ -106,6 +112,8 @@ class Studies:
                 raise Refuse(Code.STUDY_REFUSED, f"its id, {asked.id}, is that of a study with other settings")
             if not record.changes or record.status in ("waiting", "joined"):
                 self._follow_policy(record, policy)
+        if record.status == "waiting":
+            raise AwaitsApproval(record)
         if record.status in _CODES:
             raise Refuse(_CODES[record.status], f"`flwr-client studies` shows it as {record.id}.")
 

@@ -153,6 +153,25 @@ def test_a_secure_run_is_extended_and_loses_nothing_to_an_interruption(served):
     assert 0 < metrics(served.root / "private")["privacy"]["epsilon"]["east"] <= 8
 
 
+def test_a_secure_run_goes_on_at_its_deadline_and_shows_who_is_left_out_to_its_end(served):
+    policy = served.root / "small/site.yaml"
+    policy.write_text("policy: {approve_studies: true}")
+    served.do("run", "out=without", *TINY, "rounds=5000", "deadline=5", "calibrate=false", "--detach")
+    wait_until(lambda: rounds(served.root / "without"))
+    assert served.status()["sites"]["small"]["part"] == "awaits approval"
+    served.decide("small", "refuse")
+    wait_until(lambda: "refused" in served.status()["sites"]["small"]["left_out"])
+    done, seen = len(rounds(served.root / "without")), set()
+    wait_until(
+        lambda: seen.add(served.status()["sites"]["small"]["part"]) or len(rounds(served.root / "without")) > done + 1
+    )
+    served.do("cancel", "without")
+    policy.unlink()
+    parts = {name: site["part"] for name, site in served.status()["sites"].items()}
+    assert parts == {"east": "trains", "north": "trains", "west": "trains", "small": "left out"}
+    assert seen == {"left out"} and metrics(served.root / "without")["secure_aggregation"]
+
+
 def test_jobs_take_turns_and_one_that_fails_holds_up_none(served):
     served.do("run", "out=long", *THREE, "rounds=5000", "--detach")
     for name in ("dropped", "spoilt", "last"):

@@ -1,10 +1,13 @@
 """Every job ends or steps aside. With real processes and real TLS."""
 
 import json
+import shlex
+import signal
 import time
 
 import pytest
 
+from cxrfed.common.notify import Notifier
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from tests.deployed import Study
 from tests.support import TINY, metrics, rounds, wait_until
@@ -59,15 +62,53 @@ def test_jobs_short_of_their_quorum_let_others_pass_and_go_on_when_they_can(stud
     assert "no round to cut short" not in study.do("cancel", "long").stdout and metrics(long)["cancelled"]
 
 
-def test_a_job_that_awaits_approval_steps_aside_and_is_asked_again(study):
-    study.serve()
-    study.join("east", policy={"approve_studies": True})
+def events(file):
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def test_a_job_that_awaits_approval_steps_aside_and_both_sides_are_told(study):
+    told, asked, title = study.root / "server.jsonl", study.root / "east.jsonl", f"$(touch {study.root}/ran)"
+    study.serve("--notify", f"cat >> {shlex.quote(str(told))}; exit 3")
+    study.join("east", "--notify", f"cat >> {shlex.quote(str(asked))}; sleep 3", policy={"approve_studies": True})
     study.join("north")
-    study.do("run", "out=asked", *TINY, "rounds=1", "sites=[east]", "calibrate=false", "--detach")
+    study.wait_for_sites("east", "north")
+    study.do("run", "out=asked", *TINY, "rounds=1", "sites=[east]", "calibrate=false", f"study={title}", "--detach")
     study.wait_for_approval("east")
+    printed = study.do("status").stdout
+    assert "flwr-client approve" in printed and "start its client" not in printed and "not chosen" in printed
+    wait_until(lambda: events(told))
     assert "25" in study.do("count", "sites=[north]").stdout
-    study.decide("east", "approve")
+    decided = study.decide("east", "approve")
     wait_until(lambda: study.states() == ["finished", "finished"])
+
+    wait_until(lambda: len(events(told)) >= 3)
+    assert [(each["event"], each["job"]) for each in events(told)] == [
+        ("waiting", 1),
+        ("finished", 2),
+        ("finished", 1),
+    ]
+    assert events(told)[0]["study"] == title and "approved" in events(told)[0]["waiting_for"]["east"]
+    (event,) = events(asked)
+    assert (event["event"], event["id"], event["title"]) == ("awaiting-approval", decided["id"], title)
+    assert "the command failed with status 3" in study.log("server") and not (study.root / "ran").exists()
+
+
+def test_a_failed_job_is_notified_and_sigterm_is_a_clean_stop(study):
+    study.invite("east")
+    alone = study.server("rounds=1")
+    wait_until(lambda: study.status()["stalled"])
+    assert "another command's job is running" in study.do("count", status=2).stderr
+    study.do("run", "out=spoilt", *TINY, "--detach")
+    (study.root / "spoilt").mkdir()
+    (study.root / "spoilt/thesis.txt").write_text("mine")
+    server = study.serve("--notify", f"cat >> {shlex.quote(str(study.root / 'told'))}")
+    study.wait_for_log("server", "Another command has the port")
+    alone.terminate()
+    assert alone.wait(30) == -signal.SIGTERM
+    (failed,) = wait_until(lambda: events(study.root / "told"))
+    assert (failed["event"], failed["job"]) == ("failed", 2) and "already holds other files" in failed["error"]
+    server.terminate()
+    assert server.wait(30) == 0
 
 
 def test_a_command_given_while_serve_starts_is_carried_out_and_serve_stays_up(study):
@@ -90,3 +131,13 @@ def test_cancel_does_not_wait_long_for_clients_that_are_gone(study):
     done = study.do("cancel", study.out)
     assert time.monotonic() - began < 60 and "Waiting for east (not connected), for at most" in done.stderr
     assert metrics(study.out)["cancelled"]
+
+
+def test_a_slow_command_holds_up_nobody_and_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr("cxrfed.common.notify._TIMEOUT_SECONDS", 1)
+    notifier, began = Notifier(f"cat >> {shlex.quote(str(tmp_path / 'told'))}; sleep 600"), time.monotonic()
+    for name in ("first", "second"):
+        notifier.send(name, "")
+    assert time.monotonic() - began < 1
+    wait_until(lambda: [each["event"] for each in events(tmp_path / "told")] == ["first", "second"])
+    time.sleep(1.5)  # until the second is stopped too

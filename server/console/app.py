@@ -5,8 +5,6 @@ import secrets
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
-from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -19,17 +17,13 @@ from starlette.routing import Route
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.pages.render import render
 from cxrfed.common.storage import write_whole
-from cxrfed.common.terminal import duration
+from cxrfed.server.console.view import page_values
 from cxrfed.server.jobs.queue import JobQueue
-from cxrfed.server.jobs.rounds_file import read_rounds
-from cxrfed.server.report.line_chart import learning_charts
-from cxrfed.server.status import ago, describe_wait, is_amiss, is_stuck, read_status
 from cxrfed.server.transport.invitations import FederationFolder
 
 # Any port, since an SSH tunnel may have another. A name that an outsider's DNS points here is refused.
 _HOSTS = ("127.0.0.1", "localhost")
 _TOKEN_BYTES = 24
-_PAST_JOBS = 50
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'none'; base-uri 'none'"
 _HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer", "x-content-type-options": "nosniff"}
 
@@ -42,38 +36,6 @@ def _token(federation: FederationFolder) -> str:
     return file.read_text(errors="replace").strip()
 
 
-def _report_of(out: str | None) -> Path | None:
-    report = Path(out or ".", "report.html")
-    return report if out and report.is_file() else None
-
-
-def _view(federation: FederationFolder, queue: JobQueue) -> dict[str, Any]:
-    status = read_status(federation, queue)
-    is_open = [job for job in status["jobs"] if job["state"] in ("queued", "running")]
-    past = [job for job in reversed(status["jobs"]) if job not in is_open][:_PAST_JOBS]
-    trained = [job for job in (*is_open[:1], *past) if job["kind"] == "train"]
-    rounds = read_rounds(Path(trained[0]["out"])) if trained else []
-
-    def urgency(item: tuple[str, dict[str, Any]]) -> tuple[bool, bool, str]:
-        """Sites that need attention come first, and revoked ones last. Rows do not move with each request."""
-        name, site = item
-        return site["state"] == "revoked", not is_amiss(site), name.casefold()
-
-    return {
-        "name": federation.path.resolve().name,
-        "status": status,
-        "sites": sorted(status["sites"].items(), key=urgency),
-        "wait": describe_wait(status),
-        "stuck": is_stuck(status),
-        "current": is_open[0] if is_open else None,
-        "jobs": [job | {"report": bool(_report_of(job["out"]))} for job in (*is_open, *past)],
-        "charted": trained[0] if trained else None,
-        "charts": learning_charts({"": rounds}),
-        "ago": ago,
-        "duration": duration,
-    }
-
-
 def console_app(federation: FederationFolder, token: str) -> Starlette:
     queue = JobQueue(federation)
 
@@ -83,7 +45,7 @@ def console_app(federation: FederationFolder, token: str) -> Starlette:
         if host not in _HOSTS or (port and not port.isdecimal()):
             response: Response = PlainTextResponse("Open the console as 127.0.0.1 or localhost.", 400)
         elif not secrets.compare_digest(given.encode(errors="replace"), token.encode()):
-            response = PlainTextResponse("Open the address that `flwr-server serve` printed, with its token.", 403)
+            response = PlainTextResponse("Open the address that flwr-server serve printed, with its token.", 403)
         else:
             response = await call_next(request)
         response.headers.update(_HEADERS)
@@ -92,7 +54,7 @@ def console_app(federation: FederationFolder, token: str) -> Starlette:
     def page(request: Request) -> Response:
         nonce = secrets.token_urlsafe(16)
         try:
-            html = render("cxrfed.server.report", "console.html", token=token, nonce=nonce, **_view(federation, queue))
+            html = render("cxrfed.server.console", "console.html", token=token, nonce=nonce, **page_values(queue))
         except (InputError, OSError) as error:
             return PlainTextResponse(str(error), 500)
         policy = f"{_POLICY}; script-src 'nonce-{nonce}'; connect-src 'self'"
@@ -100,7 +62,7 @@ def console_app(federation: FederationFolder, token: str) -> Starlette:
 
     def report(request: Request) -> Response:
         entry = queue.get(request.path_params["number"] % 10**9)
-        if not entry or not (file := _report_of(entry.out)):
+        if not entry or not (file := queue.report_of(entry)):
             return PlainTextResponse("That job has no report.", 404)
         # Whoever can write a run's folder must not thereby run scripts that read the token.
         return HTMLResponse(file.read_bytes(), headers={"content-security-policy": f"{_POLICY}; sandbox"})
