@@ -25,6 +25,7 @@ _OFFLINE, _UNAPPROVED = explain(Cause.OFFLINE), explain(Code.AWAITING_APPROVAL)
 _REMEDIES = {
     _OFFLINE: "Ask the hospital to start its client.",
     _UNAPPROVED: "Ask the hospital to run `flwr-client approve`.",
+    **dict.fromkeys(map(explain, (Code.STUDY_REFUSED, Code.WITHDRAWN)), "Revoke it, or start a job without it."),
 }
 _PARTS = {"train": "trains", "evaluate": "test only", "count": "counted"}
 

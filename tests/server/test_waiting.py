@@ -4,8 +4,10 @@ import json
 import shlex
 import signal
 import time
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from cxrfed.common.notify import Notifier
 from cxrfed.simulation.phantoms import PhantomSite, write_site
@@ -62,6 +64,11 @@ def test_jobs_short_of_their_quorum_let_others_pass_and_go_on_when_they_can(stud
     assert "no round to cut short" not in study.do("cancel", "long").stdout and metrics(long)["cancelled"]
 
 
+def catches_sigterm(process):
+    caught = Path(f"/proc/{process.pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return int(caught, 16) >> (signal.SIGTERM - 1) & 1
+
+
 def events(file):
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
@@ -109,6 +116,14 @@ def test_a_failed_job_is_notified_and_sigterm_is_a_clean_stop(study):
     assert (failed["event"], failed["job"]) == ("failed", 2) and "already holds other files" in failed["error"]
     server.terminate()
     assert server.wait(30) == 0
+
+
+def test_sigterm_ends_any_command_by_that_signal(study):
+    with FileLock(study.folder.path / "register.lock"):
+        blocked = study.start("revoke", "flwr-server", "revoke", study.folder.path, "east", env=None)
+        wait_until(lambda: catches_sigterm(blocked))
+        blocked.terminate()
+        assert blocked.wait(30) == -signal.SIGTERM and "Traceback" not in study.log("revoke")
 
 
 def test_a_command_given_while_serve_starts_is_carried_out_and_serve_stays_up(study):
