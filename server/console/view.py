@@ -71,7 +71,7 @@ def page_values(queue: JobQueue) -> dict[str, Any]:
     shown = {job["number"] for job in past}
     training = _latest_training(entries)
     rounds = training.rounds if training else []
-    charts = learning_charts({"": rounds}, training and training.kept_round)
+    charts = learning_charts({"": rounds}, training.kept_round if training else None)
     return {
         "name": queue.federation.path.resolve().name,
         "status": status,
