@@ -27,6 +27,7 @@ _REMEDIES = {
     _UNAPPROVED: "Ask the hospital to run `flwr-client approve`.",
     **dict.fromkeys(map(explain, (Code.STUDY_REFUSED, Code.WITHDRAWN)), "Revoke it, or start a job without it."),
 }
+_ALL_SET_ASIDE = "every job waits for sites"
 _PARTS = {"train": "trains", "evaluate": "test only", "count": "counted"}
 
 
@@ -222,13 +223,7 @@ def read_status(federation: FederationFolder, queue: JobQueue | None = None) -> 
         "serving": serving,
         "job": last.job,
         "run": last.run,
-        "activity": last.activity
-        if current
-        else None
-        if not running
-        else "starting"
-        if starts
-        else "waiting for sites",
+        "activity": last.activity if current else None if not running else "starting" if starts else _ALL_SET_ASIDE,
         "round": last.round,
         "rounds": last.rounds,
         "seconds_left": last.seconds_left if current and not obstacles else None,
@@ -281,9 +276,10 @@ def describe_wait(status: dict[str, Any]) -> list[str]:
 
 
 def print_status(status: dict[str, Any]) -> None:
-    facts = ["serving" if status["serving"] else None, status["state"], status["run"]]
-    facts += [status["rounds"] and f"round {status['round']}/{status['rounds']}", status["activity"]]
-    facts += [status["seconds_left"] and f"about {duration(status['seconds_left'])} left"]
+    facts = ["serving" if status["serving"] else None]
+    if status["activity"] != _ALL_SET_ASIDE:
+        facts += [status["state"], status["run"], status["rounds"] and f"round {status['round']}/{status['rounds']}"]
+    facts += [status["activity"], status["seconds_left"] and f"about {duration(status['seconds_left'])} left"]
     print(one_line(", ".join(fact for fact in facts if fact)))
     lines = describe_wait(status)
     for job in status["jobs"]:

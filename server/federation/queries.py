@@ -296,7 +296,7 @@ class Query:
             if short:
                 self._recruit()
         is_first = self._reminded_at == self._started and awaited - connected
-        pause = min(_FIRST_REMINDER_SECONDS if is_first else _REMIND_SECONDS, self._deadline / 2)
+        pause = min(_FIRST_REMINDER_SECONDS if is_first else _REMIND_SECONDS, self._deadline)
         if now - self._reminded_at > pause and not channel.policy.strict:
             self._reminded_at = now
             states = ", ".join(f"{name} ({self._state_of(name, connected)})" for name in sorted(awaited))

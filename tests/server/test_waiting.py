@@ -35,7 +35,7 @@ def test_a_run_ends_though_only_a_dead_site_could_serve_its_last_phases(study):
     large.kill()
     assert server.wait(120) == 0, study.log("server")
     assert metrics(study.out)["rounds"] == 3 and list(metrics(study.out)["untested"]) == ["east"]
-    assert "Waiting for east" in study.log("server")
+    assert "east is left out: it is not connected" in study.log("server")
 
 
 def test_jobs_short_of_their_quorum_let_others_pass_and_go_on_when_they_can(study):
