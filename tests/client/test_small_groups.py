@@ -93,6 +93,7 @@ def test_counts_are_the_same_however_many_patients_a_rare_finding_has(unrecorded
 
     assert counts(1) == counts(2) == counts(3) == counts(4)
     assert counts(1).patients == (30, 30, 60 - unrecorded, 0, 55 - unrecorded, 0)
+    assert counts(1).withheld == (5,)
     assert counts(5).patients[4:] == (55 - unrecorded, 5)
 
 
