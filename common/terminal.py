@@ -86,6 +86,8 @@ def explain(error: OSError) -> str:
     where = f"{error.filename}: " if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"{where}the disk is full. Free some space and run the same command again."
+    if error.errno == errno.EFBIG:
+        return f"{where}has grown past the largest file allowed here. Raise the limit (ulimit -f), or use another disk."
     return f"{where}{error.strerror or error}. Check the path and its permissions."
 
 

@@ -161,7 +161,7 @@ def run(
         from cxrfed.server.submission import keeping_best_on_interrupt
 
         problems = Problems()
-        settings = parse_settings(Deployment, words or [], problems)
+        settings = parse_settings(Deployment, words or [], problems, queue.federation.task)
         with keeping_best_on_interrupt(queue, settings.out or "") if keep_best else contextlib.nullcontext():
             _submit(queue, settings, problems, detach, health_port)
 

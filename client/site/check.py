@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from cxrfed.client.config.policy import Policy
 from cxrfed.client.images.contact_sheet import write_contact_sheet
 from cxrfed.client.labels.inventory import Film, Problem
 from cxrfed.client.patients.history import name_key, patient_key
@@ -16,6 +17,7 @@ from cxrfed.client.site.tasks import task_options
 from cxrfed.client.state import State
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
+from cxrfed.common.storage import to_plain
 from cxrfed.common.task.task import UNKNOWN, Task
 
 _MIN_FILMS = 5
@@ -147,6 +149,15 @@ def _opt_out(site: Site) -> dict[str, Any] | None:
     }
 
 
+def _policy(policy: Policy) -> dict[str, Any]:
+    """As it holds, with the defaults filled in."""
+    return to_plain(policy) | {
+        "min_patients": policy.floor,
+        "min_contributors": policy.contributors_needed(2),
+        "needs_secure_sums": policy.needs_secure_sums,
+    }
+
+
 def summarise(site: Site) -> dict[str, Any]:
     films, task, names = site.inventory.films, site.task, site.task.labels
     groups = defaultdict(list)
@@ -157,6 +168,7 @@ def summarise(site: Site) -> dict[str, Any]:
     labels = [*task.named, *sorted(label for label in counts if label >= len(task.classes))]
     return {
         "usable": len(films),
+        "policy": _policy(site.site_file.policy),
         "classes": {names[label]: counts[label] for label in labels},
         "sheets": site.inventory.sheets,
         "findings": _findings(site),
@@ -189,7 +201,7 @@ def check_site(folder: Path, state: State, task: Task, previews: Path | None, so
         **dict.fromkeys(("usable", "patients"), 0),
         **{key: {} for key in ("classes", "findings", "splits", "unknown_labels", "patterns")},
         **{key: [] for key in ("sheets", "not_recorded", "fitting_tasks", "skipped", "problems", "warnings")},
-        **dict.fromkeys(("advice", "not_frontal", "by_date", "opt_out")),
+        **dict.fromkeys(("policy", "advice", "not_frontal", "by_date", "opt_out")),
     }
     try:
         site = load_site(folder, state, task, None)

@@ -45,6 +45,22 @@ def _sheet(sheet: dict[str, Any]) -> str:
     return "; ".join([f"Read {sheet['file']}, {sheet['rows']:,} rows", *parts]) + "."
 
 
+def _policy(policy: dict[str, Any]) -> Iterator[str]:
+    fewest, limit = policy["min_contributors"], policy["epsilon_limit"]
+    yield "The policy in force, which `policy:` in site.yaml changes:"
+    yield f"  No count or result covers fewer than {policy['min_patients']} patients (min_patients)."
+    if fewest == 1:
+        yield "  Your update is sent even if no other hospital's hides it (allow_unhidden_parts)."
+    else:
+        yield f"  A secure sum hides your update among at least {fewest} contributors (min_contributors)."
+    yield f"  Runs without secure aggregation are {'refused' if policy['needs_secure_sums'] else 'allowed'}."
+    yield f"  Runs without differential privacy are {'refused' if policy['require_dp'] or limit else 'allowed'} (require_dp)."
+    yield f"  ε is at most {policy['max_run_epsilon']:g} for one run" + (f", and {limit:g} in all." if limit else ".")
+    yield f"  Studies {'wait for your approval' if policy['approve_studies'] else 'are joined unasked'} (approve_studies)."
+    if limits := [f"{key}: {policy[key]}" for key in ("models", "max_side", "max_epochs") if policy[key] is not None]:
+        yield f"  Other limits: {'; '.join(limits)}."
+
+
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield "Checked against `{options}`, from {from}.".format_map(summary["task"])
     yield from map(_sheet, summary["sheets"][:_EXAMPLES])
@@ -60,6 +76,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield from _pairing(summary["by_date"])
     if summary["opt_out"]:
         yield from _opt_out(summary["opt_out"])
+    if summary["policy"]:
+        yield from _policy(summary["policy"])
     for warning in summary["warnings"]:
         yield f"warning: {warning}"
     yield from _problems(summary)

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,10 @@ _STYLE: Any = {
 }
 
 
+# Matplotlib's styles are global, and the console draws in a thread beside a job.
+_DRAWING = threading.Lock()
+
+
 @dataclass
 class Plot:
     panels: Any
@@ -39,7 +44,7 @@ class Plot:
 
 @contextmanager
 def two_panels() -> Iterator[Plot]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with _DRAWING, matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The browser draws the text, so a letter that Matplotlib's font lacks does no harm.
         warnings.filterwarnings("ignore", "Glyph")
         canvas = Figure(figsize=(8.6, 3.2), layout="constrained")
@@ -56,6 +61,9 @@ def picture(grey: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+LEARNING = ({"val_auroc": "Validation AUROC within sites"}, {"train_loss": "Training loss"})
+
+
 def _style(number: int) -> dict[str, Any]:
     """There are six colours, so later lines differ in their dashes."""
     return {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number // 6 % 4]}
@@ -67,6 +75,10 @@ def _legend(plot: Plot, lines: Sequence[Any], names: Sequence[str]) -> None:
     figure.legend(lines, names, loc="outside lower center", ncols=min(len(names), 4))
 
 
+def _can_be_drawn(value: float | None) -> bool:
+    return value is not None and abs(value) < 1e30
+
+
 def by_round(
     runs: Mapping[str, Sequence[Mapping[str, Any]]], series: Sequence[Mapping[str, str]], kept: int | None = None
 ) -> str | None:
@@ -75,7 +87,7 @@ def by_round(
     with two_panels() as plot:
         for panel, named in zip(plot.panels, series):
             for (run, rounds), (key, title) in product(runs.items(), named.items()):
-                if points := [(line["round"], line[key]) for line in rounds if line.get(key) is not None]:
+                if points := [(line["round"], line[key]) for line in rounds if _can_be_drawn(line.get(key))]:
                     name = run or title
                     style = _style([*lines, name].index(name))
                     (lines[name],) = panel.plot(*zip(*points), marker="o" if len(points) <= 30 else "", ms=4, **style)

@@ -1,20 +1,22 @@
 """What the console's page shows."""
 
 import contextlib
+import json
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
 from cxrfed.common.errors import InputError
-from cxrfed.common.pages.render import render
+from cxrfed.common.pages import plots
 from cxrfed.common.storage import read_record
 from cxrfed.common.terminal import duration, explain
 from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.jobs.rounds_file import read_rounds
-from cxrfed.server.report.line_chart import learning_charts
 from cxrfed.server.status import ago, describe_causes, describe_wait, is_amiss, read_status
 
 _PAST_JOBS = 50
@@ -64,6 +66,20 @@ def _urgency(item: tuple[str, dict[str, Any]]) -> tuple[bool, bool, str]:
     return site["state"] == "revoked", not is_amiss(site), name.casefold()
 
 
+@lru_cache(maxsize=1)
+def _curves(rounds: str, kept: int | None) -> str | None:
+    """The page is asked for every few seconds, and drawing takes a good part of one."""
+    return plots.by_round({"": json.loads(rounds)}, plots.LEARNING, kept)
+
+
+def _caption(rounds: Sequence[Mapping[str, Any]], kept: int | None) -> str:
+    if not (scored := [line for line in rounds if line.get("val_auroc") is not None]):
+        return ""
+    line = next((line for line in scored if line["round"] == kept), scored[-1])
+    which = "which was kept" if line["round"] == kept else "the latest"
+    return f"Validation AUROC within sites: {line['val_auroc']:.3f} in round {line['round']}, {which}."
+
+
 def page_values(queue: JobQueue) -> dict[str, Any]:
     status, entries = read_status(queue.federation, queue), queue.entries()
     is_open = [job for job in status["jobs"] if job["state"] in ("queued", "running")]
@@ -71,7 +87,7 @@ def page_values(queue: JobQueue) -> dict[str, Any]:
     shown = {job["number"] for job in past}
     training = _latest_training(entries)
     rounds = training.rounds if training else []
-    charts = learning_charts({"": rounds}, training.kept_round if training else None)
+    kept = training.kept_round if training else None
     return {
         "name": queue.federation.path.resolve().name,
         "status": status,
@@ -83,7 +99,8 @@ def page_values(queue: JobQueue) -> dict[str, Any]:
         "reported": {entry.number for entry in entries if entry.number in shown and queue.report_of(entry)},
         "training": training,
         "rounds_by_site": Counter(name for line in rounds for name in line.get("sites", ())),
-        "charts": Markup(render("cxrfed.server.report", "charts.html", charts=charts)) if charts else None,
+        "charts": _curves(json.dumps(rounds), kept),
+        "caption": _caption(rounds, kept),
         "ago": ago,
         "duration": duration,
         "describe_causes": describe_causes,

@@ -15,14 +15,14 @@ from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import OPERATIONAL
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.figures import figure, focus_of, lead_figure
+from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
 from cxrfed.common.storage import read_record, write_whole
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.verdict import of_run
 from cxrfed.server.jobs.rounds_file import read_rounds
-from cxrfed.server.report.line_chart import learning_charts
 
-MAX_RUNS = 14  # the charts have that many kinds of line
+MAX_RUNS = 14
 _MARK = "<title>Runs side by side</title>"
 _OF_AN_EVALUATION = ("init", "sites", "task", "privacy.mode", "privacy.epsilon")
 
@@ -157,7 +157,7 @@ def _render(runs: Sequence[FinishedRun]) -> str:
         together=_figures(runs, [run.metrics["test"]["all"] if run.metrics["test"]["sites"] else None for run in runs]),
         by_site=_by_site(runs),
         differences=_differences(runs),
-        charts=learning_charts({run.name: run.rounds for run in runs}),
+        charts=plots.by_round({run.name: run.rounds for run in runs}, plots.LEARNING),
     )
 
 

@@ -82,6 +82,11 @@ class FederationFolder:
             self._known = stamp, self._read()
         return self._known[1]
 
+    @property
+    def task(self) -> Task | None:
+        """None also if there is no federation here, which is for the job's own checks to say."""
+        return self.register().task if self._register.exists() else None
+
     @contextmanager
     def _changing(self) -> Iterator[Register]:
         self._read()

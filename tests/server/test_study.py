@@ -186,7 +186,7 @@ def test_jobs_take_turns_and_one_that_fails_holds_up_none(served):
 
     token = (served.folder.path / "console.token").read_text().strip()
     page = httpx.get(f"http://127.0.0.1:{served.console_port}/?token={token}", trust_env=False).text
-    assert "of 5000" in page and "<polyline" in page and f"/?token={token}" in served.log("server")
+    assert "of 5000" in page and "data:image/svg+xml" in page and f"/?token={token}" in served.log("server")
 
     served.do("cancel", "long", "--pause")
     wait_until(lambda: served.states()[-4:] == ["stopped", "cancelled", "failed", "finished"])
