@@ -2,10 +2,10 @@
 
 import socket
 import ssl
-from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
+from cxrfed.client.transport.proxy import proxy_for
 from cxrfed.common import transport
 from cxrfed.common.errors import Failure
 from cxrfed.common.kit import Kit
@@ -15,7 +15,10 @@ _ADVICE = {
     "name": "name lookup failed for {host}. Check this machine's DNS, or set HTTPS_PROXY.",
     "refused": "{address} refused the connection. The coordinator's server is off, or a firewall rejects the port.",
     "firewall": "{address} does not answer. Let outgoing connections to it through the firewall, or set HTTPS_PROXY.",
-    "proxy": "the proxy in HTTPS_PROXY did not connect to {address}. Check the proxy, and that the server is on.",
+    "proxy": "the proxy in HTTPS_PROXY did not connect to {address}. Check the proxy, and that the server is on. "
+    "If {host} needs no proxy, add it to NO_PROXY.",
+    "proxy setting": "HTTPS_PROXY or ALL_PROXY holds no proxy that can be used. Write it as http://HOST:PORT. "
+    "If {host} needs no proxy, add it to NO_PROXY.",
     "closed": "{address} took the connection and closed it. The server behind a forwarded port is off, "
     "or something on the way rejects TLS.",
     "stopped": "the coordinator's server at {address} has stopped.",
@@ -59,7 +62,7 @@ def explain_failure(error: Exception, kit: Kit, *, reached_before: bool) -> Link
         return LinkDown(said if said in _SAID_BY_THE_SERVER else "busy", kit, theirs)
     cause = _network_cause(error)
     # Behind a proxy, it is the proxy that could not be reached or could not get through.
-    proxied = "https" in getproxies() and not proxy_bypass(kit.host)
+    proxied = proxy_for(kit.host, kit.port)
     if cause in ("firewall", "closed") and reached_before and not isinstance(error, httpx.ProxyError):
         cause = "cut"
     elif cause in ("name", "refused", "firewall", "closed") and proxied:

@@ -14,13 +14,14 @@ import httpx
 from flwr.app import Message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2
-from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufClientInterceptor, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from google.protobuf.message import DecodeError
 
 from cxrfed.client.privacy.audit import AuditLog
 from cxrfed.client.transport.causes import LinkDown, explain_failure
+from cxrfed.client.transport.proxy import proxy_for
 from cxrfed.client.transport.session import Session
 from cxrfed.common import transport
 from cxrfed.common.errors import Failure, InputError
@@ -83,6 +84,25 @@ class _Upload:
     done: int = 0
 
 
+class _Fleet(FleetHttpClient):
+    """Flower's own constructor would follow redirects, and leave the proxy variables to httpx."""
+
+    def __init__(self, kit: Kit, tls: ssl.SSLContext, *interceptors: ProtobufClientInterceptor) -> None:
+        self._base_url = f"https://{f'[{kit.host}]' if ':' in kit.host else kit.host}:{kit.port}"
+        self._interceptors, self._retry_invoker = interceptors, None
+        try:
+            self._client = httpx.Client(
+                verify=tls,
+                timeout=httpx.Timeout(_SILENCE_SECONDS, connect=10),
+                # A redirect would let the coordinator aim requests at the hospital's own network.
+                follow_redirects=False,
+                trust_env=False,
+                proxy=proxy_for(kit.host, kit.port),
+            )
+        except (httpx.InvalidURL, ValueError, ImportError):  # the last for SOCKS. Their text may quote a password.
+            raise LinkDown("proxy setting", kit) from None
+
+
 class Link:
     def __init__(self, kit_file: Path, key_file: Path | None) -> None:
         self.kit = kit = read_record(kit_file, Kit, "Give the kit file as the coordinator sent it.")
@@ -99,14 +119,7 @@ class Link:
             tls.load_verify_locations(cadata=kit.authority)
         except (ssl.SSLError, ValueError) as error:
             raise InputError(f"{kit_file}: its certificate is damaged. Ask the coordinator for a new kit.") from error
-        self._fleet = FleetHttpClient(
-            f"https://{f'[{kit.host}]' if ':' in kit.host else kit.host}:{kit.port}",
-            interceptors=[self, NodeAuthHttpInterceptor(key, key.public_key())],
-            verify=tls,
-        )
-        # A redirect would let the coordinator aim requests at the hospital's own network.
-        self._fleet._client.follow_redirects = False
-        self._fleet._client.timeout = httpx.Timeout(_SILENCE_SECONDS, connect=10)
+        self._fleet = _Fleet(kit, tls, self, NodeAuthHttpInterceptor(key, key.public_key()))
         self.session = Session()
         self.device: str | None = None  # the kind that it computes on
         self.disk_full = False

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import select
 import socket
 import ssl
@@ -15,6 +16,7 @@ from flwr.supernode import node_auth_http_interceptor
 from cxrfed.client.transport import fleet as client_link
 from cxrfed.client.transport.causes import LinkDown
 from cxrfed.client.transport.fleet import Link, diagnose
+from cxrfed.client.transport.proxy import proxy_for
 from cxrfed.common.errors import InputError
 from cxrfed.common.kit import parse_private
 from cxrfed.common.protocol import wire
@@ -143,6 +145,56 @@ def test_the_client_goes_through_a_proxy(deployed, grid, monkeypatch):
         assert cause(deployed) is None
     assert asked == [[b"CONNECT", f"localhost:{deployed.port}".encode()]]
     assert cause(deployed) == "proxy"
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    def only(**variables):
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return only
+
+
+def test_proxy_variables_that_are_not_needed_do_no_harm(deployed, grid, environment):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = f"127.0.0.1:{closed.getsockname()[1]}"
+        for variables in (
+            {"HTTPS_PROXY": f"http://{dead}", "NO_PROXY": "localhost,127.0.0.1,[::1]"},
+            {"NO_PROXY": "[::1],fd00::/8,*.example.org,<local>,http://[bad"},
+            {"ALL_PROXY": f"socks5://{dead}", "no_proxy": "localhost"},
+            {"HTTPS_PROXY": "http://127.0.0.1:port", "NO_PROXY": "127.0.0.1 localhost"},
+            {"HTTP_PROXY": f"socks://{dead}", "HTTPS_PROXY": " "},
+        ):
+            environment(**variables)
+            assert cause(deployed) is None, variables
+
+        for proxy in (f"socks://me:hunter2@{dead}", "http://me:hunter2@127.0.0.1:port"):
+            environment(HTTPS_PROXY=proxy)
+            done = command("flwr-client", "check", deployed.sites / "east", "--kit", deployed.kit("east"), status=1)
+            assert "Write it as http://HOST:PORT" in done.stdout and "hunter2" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("host", "covering", "others"),
+    [
+        (
+            "fl.example.org",
+            "* example.org .example.org *.EXAMPLE.org fl.example.org:443 https://fl.example.org/ a;fl.example.org",
+            "ample.org fl.example.org:80 http://fl.example.org . 10.0.0.0/8 [::1]",
+        ),
+        ("10.1.2.3", "10.1.2.3 10.1.2.3:443 10.0.0.0/8 10.1.2.1/24", "10.1.2.30 10.2.0.0/16 ::/0"),
+        ("fd00::443", "fd00::443 [fd00::443] [fd00:0::443]:443 fd00::/8", "[fd00::443]:80 fd00::443:443 ::1"),
+    ],
+)
+def test_exceptions_as_people_write_them(environment, host, covering, others):
+    for entries, expected in ((covering, None), (others, "http://proxy.invalid:3128")):
+        for entry in entries.split():
+            environment(ALL_PROXY="proxy.invalid:3128", NO_PROXY=f"localhost, {entry},")
+            assert proxy_for(host, 443) == expected, entry
 
 
 def test_nothing_of_a_federation_is_overwritten(deployed):
