@@ -5,12 +5,13 @@ import ssl
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
-from pydicom import Dataset
+from pydicom import Dataset, uid
 
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.config.site_file import named_path
+from cxrfed.client.images.film import MAX_FILE_BYTES
 from cxrfed.common.errors import InputError
 
 Level = Literal["STUDY", "SERIES", "IMAGE"]
@@ -31,9 +32,17 @@ RETURN_KEYS: dict[Level, tuple[str, ...]] = {
     ),
     "IMAGE": ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID", "ViewPosition"),
 }
+_DESCRIBING = ("ModalitiesInStudy", "Modality", "BodyPartExamined", "ViewPosition")
 # Far more studies than a patient has. A longer reply means that the PACS ignored the question.
 MAX_MATCHES = 10_000
 TOO_MANY = f"the PACS gave over {MAX_MATCHES:,} matches for one question"
+TOO_LARGE = f"the reply is over the limit of {MAX_FILE_BYTES:,} bytes"
+LOSSLESS = (
+    *(uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.RLELossless),
+    *(uid.JPEGLosslessSV1, uid.JPEGLossless, uid.JPEGLSLossless, uid.JPEG2000Lossless),
+    *(uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL),
+)
+LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K, uid.JPEGExtended12Bit, uid.JPEGBaseline8Bit)
 # Wider than PS3.5 9.1, which real UIDs break, but safe in a URL and as a file name.
 _UID = re.compile(r"[0-9][0-9A-Za-z.\-]{0,127}")
 
@@ -42,7 +51,11 @@ class NotServed(Exception):
     """The PACS will not answer this request. The text says why, and quotes nothing that the PACS sent."""
 
 
-class Faulted(NotServed):
+class Refused(NotServed):
+    """It answered with an error, and may serve the same request in another form."""
+
+
+class Faulted(Refused):
     """It failed on this request, and may not the next time."""
 
 
@@ -58,6 +71,18 @@ class Unavailable(NotServed):
 class Reply:
     matches: list[Match]
     capped: bool = False  # the PACS said that there is more. Many do not say.
+    repeats: int = 0  # further rows about the same matches, which count towards a cap
+
+    @classmethod
+    def of(cls, level: Level, rows: list[Match], capped: bool) -> Self:
+        """Some archives give a row for each part of a match. Such a row counts and describes only that part."""
+        matches: dict[str, Match] = {}
+        for row in rows:
+            if (match := matches.setdefault(row[UNIQUE_KEYS[level]], row)) is not row:
+                for keyword, value in row.items():
+                    is_partial = keyword.startswith("NumberOf") or (keyword in _DESCRIBING and value != match[keyword])
+                    match[keyword] = "" if is_partial else match[keyword] or value
+        return cls(list(matches.values()), capped, len(rows) - len(matches))
 
 
 class Archive(Protocol):

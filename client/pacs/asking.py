@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from cxrfed.client.config.pacs_settings import PacsSettings
@@ -25,6 +25,7 @@ _EMPTY_BATCH = 25  # empty replies that share one control question
 _HOPELESS = 5  # refused questions, without one answer, that show the cause to be in the set-up
 _PROGRESS_SECONDS = 15
 _CAPPED = "the PACS caps its replies, and may hold more such studies. Have its limit on results raised"
+_ISSUERS = "several issuers use that patient id. Name yours as `pacs.issuer` in site.yaml"
 _UNCHECKED = (
     "the PACS found nothing, and no known study either. Check that the sheet spells ids as the PACS does (see "
     "`id_digits`), and that this machine may search"
@@ -92,9 +93,12 @@ class Asker:
             if again and question.windows and not any(map(question.covers, days)):
                 return NO_STUDY if days else UNKNOWN
             studies = self._search.studies(question)
+            if days and not studies.matches:  # it holds a study on those days, but does not find it by its date
+                self._search.stop_asking_by_date()
+                studies = self._search.studies(question)
             if not studies.matches and not studies.may_be_more:
                 if days:
-                    raise NotServed("the PACS holds a study on those days, but does not find it by its date")
+                    raise NotServed("the PACS lists a study on those days only now and then")
                 return UNKNOWN
             self._take(question, studies)
             return None
@@ -123,6 +127,7 @@ class Asker:
     def _take(self, question: Question, studies: Studies) -> None:
         failures = len(self.not_pulled)
         results = []
+        self._fetcher.issuers.clear()
         own = self._own_studies(question, studies)
         for uid, study in own.items():
             if not self._fetcher.has_opted_out(study["PatientID"]):
@@ -138,6 +143,9 @@ class Asker:
             del self.not_pulled[failures:]
             self._settle(question, OPTED_OUT, OPTED_OUT)
             return
+        if len(self._fetcher.issuers - {""}) > 1 and not self._settings.issuer:  # the replies did not say so
+            self._erase(own)
+            self._fail(question, _ISSUERS)
         if studies.may_be_more:
             self._fail(question, _CAPPED)
         else:
@@ -153,12 +161,10 @@ class Asker:
 
     def _own_studies(self, question: Question, studies: Studies) -> dict[str, Match]:
         """Raises NotServed unless it is certain whose they are."""
-        issuer = self._settings.issuer
         own = {
-            uid: study
-            for uid, study in studies.matches.items()
-            if not issuer or study["IssuerOfPatientID"] in ("", issuer)
+            uid: study for uid, study in studies.matches.items() if self._fetcher.is_ours(study["IssuerOfPatientID"])
         }
+        self._erase(studies.matches.keys() - own.keys())  # pulled before `issuer` was set
         if question.uid in own:
             own = {question.uid: own[question.uid]}
         if own and question.patient_ids and not question.windows and not self._site_file.trust_sheet_ids:
@@ -172,8 +178,12 @@ class Asker:
         if len({normal_id(study["PatientID"]) for study in own.values()}) > 1:
             raise NotServed("several patients have that number. Add a column of patient ids")
         if len({study["IssuerOfPatientID"] for study in own.values()} - {""}) > 1:
-            raise NotServed("several issuers use that patient id. Name yours as `pacs.issuer` in site.yaml")
+            raise NotServed(_ISSUERS)
         return own
+
+    def _erase(self, studies: Iterable[str]) -> None:
+        for record in filter(None, map(self._store.study, studies)):
+            self._fetcher.withdraw(record)
 
     def _withdraw(self, question: Question, found: set[str]) -> None:
         """Erases the films of a study that the PACS has since deleted, or given to another patient."""

@@ -3,13 +3,16 @@
 import base64
 import codecs
 import errno
+import json
 import os
 import ssl
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 import requests
 from dicomweb_client import DICOMwebClient
@@ -21,8 +24,11 @@ from cxrfed.client.config.pacs_settings import CREDENTIALS_VARIABLE, PacsSetting
 from cxrfed.client.config.site_file import named_path
 from cxrfed.client.images.film import MAX_FILE_BYTES
 from cxrfed.client.pacs.archive import (
+    LOSSLESS,
+    LOSSY,
     MAX_MATCHES,
     RETURN_KEYS,
+    TOO_LARGE,
     TOO_MANY,
     UNIQUE_KEYS,
     Faulted,
@@ -31,6 +37,7 @@ from cxrfed.client.pacs.archive import (
     Match,
     NotServed,
     Place,
+    Refused,
     Reply,
     Unavailable,
     tls_context,
@@ -39,9 +46,22 @@ from cxrfed.common.errors import Failure, InputError
 
 _PAGE = 100
 _BUSY = (408, 429, 502, 503, 504)
+_DECLINED = (400, 406, 415, 422, 501)
+_RESOURCES: dict[Level, str] = {"STUDY": "studies", "SERIES": "series", "IMAGE": "instances"}
 _MAX_CREDENTIAL_BYTES = 1 << 16
 _PLAIN_MARKS = ",*?/:"  # RFC 3986 3.4 allows them in a query as they are
-_AS_STORED = (("application/dicom", "*"),)
+_JSON, _DICOM = "application/dicom+json", 'multipart/related; type="application/dicom"'
+# Archives differ in what they accept, so each request has several forms, of which the first is the best.
+# Of a search: how to ask for the optional tags, the limit, and the media types.
+_SEARCHES = (
+    ("list", _PAGE, f"{_JSON}, application/json"),
+    ("each", _PAGE, _JSON),
+    ("all", None, _JSON),
+    (None, None, _JSON),
+    (None, None, "application/json"),
+)
+_ANY_SYNTAX = (f"{_DICOM}; transfer-syntax=*", _DICOM, "application/dicom; transfer-syntax=*", "application/dicom")
+_LOSSLESS, _LOSSY = ([f"{_DICOM}; transfer-syntax={syntax}" for syntax in each] for each in (LOSSLESS, LOSSY))
 _TAGS = {keyword: f"{Tag(keyword):08X}" for keywords in RETURN_KEYS.values() for keyword in keywords}
 
 
@@ -68,14 +88,6 @@ def authorization(site: Path, settings: PacsSettings) -> str | None:
         if token and token.isascii() and b" " not in token:
             return f"Bearer {token.decode()}"
     raise InputError(f"{source}: must hold one line of UTF-8 text, which is user:password or a token.")
-
-
-def _respelt(url: str) -> str:
-    """dicomweb-client encodes a query as a form: a space as +, and the commas that PS3.18 8.3.4 puts in lists."""
-    address, mark, query = url.partition("?")
-    for character in _PLAIN_MARKS:
-        query = query.replace(quote(character, safe=""), character)
-    return address + mark + query.replace("+", "%20")
 
 
 def _unencoded(value: str) -> str:
@@ -108,6 +120,8 @@ class _Session(requests.Session):
         super().__init__()
         self._site, self._settings, self._pace = site, settings, pace
         self.trust_env = False
+        self.accept = ""
+        self.status = 0
         self.says_more = False
         if settings.encrypted:
             self.mount("https://", _Trusting(tls_context(site, settings)))
@@ -117,27 +131,26 @@ class _Session(requests.Session):
 
     def request(self, method: Any, url: Any, *args: Any, **kwargs: Any) -> requests.Response:
         assert method == "GET"
-        # dicomweb-client's Host header would lack the port.
-        headers = {"Accept": kwargs["headers"]["Accept"]}
+        headers = {"Accept": self.accept}  # and not dicomweb-client's, whose Host lacks the port
         # Read each time, since tokens are renewed while a long pull runs.
         if credentials := authorization(self._site, self._settings):
             headers["Authorization"] = credentials
         self._pace()
-        url = _respelt(url)
         with super().request(method, url, headers=headers, stream=True, timeout=self._settings.timeout) as response:
             self._check(response)
             body = bytearray()
             for block in response.iter_content(1 << 20):
                 body += block
                 if len(body) > MAX_FILE_BYTES:
-                    raise NotServed(f"the reply is over the limit of {MAX_FILE_BYTES:,} bytes")
+                    raise NotServed(TOO_LARGE)
         response._content = bytes(body)
         # PS3.18 8.3.4.4.1
         self.says_more = response.status_code == 206 or "additional results" in response.headers.get("Warning", "")
         return response
 
     def _check(self, response: requests.Response) -> None:
-        status, name = response.status_code, self._settings.name
+        self.status = status = response.status_code
+        name = self._settings.name
         if 300 <= status < 400:
             raise InputError(
                 f"{name}: redirects elsewhere (HTTP {status}), which is never followed. Give the final address as "
@@ -152,7 +165,7 @@ class _Session(requests.Session):
             wait = response.headers.get("Retry-After", "")
             raise Unavailable(f"it is busy (HTTP {status})", float(wait) if wait.isdecimal() else 0)
         if status >= 400:
-            raise (Faulted if status >= 500 else NotServed)(f"the PACS answered HTTP {status}")
+            raise (Faulted if status >= 500 and status != 501 else Refused)(f"the PACS answered HTTP {status}")
 
 
 class WebArchive:
@@ -167,7 +180,10 @@ class WebArchive:
         self._session = _Session(site, settings, pace)
         self._client = DICOMwebClient(self._name, self._session, permissive_uid=True)
         self._client.set_http_retry_params(retry=False)
-        self._longest_page: dict[Level, int] = {}
+        self._longest_page: Counter[Level] = Counter()
+        self._searches: dict[Level, tuple] = {}  # the form that has worked
+        self._retrieval = ""  # likewise
+        self._has_paged = False
 
     def close(self) -> None:
         self._session.close()
@@ -180,51 +196,104 @@ class WebArchive:
 
     def _all_pages(self, level: Level, keys: Keys) -> Reply:
         """Pages on while the server says that there is more, or a page is as long as any that it has given."""
-        found: dict[str, Match] = {}
-        offset, promised = 0, False
-        while True:
-            page = self._page(level, keys, offset)
-            before = len(found)
-            found.update((match[UNIQUE_KEYS[level]], match) for match in page)
-            if len(found) == before:
-                return Reply(list(found.values()), capped=promised or before < offset or self._session.says_more)
-            if len(found) > MAX_MATCHES:
+        page = self._first_page(level, keys)
+        rows, uid, promised, overlaps = [], itemgetter(UNIQUE_KEYS[level]), False, False
+        while page:
+            rows += page
+            if len(rows) > MAX_MATCHES:
                 raise NotServed(TOO_MANY)
-            offset, promised = offset + len(page), self._session.says_more
-            if not promised and len(page) < self._longest_page.get(level, 0):
-                # Pages that overlap have also left something out.
-                return Reply(list(found.values()), capped=len(found) < offset)
-            self._longest_page[level] = max(len(page), self._longest_page.get(level, 0))
+            promised = self._session.says_more
+            if not promised and len(page) < self._longest_page[level]:
+                break
+            self._longest_page[level] = max(len(page), self._longest_page[level])
+            last, page = page, self._later_page(level, keys, len(rows))
+            # The same again means that the server ignores offsets, unless it has nothing at an offset past the end.
+            if page == last and self._later_page(level, keys, MAX_MATCHES):
+                break
+            self._has_paged |= bool(page)
+            if not set(map(uid, page)).isdisjoint(map(uid, rows)) and page != last:
+                # Pages that overlap have left something out, unless rows are repeated within a page too.
+                astride = self._later_page(level, keys, len(rows) - 1)
+                overlaps |= all(len(set(map(uid, each))) == len(each) > 1 for each in (last, astride))
+        return Reply.of(level, rows, capped=promised or overlaps)
 
-    def _page(self, level: Level, keys: Keys, offset: int) -> list[Match]:
-        filters = {keyword: value if isinstance(value, str) else ",".join(value) for keyword, value in keys.items()}
-        fields = [_TAGS[keyword] for keyword in RETURN_KEYS[level]]
-        # One comma-separated list, as PS3.18 8.3.4.3 has it.
-        options: dict[str, Any] = {"limit": _PAGE, "offset": offset or None, "fields": [",".join(fields)]}
-        with self._explained("the reply is not DICOM JSON"):
-            if level == "STUDY":
-                results = self._client.search_for_studies(search_filters=filters, **options)
-            elif level == "SERIES":
-                study = filters.pop("StudyInstanceUID", None)
-                results = self._client.search_for_series(study, search_filters=filters, **options)
+    def _first_page(self, level: Level, keys: Keys) -> list[Match]:
+        refusals = []
+        for form in [self._searches[level]] if level in self._searches else _SEARCHES:
+            try:
+                page = self._page(level, keys, 0, *form)
+            except Refused as refusal:
+                if self._session.status == 404 and level in self._searches:
+                    return []  # some servers' word for no match
+                refusals.append(refusal)
             else:
-                study, series = filters.pop("StudyInstanceUID", None), filters.pop("SeriesInstanceUID", None)
-                results = self._client.search_for_instances(study, series, search_filters=filters, **options)
-            return [{keyword: _text(result, keyword) for keyword in RETURN_KEYS[level]} for result in results]
+                self._searches[level] = form
+                return page
+        raise refusals[0]
+
+    def _later_page(self, level: Level, keys: Keys, offset: int) -> list[Match]:
+        """Some servers refuse any offset, and some one past the end."""
+        try:
+            return self._page(level, keys, offset, *self._searches[level])
+        except Refused:
+            if self._has_paged and self._session.status not in (400, 404, 416):
+                raise
+            return []
+
+    def _page(self, level: Level, keys: Keys, offset: int, fields: str, limit: int, accept: str) -> list[Match]:
+        query: dict[str, Any] = {
+            key: value if isinstance(value, str) else ",".join(value) for key, value in keys.items()
+        }
+        path = ""
+        for above, resource in _RESOURCES.items():
+            if above == level:
+                break
+            if UNIQUE_KEYS[above] in query:
+                path += f"/{resource}/{query.pop(UNIQUE_KEYS[above])}"
+        wanted = RETURN_KEYS[level]
+        included = {"list": ",".join(map(_TAGS.__getitem__, wanted)), "each": wanted}.get(fields, fields)
+        query |= {
+            key: value for key, value in (("includefield", included), ("limit", limit), ("offset", offset)) if value
+        }
+        self._session.accept = accept
+        with self._explained("the reply is not DICOM JSON"):
+            encoded = urlencode(query, doseq=True, safe=_PLAIN_MARKS, quote_via=quote)
+            body = self._session.get(f"{self._name}{path}/{_RESOURCES[level]}?{encoded}").content
+            results = json.loads(body.decode(errors="replace") or "[]")
+            results = [results] if isinstance(results, dict) else results
+            return [{keyword: _text(result, keyword) for keyword in wanted} for result in results]
 
     def retrieve(self, place: Place, take: Callable[[Dataset], None]) -> None:
-        client = self._client
+        """A lossy syntax is asked for only once the server has declined all others, since it might convert to it."""
+        forms = sorted([*_ANY_SYNTAX, *_LOSSLESS], key=lambda form: form != self._retrieval)
+        refusals: list[Refused] = []
+        for form in (*forms, *_LOSSY):
+            try:
+                instances = self._instances(place, form)
+            except Refused as refusal:
+                refusals.append(refusal)
+                # Some servers fail on a syntax instead of declining it.
+                is_new = not self._retrieval and form in forms[:-1] and self._session.status >= 500
+                if self._session.status not in _DECLINED and not is_new:
+                    raise
+                continue
+            if form in forms:
+                self._retrieval = form
+            if self._session.says_more and len(place) < 3:
+                raise NotServed("the PACS sent only a part (HTTP 206)")
+            for instance in instances:
+                take(instance)
+            return
+        raise refusals[0]
+
+    def _instances(self, place: Place, accept: str) -> list[Dataset]:
+        self._session.accept = accept
         with self._explained("the reply is not DICOM, or is cut short"):
             if len(place) == 3:
-                instances = [client.retrieve_instance(place[0], place[1], place[2], _AS_STORED)]
-            elif len(place) == 2:
-                instances = client.retrieve_series(place[0], place[1], _AS_STORED)
-            else:
-                instances = client.retrieve_study(place[0], _AS_STORED)
-        if self._session.says_more and len(place) < 3:
-            raise NotServed("the PACS sent only a part (HTTP 206)")
-        for instance in instances:
-            take(instance)
+                return [self._client.retrieve_instance(place[0], place[1], place[2])]
+            return (
+                self._client.retrieve_series(place[0], place[1]) if place[1:] else self._client.retrieve_study(place[0])
+            )
 
     @contextmanager
     def _explained(self, if_unreadable: str) -> Iterator[None]:

@@ -10,13 +10,13 @@ from pydicom import Dataset
 from pynetdicom import AE, _config, build_context, build_role, evt, sop_class
 from pynetdicom.association import Association
 from pynetdicom.pdu_primitives import SOPClassExtendedNegotiation
+from pynetdicom.status import QR_FIND_SERVICE_CLASS_STATUS, QR_MOVE_SERVICE_CLASS_STATUS
 
 from cxrfed.client.config.pacs_settings import PacsSettings
-from cxrfed.client.images import tags
-from cxrfed.client.images.film import MAX_FILE_BYTES
 from cxrfed.client.pacs.archive import (
     MAX_MATCHES,
     RETURN_KEYS,
+    TOO_LARGE,
     TOO_MANY,
     UNIQUE_KEYS,
     Faulted,
@@ -24,6 +24,7 @@ from cxrfed.client.pacs.archive import (
     Level,
     NotServed,
     Place,
+    Refused,
     Reply,
     Unavailable,
     tls_context,
@@ -36,11 +37,12 @@ FIND, GET, MOVE = (
     getattr(sop_class, f"StudyRootQueryRetrieveInformationModel{verb}") for verb in ("Find", "Get", "Move")
 )
 
-# PS3.4 tables C.4-1 to C.4-3.
-_SUCCESS, _CANCELLED, _SOME_FAILED, _ALL_FAILED, _UNKNOWN_DESTINATION = 0x0000, 0xFE00, 0xB000, 0xA702, 0xA801
+# PS3.4 tables C.4-1 to C.4-3, and the general codes of PS3.7 annex C. C-GET's are among those of C-MOVE.
+_STATUSES = QR_FIND_SERVICE_CLASS_STATUS | QR_MOVE_SERVICE_CLASS_STATUS
+_SUCCESS, _FAILURES_OR_WARNINGS, _UNKNOWN_DESTINATION = 0x0000, 0xB000, 0xA801
 _PENDING = (0xFF00, 0xFF01)
-_OUT_OF_RESOURCES = range(0xA700, 0xA800)
-_UNABLE_TO_PROCESS = range(0xC000, 0xD000)
+_OUT_OF_RESOURCES = (*range(0xA700, 0xA800), 0x0213)
+_MAY_PASS = {*_OUT_OF_RESOURCES, *range(0xC000, 0xD000), 0x0110, 0xFE00, _FAILURES_OR_WARNINGS}
 _LOW_PRIORITY = 2
 _REJECTED_FOR_GOOD = 1  # PS3.8 9.3.4
 _CUT = "the connection was cut, or it did not answer in time"
@@ -100,6 +102,8 @@ class DimseArchive:
         self._association = association
         _keep_replies_for_requests(association)
         self._check(association)
+        if settings.move_port and not self._port:
+            self._port = MovePort(self._site, settings, association.requestor.address, self._inbox)
         return association
 
     def _check(self, association: Association) -> None:
@@ -144,21 +148,18 @@ class DimseArchive:
 
     def find(self, level: Level, keys: Keys) -> Reply:
         identifier = _identifier(level, dict.fromkeys(RETURN_KEYS[level], "") | dict(keys))
-        matches, code = {}, None
+        rows, code = [], None
         with self._request() as association:
             for count, (status, found) in enumerate(association.send_c_find(identifier, FIND, priority=_LOW_PRIORITY)):
                 code = status.get("Status")
                 if count > MAX_MATCHES:
                     raise NotServed(TOO_MANY)
-                if code in _PENDING and found is not None:
-                    match = {keyword: joined(found, keyword) for keyword in RETURN_KEYS[level]}
-                    matches[match[UNIQUE_KEYS[level]]] = match
-                elif code in _PENDING:
-                    matches[""] = dict.fromkeys(RETURN_KEYS[level], "")
+                if code in _PENDING:
+                    rows.append({keyword: joined(found or Dataset(), keyword) for keyword in RETURN_KEYS[level]})
         self._has_answered |= code is not None
         # No status means "too many matches", so each PACS ends a capped reply in its own way.
-        if code == _SUCCESS or (code is not None and matches):
-            return Reply(list(matches.values()), capped=code != _SUCCESS)
+        if code == _SUCCESS or (code is not None and rows):
+            return Reply.of(level, rows, capped=code != _SUCCESS)
         if code in _OUT_OF_RESOURCES:
             raise Unavailable(f"it is out of resources (status {code:04X})")
         raise self._fault("C-FIND", code)
@@ -166,24 +167,25 @@ class DimseArchive:
     def retrieve(self, place: Place, take: Callable[[Dataset], None]) -> None:
         settings, level = self._settings, list(UNIQUE_KEYS)[len(place) - 1]
         identifier = _identifier(level, dict(zip(UNIQUE_KEYS.values(), place)))
-        status = Dataset()
-        with self._request() as association:
-            if settings.move_port and not self._port:
-                self._port = MovePort(self._site, settings, association.requestor.address, self._inbox)
-            with self._inbox.expecting(take):
-                if settings.move_port:
-                    replies = association.send_c_move(identifier, str(settings.our_aet), MOVE, priority=_LOW_PRIORITY)
-                else:
-                    replies = association.send_c_get(identifier, GET, priority=_LOW_PRIORITY)
-                for status, _ in replies:  # noqa: B007 - the last one counts
-                    pass
-        code = status.get("Status")
-        if code == _UNKNOWN_DESTINATION:
+        operation, before = "C-MOVE" if settings.move_port else "C-GET", self._inbox.received
+        with self._request() as association, self._inbox.expecting(take):
+            if settings.move_port:
+                replies = association.send_c_move(identifier, str(settings.our_aet), MOVE, priority=_LOW_PRIORITY)
+            else:
+                replies = association.send_c_get(identifier, GET, priority=_LOW_PRIORITY)
+            *_, (status, _) = replies
+        code, received = status.get("Status"), self._inbox.received - before
+        if code == _UNKNOWN_DESTINATION and self._port:
             raise InputError(f"{settings.name}: does not know where to send films. {self._registration}")
-        if code == _SOME_FAILED and not tags.number(status, "NumberOfFailedSuboperations"):
-            return  # only warnings
-        if code != _SUCCESS:
-            raise self._fault("C-MOVE" if settings.move_port else "C-GET", code)
+        if code not in (_SUCCESS, _FAILURES_OR_WARNINGS):
+            raise self._fault(operation, code)
+        # A last reply need not give counts. Without them, its warning may stand for a lost film.
+        left, failed, *sent = (
+            status.get(f"NumberOf{kind}Suboperations") for kind in ("Remaining", "Failed", "Completed", "Warning")
+        )
+        is_short = left or failed or received < sum(filter(None, sent)) or (code != _SUCCESS and not sent[1])
+        if is_short and not (level == "IMAGE" and received):
+            raise self._fault(operation, code)
 
     @property
     def _registration(self) -> str:
@@ -191,17 +193,21 @@ class DimseArchive:
         return f"Register {self._settings.our_aet} at the PACS as {self._port.address}, and let it through firewalls."
 
     def _fault(self, operation: str, code: int | None) -> NotServed:
+        if code is None and self._association:
+            # It may still pass for established, and the next request would then wait for the whole timeout.
+            self._association.abort()
+            self._association = None
         if self._inbox.overflowed:
-            return NotServed(f"the reply is over the limit of {MAX_FILE_BYTES:,} bytes")
+            return NotServed(TOO_LARGE)
         if code is None and not self._has_answered:
             return Unavailable(f"{_CUT}; it may not know this machine as `our_aet`")
         if code is None:
             return Unavailable(_CUT)
-        why = f"{operation} ended with status {code:04X}"
-        if operation == "C-MOVE" and self._port and not self._inbox.has_received:
+        meaning = _STATUSES.get(code, ("", "unknown"))[1].lower() or "but not all films came"
+        why = f"{operation} ended with status {code:04X} ({meaning})"
+        if operation == "C-MOVE" and self._port and not self._inbox.received:
             why += f", and no film has ever arrived. {self._port.last_refusal or self._registration}".rstrip(".")
-        may_pass = code in (_CANCELLED, _ALL_FAILED) or code in _OUT_OF_RESOURCES or code in _UNABLE_TO_PROCESS
-        return Faulted(why) if may_pass else NotServed(why)
+        return Faulted(why) if code in _MAY_PASS else Refused(why)
 
 
 def _keep_replies_for_requests(association: Association) -> None:

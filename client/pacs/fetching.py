@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pydicom import Dataset
@@ -13,12 +13,18 @@ from cxrfed.client.images.film import OPTED_OUT, OTHER_MODALITY
 from cxrfed.client.pacs.archive import UNIQUE_KEYS, Archive, Faulted, Match, NotServed, Place, Unavailable, is_uid
 from cxrfed.client.pacs.pacing import Pacer
 from cxrfed.client.pacs.questions import is_same
-from cxrfed.client.pacs.search import Contents, Search, count_in
+from cxrfed.client.pacs.search import Contents, Search, count_in, is_note
 from cxrfed.client.pacs.store import PulledFilms, StudyRecord, hashed, patient_folder
 from cxrfed.client.pacs.stripping import joined, stripped
 from cxrfed.common.errors import Failure
 
 ANOTHER_PATIENT = "refused: the PACS sent a film of another patient"
+OTHER_ISSUER = "another issuer's patient"
+REJECTED = "rejected by a note"
+# The titles of rejection notes (PS3.16 CID 7010): quality, patient safety, wrong worklist entry, retention expired.
+_REJECTIONS = {("DCM", code) for code in ("113001", "113037", "113038", "113039")}
+# Raised when the rules change, so that the next pull looks into every study again.
+_RULES = 2
 # With this many failures and no film at all, the cause is in the set-up.
 _HOPELESS = 5
 
@@ -51,27 +57,36 @@ class Fetcher:
     has_opted_out: Callable[[str], bool]
     dry_run: bool
     tally: Tally = field(default_factory=Tally)
+    issuers: set[str] = field(default_factory=set)  # in the headers of films kept for the present question
     _faults: int = 0
+
+    def is_ours(self, issuer: str) -> bool:
+        """Many hospitals' own films name no issuer."""
+        return not issuer or is_same(issuer, self.settings.issuer or issuer)
+
+    @property
+    def _issuer_mark(self) -> str:
+        """Starts a study's signature, to say against which issuer its headers were checked."""
+        return f"{hashed(self.settings.issuer)}:" if self.settings.issuer else ""
 
     def fetch(self, study: Match, key: str, only: str = "") -> Fetched:
         """`only` is the UID of one series or instance."""
         record = self._record(study)
-        source, patient = (self.settings.name, self.settings.modalities), study["PatientID"]
+        source, patient = (self.settings.name, self.settings.modalities, _RULES), study["PatientID"]
         count = count_in(study, "NumberOfStudyRelatedInstances")
-        signature = hashed(repr((source, count, count_in(study, "NumberOfStudyRelatedSeries"))))
+        signature = self._issuer_mark + hashed(repr((source, count, count_in(study, "NumberOfStudyRelatedSeries"))))
         contents = None
         if only or not count or not self._is_held(record, signature):
             contents = self.search.contents(study)
             if not count:
-                signature = hashed(
-                    repr((source, sorted([*contents.films, *contents.unlisted]), sorted(contents.passed_over)))
-                )
+                places = sorted([*contents.films, *contents.unlisted, *contents.notes])
+                signature = self._issuer_mark + hashed(repr((source, places, sorted(contents.passed_over))))
         fetched = Fetched()
         if contents and (only or not self._is_held(record, signature)):
             present = self._fetch_contents(record, patient, _narrowed(contents, only), only, fetched)
             if not only and not fetched.failures and not self.dry_run:
                 self._erase_others(record, present)
-            record.signature = "" if only or fetched.failures else signature
+            record.signature = self._issuer_mark if only or fetched.failures else signature
         else:
             present = set(record.instances)
         reasons = [record.instances[uid] for uid in sorted(present & record.instances.keys())]
@@ -85,10 +100,10 @@ class Fetcher:
     def _record(self, study: Match) -> StudyRecord:
         uid, patient = study["StudyInstanceUID"], patient_folder(study["PatientID"])
         record = self.store.study(uid)
-        if record and record.patient == patient:
+        if record and record.patient == patient and "".join(record.signature.rpartition(":")[:2]) == self._issuer_mark:
             record.source = self.settings.name
             return record
-        if record:  # the PACS has since given the study to another patient
+        if record:  # the PACS has since given the study to another patient, or `issuer` has changed
             self.withdraw(record)
         return StudyRecord(uid, patient, self.settings.name, "", {})
 
@@ -101,24 +116,35 @@ class Fetcher:
         return record.signature == signature and all(self.store.has_film(record, uid) for uid in stored)
 
     def _erase_others(self, record: StudyRecord, present: set[str]) -> None:
-        """Such as an image that a radiographer has since rejected."""
+        """Such as an image that the PACS has since deleted."""
         for uid in record.instances.keys() - present:
             del record.instances[uid]
         for uid in self.store.films_of(record):
             if record.instances.get(uid) != "":
-                self.store.erase_film(record, uid)
-                self.tally.erased += 1
+                self.tally.erased += self.store.erase_film(record, uid)
 
     def _fetch_contents(
         self, record: StudyRecord, patient: str, contents: Contents, only: str, fetched: Fetched
     ) -> set[str]:
         """Returns the UIDs of all that the PACS turned out to hold."""
-        present = set(contents.passed_over)
+        present, rejected = set(contents.passed_over), set[str]()
         record.instances |= contents.passed_over
-        for place in (*contents.films, *contents.unlisted):
+        places = (*contents.films, *contents.unlisted)
+        for note in contents.notes if places and not self.dry_run else ():
+            try:
+                self.pacer.retrying(partial(self._retrieve, record, patient, note, "", rejected))
+            except NotServed as fault:
+                self._give_up(fault)
+                fetched.failures.append(f"the study has a note that may reject its films, and cannot be read: {fault}")
+                return present
+        if not self.dry_run:  # a note may have been withdrawn
+            record.instances = {uid: why for uid, why in record.instances.items() if why != REJECTED}
+        for place in places:
             # One instance that the sheet names may be held already, although its series cannot be listed.
             uid = only if only and len(place) < 3 else place[-1]
-            if self.store.has_film(record, uid):
+            if uid in rejected:
+                present.add(uid)
+            elif self.store.has_film(record, uid):
                 record.instances[uid] = ""
                 present.add(uid)
             elif len(place) == 3 and record.instances.get(uid):
@@ -129,10 +155,14 @@ class Fetcher:
                 self.tally.unlisted += len(place) < 3
             elif not self.has_opted_out(patient):
                 try:
-                    present |= self.pacer.retrying(partial(self._retrieve, record, patient, place, only))
+                    present |= self.pacer.retrying(partial(self._retrieve, record, patient, place, only, rejected))
                 except NotServed as fault:
                     self._give_up(fault)
                     fetched.failures.append(str(fault))
+        # A note may be newer than the film, or come after it in a study that is retrieved whole.
+        for uid in rejected & (present | record.instances.keys()):
+            record.instances[uid] = REJECTED
+            self.tally.erased += self.store.erase_film(record, uid)
         return present
 
     def _give_up(self, fault: NotServed) -> None:
@@ -145,19 +175,26 @@ class Fetcher:
                 "PACS lets this machine retrieve."
             )
 
-    def _retrieve(self, record: StudyRecord, patient: str, place: Place, only: str) -> set[str]:
+    def _retrieve(self, record: StudyRecord, patient: str, place: Place, only: str, rejected: set[str]) -> set[str]:
+        """Returns the UIDs that arrived, and adds to `rejected` those that a note among them rejects."""
         arrived: set[str] = set()
         refusals: list[NotServed] = []
 
         def take(dataset: Dataset) -> None:
             own = tuple(joined(dataset, keyword) for keyword in UNIQUE_KEYS.values())
             try:
+                if is_note(dataset):
+                    rejected.update(_rejected_by(dataset))
+                    arrived.add(own[2])
+                    return
                 if not is_same(joined(dataset, "PatientID"), patient):
                     raise NotServed(ANOTHER_PATIENT)
                 if own[: len(place)] != place or not is_uid(own[2]):
                     raise NotServed("refused: the PACS sent another film than was asked for")
                 if not only or only in own:
-                    record.instances[own[2]] = self._keep(record, patient, own[2], dataset)
+                    record.instances[own[2]] = (
+                        REJECTED if own[2] in rejected else self._keep(record, patient, own[2], dataset)
+                    )
                     arrived.add(own[2])
             except NotServed as refusal:
                 refusals.append(refusal)
@@ -171,6 +208,8 @@ class Fetcher:
 
     def _keep(self, record: StudyRecord, patient: str, uid: str, dataset: Dataset) -> str:
         """Returns why it was not stored, if it was not."""
+        if not self.is_ours(joined(dataset, "IssuerOfPatientID")):
+            return OTHER_ISSUER
         modality = tags.text(dataset, "Modality").upper()
         if modality and modality not in self.settings.modalities:
             return OTHER_MODALITY
@@ -179,6 +218,7 @@ class Fetcher:
         if self.has_opted_out(patient):
             return OPTED_OUT
         if not self.store.has_film(record, uid):
+            self.issuers.add(joined(dataset, "IssuerOfPatientID"))
             content = stripped(dataset)
             self.store.save_film(record, uid, content)
             self.tally.new += 1
@@ -193,6 +233,16 @@ def _narrowed(contents: Contents, only: str) -> Contents:
         return Contents(passed_over={only: contents.passed_over[only]})
     films = [place for place in contents.films if only in place]
     unlisted = [place for place in contents.unlisted if only in place]
-    if films or unlisted:
-        return Contents(films, unlisted)
-    return Contents(unlisted=contents.unlisted, passed_over=contents.passed_over)
+    return Contents(films, unlisted, notes=contents.notes) if films or unlisted else replace(contents, films=[])
+
+
+def _rejected_by(note: Dataset) -> set[str]:
+    titles = tags.items(note, "ConceptNameCodeSequence")
+    if _REJECTIONS.isdisjoint(
+        (joined(title, "CodingSchemeDesignator"), joined(title, "CodeValue")) for title in titles
+    ):
+        return set()
+    try:
+        return {str(element.value) for element in note.iterall() if element.keyword == "ReferencedSOPInstanceUID"}
+    except Exception:  # pydicom raises many kinds
+        raise NotServed("a rejection note is damaged") from None

@@ -13,11 +13,12 @@ import pydicom
 from pydicom import Dataset, uid
 from pynetdicom import AE, evt
 from pynetdicom.events import Event
+from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.transport import ThreadedAssociationServer
 
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.images.film import MAX_FILE_BYTES
-from cxrfed.client.pacs.archive import tls_context
+from cxrfed.client.pacs.archive import LOSSLESS, LOSSY, tls_context
 from cxrfed.common.errors import Failure, InputError
 
 STORAGE_CLASSES = (
@@ -25,14 +26,10 @@ STORAGE_CLASSES = (
     uid.DigitalXRayImageStorageForPresentation,
     uid.DigitalXRayImageStorageForProcessing,
     uid.SecondaryCaptureImageStorage,
+    uid.KeyObjectSelectionDocumentStorage,
 )
-# Lossless ones first: where the PACS offers a choice, the first that it has is taken.
-SYNTAXES = (
-    *(uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.RLELossless),
-    *(uid.JPEGLosslessSV1, uid.JPEGLossless, uid.JPEGLSLossless, uid.JPEG2000Lossless),
-    *(uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K),
-    *(uid.JPEGExtended12Bit, uid.JPEGBaseline8Bit),
-)
+# Where the PACS offers a choice, the first that it has is taken.
+SYNTAXES = (*LOSSLESS, *LOSSY)
 MAX_PDU = 1 << 17  # the most that DCMTK, on which many archives are built, sends at once
 # PS3.4 table B.2-1, and PS3.7 C.5.
 _STORED, _NOT_AUTHORISED, _OUT_OF_RESOURCES, _CANNOT_UNDERSTAND = 0x0000, 0x0124, 0xA700, 0xC000
@@ -57,7 +54,7 @@ class Inbox:
         self._take: Callable[[Dataset], None] | None = None
         self._error: Exception | None = None
         self._bytes = 0
-        self.has_received = False
+        self.received = 0
 
     def reset(self) -> None:
         self._bytes = 0
@@ -92,7 +89,6 @@ class Inbox:
         with self._lock:
             if not self._take:
                 return _NOT_AUTHORISED
-            self.has_received = True
             self.reset()
             try:
                 dataset = pydicom.dcmread(BytesIO(event.encoded_dataset()))
@@ -103,6 +99,7 @@ class Inbox:
             except Exception as error:
                 self._error = error
                 return _OUT_OF_RESOURCES
+            self.received += 1
             return _STORED
 
 
@@ -136,6 +133,7 @@ class MovePort:
         self._entity.require_calling_aet = [str(settings.move_aet or settings.aet)]
         self._entity.maximum_pdu_size = MAX_PDU
         self._entity.acse_timeout = self._entity.dimse_timeout = self._entity.network_timeout = settings.timeout
+        self._entity.add_supported_context(Verification)  # C-ECHO, by which a PACS administrator tests the port
         for kind in STORAGE_CLASSES:
             self._entity.add_supported_context(kind, list(SYNTAXES))
         handlers: list[Any] = [

@@ -6,21 +6,36 @@ level above announced, or is shorter than one that the PACS has given. Any other
 
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import date, timedelta
+from datetime import date
 from itertools import islice
 
 from pydicom import Dataset, FileMetaDataset
+from pydicom.uid import KeyObjectSelectionDocumentStorage
 
 from cxrfed.client.images import tags
 from cxrfed.client.images.film import OTHER_MODALITY
 from cxrfed.client.labels.dates import read_date
-from cxrfed.client.pacs.archive import UNIQUE_KEYS, Archive, Keys, Level, Match, NotServed, Place, Reply, is_uid
+from cxrfed.client.pacs.archive import (
+    UNIQUE_KEYS,
+    Archive,
+    Keys,
+    Level,
+    Match,
+    NotServed,
+    Place,
+    Refused,
+    Reply,
+    Unavailable,
+    is_uid,
+)
 from cxrfed.client.pacs.pacing import Pacer
 from cxrfed.client.pacs.questions import Question, as_pattern, is_same
 
 # How many known studies are asked for at once, to learn how long a reply can be. Their UIDs must fit in a URL.
 _PROBE = 25
-_LAST_SECOND = 24 * 3600 - 1
+_ANY_DAY, _ANY_SECOND = (date(1800, 1, 1).toordinal(), date(2999, 12, 31).toordinal()), (0, 24 * 3600 - 1)
+# These keys only narrow a reply, which is sifted here in any case. Those that archives refuse most come first.
+_NARROWING = ("StudyTime", "StudyDate", "Modality")
 
 
 @dataclass
@@ -36,6 +51,11 @@ class Contents:
     films: list[Place] = field(default_factory=list)  # instances that may be frontal chest films
     unlisted: list[Place] = field(default_factory=list)  # series, or the study, to be retrieved whole
     passed_over: dict[str, str] = field(default_factory=dict)  # by series or instance UID: why
+    notes: list[Place] = field(default_factory=list)  # key object selections, which may reject films
+
+
+def is_note(header: Match | Dataset) -> bool:
+    return header.get("Modality") == "KO" or header.get("SOPClassUID") == KeyObjectSelectionDocumentStorage
 
 
 def count_in(match: Match, keyword: str) -> int | None:
@@ -54,6 +74,7 @@ class Search:
         self._longest: Counter[Level] = Counter()
         self._caps_silently = False
         self._uid_level: Level = "STUDY"
+        self._refused: set[str] = set()  # keys and levels
 
     @property
     def knows_a_study(self) -> bool:
@@ -72,24 +93,31 @@ class Search:
             return False
 
     def _find(self, level: Level, keys: Keys) -> Reply:
-        reply = self._pacer.retrying(lambda: self._archive.find(level, keys))
+        keys = {keyword: value for keyword, value in keys.items() if keyword not in self._refused}
+        try:
+            reply = self._pacer.retrying(lambda: self._archive.find(level, keys))
+        except Refused:
+            if not (suspect := next((keyword for keyword in _NARROWING if keyword in keys), None)):
+                raise
+            reply = self._find(level, {keyword: keys[keyword] for keyword in keys if keyword != suspect})
+            self._refused.add(suspect)
         uids = [match[UNIQUE_KEYS[level]] for match in reply.matches]
         if not all(map(is_uid, uids)):
             raise NotServed(f"the PACS gave a match without a usable {UNIQUE_KEYS[level]}")
-        self._longest[level] = max(self._longest[level], len(uids))
+        self._longest[level] = max(self._longest[level], len(uids) + reply.repeats)
         if level == "STUDY":
             self._known.update(dict.fromkeys(uids[: max(_PROBE - len(self._known), 0)]))
         return reply
 
     def _is_whole(self, level: Level, reply: Reply, announced: int | None = None) -> bool:
-        length = len(reply.matches)
+        length, rows = len(reply.matches), len(reply.matches) + reply.repeats
         if announced is not None and length >= announced:
             return True
         if reply.capped or announced is not None:
             return False
-        if level == "STUDY" and self._longest[level] <= length < len(self._known) > self._probed:
+        if level == "STUDY" and self._longest[level] <= rows and length < len(self._known) > self._probed:
             self._probe()
-        return length == 0 or length < self._longest[level]
+        return rows == 0 or rows < self._longest[level]
 
     def _probe(self) -> None:
         """List of UID matching (PS3.4 C.2.2.2.2) gives a long reply without touching another patient."""
@@ -110,17 +138,18 @@ class Search:
         if question.keyword == "StudyInstanceUID":
             study = self._study_holding(question.uid)
             return Studies({study["StudyInstanceUID"]: study} if study else {})
+        windows = question.windows
+        days = (windows[0][0].toordinal(), windows[-1][1].toordinal()) if windows else _ANY_DAY
         for value in question.values:
-            keys = {question.keyword: as_pattern(value)}
-            if question.windows:
-                some = self._between(keys, question.windows[0][0], question.windows[-1][1])
-            else:
-                some = self._between(keys, None, None)
+            some = self._between({question.keyword: as_pattern(value)}, "StudyDate", *days)
             found.may_be_more |= some.may_be_more
             for uid, match in some.matches.items():
                 if is_same(match[question.keyword], value) and question.covers(read_date(match["StudyDate"])):
                     found.matches[uid] = match
         return found
+
+    def stop_asking_by_date(self) -> None:
+        self._refused.add("StudyDate")
 
     def days_of_patient(self, question: Question) -> list[date | None]:
         """Asked without a date, as a second opinion on an empty reply. The list may be capped."""
@@ -139,7 +168,7 @@ class Search:
             try:
                 matches = self._find(level, {UNIQUE_KEYS[level]: uid}).matches
             except NotServed as fault:
-                if level == "STUDY" or type(fault) is not NotServed:
+                if level == "STUDY" or type(fault) is not Refused:
                     raise
                 raise NotServed(
                     f"it is no study's UID, and the PACS does not search by other UIDs alone ({fault}). Add a column "
@@ -151,45 +180,25 @@ class Search:
                     return match if level == "STUDY" else self.study(match["StudyInstanceUID"])
         return None
 
-    def _between(self, keys: dict[str, str], first: date | None, last: date | None) -> Studies:
-        """A doubtful reply is split at one of its days: before it, on it, and after it."""
-        if first and last and first > last:
-            return Studies()
-        dated = keys | {"StudyDate": _range(_day(first), _day(last))} if first or last else keys
-        reply = self._find("STUDY", dated)
-        if self._is_whole("STUDY", reply):
-            return _studies(reply)
-        if first and first == last:
-            return self._split_day(dated, reply, 0, _LAST_SECOND)
-        days = filter(None, (read_date(match["StudyDate"]) for match in reply.matches))
-        inside = sorted(day for day in days if (first or day) <= day <= (last or day))
-        if not inside:
-            return self._indivisible(reply)
-        day, one = inside[len(inside) // 2], timedelta(1)
-        parts = [(first, day - one), (day + one, last), (day, day)]
-        return self._merged(reply, [self._between(keys, *part) for part in parts])
-
-    def _during(self, keys: dict[str, str], first: int, last: int) -> Studies:
+    def _between(self, keys: dict[str, str], keyword: str, first: int, last: int) -> Studies:
+        """A doubtful reply is split at one of its days: before it, on it, and after it. So is a day, by seconds."""
         if first > last:
             return Studies()
-        reply = self._find("STUDY", keys | {"StudyTime": f"{_time(first)}-{_time(last)}.999999"})
-        return _studies(reply) if self._is_whole("STUDY", reply) else self._split_day(keys, reply, first, last)
-
-    def _split_day(self, keys: dict[str, str], reply: Reply, first: int, last: int) -> Studies:
-        seconds = (_second(match["StudyTime"]) for match in reply.matches)
-        inside = sorted(second for second in seconds if second is not None and first <= second <= last)
-        if not inside or first == last:
-            return self._indivisible(reply)
-        second = inside[len(inside) // 2]
-        parts = [(first, second - 1), (second + 1, last), (second, second)]
-        return self._merged(reply, [self._during(keys, *part) for part in parts])
-
-    def _indivisible(self, reply: Reply) -> Studies:
-        return _studies(reply, may_be_more=reply.capped or self._caps_silently)
-
-    def _merged(self, reply: Reply, parts: list[Studies]) -> Studies:
-        merged = _studies(reply)
-        for part in parts:
+        if (first, last) != _ANY_DAY:
+            keys = keys | {keyword: _range(keyword, first, last)}
+        reply = self._find("STUDY", keys)
+        merged = Studies({match["StudyInstanceUID"]: match for match in reply.matches})
+        if self._is_whole("STUDY", reply):
+            return merged
+        if keyword == "StudyDate" and first == last:
+            keyword, (first, last) = "StudyTime", _ANY_SECOND
+        points = (_point(keyword, match[keyword]) for match in reply.matches)
+        inside = sorted(point for point in points if point is not None and first <= point <= last)
+        if not inside or first == last or keyword in self._refused:
+            return Studies(merged.matches, may_be_more=reply.capped or self._caps_silently)
+        middle = inside[len(inside) // 2]
+        for span in ((first, middle - 1), (middle + 1, last), (middle, middle)):
+            part = self._between(keys, keyword, *span)
             merged.matches |= part.matches
             merged.may_be_more |= part.may_be_more
         if len(merged.matches) > len(reply.matches):
@@ -213,6 +222,7 @@ class Search:
             return Contents(unlisted=[(uid,)])
         for series in all_series:
             place = (uid, series["SeriesInstanceUID"])
+            contents.notes += [place] * is_note(series)
             if why := self._why_passed_over(series):
                 contents.passed_over[place[1]] = why
                 continue
@@ -222,7 +232,9 @@ class Search:
                 contents.unlisted.append(place)
                 continue
             for instance in reply.matches:
-                if why := self._why_passed_over(series | instance):
+                if is_note(instance):
+                    contents.notes.append((*place, instance["SOPInstanceUID"]))
+                elif why := self._why_passed_over(series | instance):
                     contents.passed_over[instance["SOPInstanceUID"]] = why
                 else:
                     contents.films.append((*place, instance["SOPInstanceUID"]))
@@ -232,16 +244,27 @@ class Search:
         """And whether every series of radiographs is among them."""
         keys = {"StudyInstanceUID": study["StudyInstanceUID"]}
         reply = self._children("SERIES", keys)
+        if not reply.matches and reply.capped:
+            return [], False
         if not reply.matches:
             raise NotServed("the PACS lists the study, but no series in it")
         if self._is_whole("SERIES", reply, count_in(study, "NumberOfStudyRelatedSeries")):
             return reply.matches, True
-        narrower = [self._children("SERIES", keys | {"Modality": modality}) for modality in self._modalities]
+        narrower = [self._children("SERIES", keys | {"Modality": modality}) for modality in (*self._modalities, "KO")]
         found = {match["SeriesInstanceUID"]: match for each in (reply, *narrower) for match in each.matches}
         return list(found.values()), all(self._is_whole("SERIES", each) for each in narrower)
 
     def _children(self, level: Level, keys: dict[str, str]) -> Reply:
-        reply = self._find(level, keys)
+        """A PACS that will not list them holds them all back, and what holds them is then retrieved whole."""
+        try:
+            reply = Reply([], capped=True) if level in self._refused else self._find(level, keys)
+        except (Refused, Unavailable) as fault:
+            # Some refuse by cutting the connection.
+            if isinstance(fault, Unavailable) and (self._longest[level] or not self.answers()):
+                raise
+            if not self._longest[level]:
+                self._refused.add(level)
+            return Reply([], capped=True)
         for keyword in keys.keys() & UNIQUE_KEYS.values():
             if any(match[keyword] not in ("", keys[keyword]) for match in reply.matches):
                 raise NotServed("the PACS answered with parts of another study")
@@ -259,24 +282,17 @@ class Search:
         return tags.why_skipped(header)
 
 
-def _studies(reply: Reply, *, may_be_more: bool = False) -> Studies:
-    return Studies({match["StudyInstanceUID"]: match for match in reply.matches}, may_be_more)
+def _range(keyword: str, first: int, last: int) -> str:
+    """PS3.4 C.2.2.2.5"""
+    if keyword == "StudyTime":
+        return "-".join(f"{end // 3600:02}{end // 60 % 60:02}{end % 60:02}" for end in (first, last)) + ".999999"
+    return "-".join(date.fromordinal(end).isoformat().replace("-", "") for end in sorted({first, last}))
 
 
-def _range(first: str, last: str) -> str:
-    """PS3.4 C.2.2.2.5: either end may be open."""
-    return first if first == last else f"{first}-{last}"
-
-
-def _day(day: date | None) -> str:
-    return day.isoformat().replace("-", "") if day else ""
-
-
-def _time(second: int) -> str:
-    return f"{second // 3600:02}{second // 60 % 60:02}{second % 60:02}"
-
-
-def _second(text: str) -> int | None:
+def _point(keyword: str, text: str) -> int | None:
+    """A date's ordinal, or a time's second of the day."""
+    if keyword == "StudyDate":
+        return day.toordinal() if (day := read_date(text)) else None
     digits = text.replace(":", "").partition(".")[0]
     if not digits.isdecimal() or len(digits) not in (2, 4, 6):
         return None

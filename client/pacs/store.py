@@ -57,7 +57,7 @@ class StudyRecord:
     uid: str
     patient: str  # the folder
     source: str  # the PACS
-    signature: str  # changes when the study does; empty unless all of it was dealt with
+    signature: str  # changes when the study does; matches nothing unless all of it was dealt with
     instances: dict[str, str]  # by UID: why it was passed over, or nothing if it is stored
 
 
@@ -223,8 +223,10 @@ class PulledFilms:
             database.execute("DELETE FROM studies WHERE uid = ?", (study.uid,))
         return erased
 
-    def erase_film(self, study: StudyRecord, instance: str) -> None:
+    def erase_film(self, study: StudyRecord, instance: str) -> int:
+        held = self.has_film(study, instance)
         self._path(study, instance).unlink(missing_ok=True)
+        return int(held)
 
     def erase_all(self) -> int:
         films = self.count_films()

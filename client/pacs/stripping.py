@@ -13,7 +13,7 @@ KEPT = frozenset(
     {
         # Whose film it is, and when. The birth date gives the age, and tells apart people who share an id.
         *("SpecificCharacterSet", "PatientID", "PatientSex", "PatientAge", "PatientBirthDate", "AccessionNumber"),
-        *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"),
+        *("IssuerOfPatientID", "SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"),
         *(f"{event}Date" for event in ("Study", "Series", "Acquisition", "Content")),
         # What it shows.
         *("Modality", "BodyPartExamined", "ViewPosition", "PatientOrientation", "SeriesDescription"),

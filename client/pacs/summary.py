@@ -89,7 +89,9 @@ class Summary:
         else:
             lines.append(f"Fetched {tally.new:,} films ({tally.bytes / 1e6:,.1f} MB). {held:,} are held in all.")
         if tally.erased:
-            lines.append(f"Erased {tally.erased:,} films: their patients opted out, or the PACS has withdrawn them.")
+            lines.append(
+                f"Erased {tally.erased:,} films: opted out, withdrawn or rejected at the PACS, or `issuer` is new."
+            )
         if self.outcomes[UNKNOWN] > self.outcomes.total() / 2:
             lines.append(
                 "Most are not in the PACS. If the sheet has lost leading zeros, give `id_digits` or `accession_digits` "

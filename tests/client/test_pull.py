@@ -16,12 +16,14 @@ import pytest
 from pydicom import uid
 from pydicom.encaps import encapsulate
 from pynetdicom import AE
+from pynetdicom.sop_class import Verification
 
 from cxrfed.client.pacs import pacing
 from cxrfed.client.pacs.search import Search
 from cxrfed.client.pacs.store import PulledFilms
 from cxrfed.client.pacs.stripping import joined
 from cxrfed.client.state import State
+from tests.archives import note
 from tests.orthanc import (
     DICOM_PORT,
     HTTP_PORT,
@@ -303,12 +305,25 @@ def test_capped_replies_lose_nothing(pacs, site, protocol):
     assert pull(site)["new"] == 0
 
 
+@by_each_protocol
+def test_a_film_that_a_note_rejects_is_left_in_the_pacs(pacs, site, protocol):
+    first, retake = (instance(film(600), "RETAKEN", DAY, 600, number=number) for number in (1, 2))
+    stored = [pacs.store(dataset) for dataset in (first, retake, note(first, "113037"))]
+    try:
+        summary = pull(write_site(site, sheet(["RETAKEN"]), PROTOCOLS[protocol]))
+    finally:
+        pacs.rest("DELETE", f"studies/{stored[0]['ParentStudy']}")
+    assert (summary["new"], held(site)) == (1, {"2.25.600.1.2"})
+
+
 def test_the_move_port_is_open_only_to_the_pacs_and_only_during_the_pull(pacs, site, monkeypatch):
     def knock(source, title):
         caller = AE(title)
         caller.add_requested_context(uid.DigitalXRayImageStorageForPresentation)
+        caller.add_requested_context(Verification)
         association = caller.associate("127.0.0.1", MOVE_PORT, ae_title="CXRFED", bind_address=(source, 0))
         was_let_in = association.is_established
+        assert not was_let_in or association.send_c_echo().Status == 0
         association.release()
         return was_let_in
 

@@ -156,7 +156,7 @@ def test_a_uid_is_never_a_path(pull_from):
 
 def test_every_tag_that_the_reader_names_is_kept():
     named = set()
-    for file in (ROOT / "client" / "data").glob("*.py"):
+    for file in (ROOT / "client" / "images").glob("*.py"):
         if "pydicom" in (source := file.read_text()):
             nodes = list(ast.walk(ast.parse(source)))
             named |= {node.value for node in nodes if isinstance(node, ast.Constant)}
@@ -298,7 +298,7 @@ def test_only_the_command_can_reach_a_pacs():
         file.relative_to(ROOT)
         for package in ("client", "common", "server", "simulation")
         for file in (ROOT / package).rglob("*.py")
-        if re.search(r"data\.pacs(?!\.(settings|store) )|commands\.pull|pynetdicom|dicomweb_client", file.read_text())
+        if re.search(r"client\.pacs(?!\.store )|commands\.pull|pynetdicom|dicomweb_client", file.read_text())
     }
     assert {file for file in importers if file.parent.name != "pacs"} == {Path("client/commands/pull.py")}
 
