@@ -5,6 +5,7 @@ python -m benchmarks.pull        # as root
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,7 @@ def main() -> None:
         try:
             pacs.start()
             load(pacs, max(options.sizes) // PER_PATIENT)
-            print("| protocol | instances | requests | wall s | CPU s | peak MB | requests of a second pull |")
+            print("| protocol | instances | requests | wall s | CPU s | peak MB | requests of a second pull | load |")
             for protocol in options.protocols:
                 for size in options.sizes:
                     rows = "".join(f"P{patient + 1},2021-03-10,normal\n" for patient in range(size // PER_PATIENT))
@@ -70,7 +71,7 @@ def main() -> None:
                     second = measure(site)[0]
                     assert (first["new"], second["new"]) == (size, 0)
                     cells = f"{first['requests']:,} | {wall:.0f} | {cpu:.1f} | {peak:.0f} | {second['requests']:,}"
-                    print(f"| {protocol} | {size:,} | {cells} |", flush=True)
+                    print(f"| {protocol} | {size:,} | {cells} | {os.getloadavg()[1]:.1f} |", flush=True)
         finally:
             pacs.kill()
 

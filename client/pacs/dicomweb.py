@@ -266,6 +266,7 @@ class WebArchive:
     def retrieve(self, place: Place, take: Callable[[Dataset], None]) -> None:
         """A lossy syntax is asked for only once the server has declined all others, since it might convert to it."""
         forms = sorted([*_ANY_SYNTAX, *_LOSSLESS], key=lambda form: form != self._retrieval)
+        forms = [form for form in forms if len(place) == 3 or form.startswith(_DICOM)]  # one part is one film
         refusals: list[Refused] = []
         for form in (*forms, *_LOSSY):
             try:

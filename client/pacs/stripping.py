@@ -19,6 +19,9 @@ KEPT = frozenset(
         *("Modality", "BodyPartExamined", "ViewPosition", "PatientOrientation", "SeriesDescription"),
         *("ViewCodeSequence", "AnatomicRegionSequence", "CodeValue", "CodingSchemeDesignator", "CodeMeaning"),
         *("PresentationIntentType", "QualityControlImage", "QualityControlSubject"),
+        # Whether it was made from another image.
+        *("ImageType", "ConversionType", "DerivationDescription", "DerivationCodeSequence"),
+        *("SourceImageSequence", "ReferencedSOPInstanceUID"),
         # Its pixels.
         *("Rows", "Columns", "SamplesPerPixel", "PlanarConfiguration", "PhotometricInterpretation", "NumberOfFrames"),
         *("BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation", "PixelData"),

@@ -162,6 +162,9 @@ def test_every_tag_that_the_reader_names_is_kept():
             named |= {node.value for node in nodes if isinstance(node, ast.Constant)}
             named |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     read = {keyword for keyword in named & keyword_dict.keys() if keyword and keyword_dict[keyword] >> 16 > 2}
+    # A pull applies rejection notes itself, and stores none.
+    read -= {"ConceptNameCodeSequence", "ContentSequence", "CurrentRequestedProcedureEvidenceSequence"}
+    read -= {"ReferencedSeriesSequence", "ReferencedSOPSequence"}
     assert len(read) > 40 and read - KEPT <= {"Date", "UID"}  # keywords by chance
 
 
