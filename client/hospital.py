@@ -96,6 +96,7 @@ class Hospital:
             earlier_runs=study.earlier_runs,
             trained_here=self.name in study.trained_at,
             testing=study.job == "evaluate",
+            private=plan.privacy.on,
         )
         folder = private_folder(context.run_folder(plan.run))
         hidden = plan.min_contributors > 1 if context.is_simulated else plan.secure
@@ -124,7 +125,7 @@ class Hospital:
     def _count(self, plan: Plan) -> PatientCounts:
         floor = self._admit(plan).floor
         self._run = None
-        return count_patients(self._context.labelled_patients(plan.model.task), plan.model.task, floor)
+        return count_patients(self._context.films_to_count(plan.model.task), plan.model.task, floor)
 
     def _current_run(self, plan: Plan) -> _Run:
         policy = self._admit(plan)

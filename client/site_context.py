@@ -5,15 +5,18 @@ from typing import Protocol
 
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.config.site_file import read_site_file
-from cxrfed.client.images.film_set import FilmSet, SiteFilms
+from cxrfed.client.images.film_set import SiteFilms
+from cxrfed.client.patients.blocks import in_blocks, remembered
 from cxrfed.client.patients.history import History
 from cxrfed.client.patients.opt_out import settings_stamp
 from cxrfed.client.privacy.account import open_ledger
 from cxrfed.client.privacy.ledger import Ledger
 from cxrfed.client.privacy.studies import Studies
 from cxrfed.client.site.held_out_patients import unfit_for
-from cxrfed.client.site.site import load_site
+from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
+from cxrfed.client.training.groups import groups_of
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.protocol.messages import Plan
 from cxrfed.common.task.task import Task
@@ -32,7 +35,13 @@ class SiteContext(Protocol):
         """Whether the films that were read last may no longer be used as they are."""
 
     def films(
-        self, spec: ModelSpec, *, earlier_runs: tuple[str, ...] = (), trained_here: bool = False, testing: bool = False
+        self,
+        spec: ModelSpec,
+        *,
+        earlier_runs: tuple[str, ...] = (),
+        trained_here: bool = False,
+        testing: bool = False,
+        private: bool = False,
     ) -> SiteFilms:
         """Nobody whom `earlier_runs` saw is in the test split, and nobody they trained on is in validation.
 
@@ -40,8 +49,8 @@ class SiteContext(Protocol):
         the model's card on that.
         """
 
-    def labelled_patients(self, task: Task) -> FilmSet:
-        """All usable films, for counting: no picture is decoded for it."""
+    def films_to_count(self, task: Task) -> SiteFilms:
+        """The very films that a run would count, so that subtracting the two shows nothing."""
 
     def note_training(self, run: str) -> None:
         """That training run is about to use the films that were read last, each in its split."""
@@ -71,22 +80,38 @@ class SiteFolder:
         return self._stamp != settings_stamp(self._folder)
 
     def films(
-        self, spec: ModelSpec, *, earlier_runs: tuple[str, ...] = (), trained_here: bool = False, testing: bool = False
+        self,
+        spec: ModelSpec,
+        *,
+        earlier_runs: tuple[str, ...] = (),
+        trained_here: bool = False,
+        testing: bool = False,
+        private: bool = False,
     ) -> SiteFilms:
         # Taken first, so that a change during a long reading is seen at the next request.
         stamp = settings_stamp(self._folder)
-        site = load_site(self._folder, self._state, spec.task, spec.preprocessing)
+        site = load_site(self._folder, self._state, spec.task, spec.preprocessing, private=private)
         site.require_usable()
         unfit, recorded_here = unfit_for(site, earlier_runs)
         test_only = not (trained_here or recorded_here) if testing else self._evaluate_only
         films = site.by_split(test_only=test_only, unfit=unfit)
         self._stamp, self._division = stamp, films.division
-        return films
+        return films if private else self._in_blocks(site, films)
 
-    def labelled_patients(self, task: Task) -> FilmSet:
-        site = load_site(self._folder, self._state, task, None, decode=False)
+    def films_to_count(self, task: Task) -> SiteFilms:
+        site = load_site(self._folder, self._state, task, None)
         site.require_usable()
-        return site.film_set(site.inventory.films)
+        return self._in_blocks(site, site.by_split(test_only=self._evaluate_only))
+
+    def blocks_file(self) -> Path:
+        return self._state.blocks_file
+
+    def _in_blocks(self, site: Site, films: SiteFilms) -> SiteFilms:
+        floor = self.policy().floor
+        own = {"test": site.films()} if self._evaluate_only else {split: site.films(split) for split in SPLITS}
+        sets = {split: site.film_set(each) for split, each in own.items()}
+        with remembered(self.blocks_file(), self._folder) as memory:
+            return in_blocks(memory, site.task, sets, films, lambda each: groups_of(each, floor) >= 0, floor)
 
     def note_training(self, run: str) -> None:
         History(self._state, self._folder).note_run(run, self._division)

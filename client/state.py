@@ -57,6 +57,10 @@ class State:
         return self._inside("cache") / f"{site_key(site)}.png"
 
     @property
+    def blocks_file(self) -> Path:
+        return private_folder(self.folder) / "blocks.sqlite"
+
+    @property
     def history_file(self) -> Path:
         return private_folder(self.folder) / "patients.sqlite"
 

@@ -37,6 +37,9 @@ class Given(SiteFolder):
     def policy(self):
         return self.given or super().policy()
 
+    def blocks_file(self):
+        return self.state / f"{self.folder.name}.blocks"
+
     def run_folder(self, run):
         return self.state / f"{self.folder.name}-{run}"
 

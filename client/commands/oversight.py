@@ -72,6 +72,9 @@ def audit(
     expect: Annotated[
         str | None, Option(metavar="HASH", help="An earlier end of the chain, to be found in it.")
     ] = None,
+    numbers: Annotated[
+        bool, Option("--numbers", help="Also show the numbers of each reply other than weights.")
+    ] = False,
     state: StateFolder = None,
     as_json: AsJson = False,
 ) -> None:
@@ -82,7 +85,7 @@ def audit(
     from cxrfed.client.privacy.audit_report import print_audit, read_audit
     from cxrfed.client.state import State
 
-    summary = read_audit(State(state), study, expect)
+    summary = read_audit(State(state), study, expect, numbers=numbers)
     if as_json:
         print(json.dumps(summary, indent=2))
     else:

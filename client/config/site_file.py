@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.config.policy import Policy
 from cxrfed.common.config.fields import Checked
+from cxrfed.common.config.text_yaml import TextLoader
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import complaints
 
@@ -99,16 +100,6 @@ class SiteFile(Checked):
         return next((group for group in match.groups() if group), match[0])
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Keeps every value as text, since the labels `no` and `01` are not False and 1, and refuses repeated keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
-        return {key: value for key, value in mapping.items() if value not in ("", "null", "~")}
-
-
 def find_site_file(site: Path) -> Path | None:
     if not os.path.isdir(site):
         raise InputError(f"{site}: is not a folder. Give the folder that holds the films and their labels.")
@@ -127,7 +118,7 @@ def read_site_file(site: Path) -> SiteFile:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path}: is over 1 MB. Keep labels in a sheet, not in this file.")
-        return TypeAdapter(SiteFile).validate_python(yaml.load(path.read_bytes(), _TextLoader) or {})
+        return TypeAdapter(SiteFile).validate_python(yaml.load(path.read_bytes(), TextLoader) or {})
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
     except yaml.MarkedYAMLError as error:

@@ -68,19 +68,6 @@ def _no_film(header: Header, why: Skipped | Refused) -> _Reading:
     return _Reading(header, skipped=str(why)) if isinstance(why, Skipped) else _Reading(header, refused=str(why))
 
 
-def _peek_at(root: Path, names: list[str], withhold: Withhold | None) -> dict[str, _Reading]:
-    readings = {}
-    with quiet_decoders():
-        for name in names:
-            header, why = peek(root / name)
-            if withhold and withhold(name, header):
-                why = Skipped(OPTED_OUT)
-            # Its name stands in for pixels that nobody has seen.
-            digest = hashlib.sha256(os.fsencode(name)).digest()[:16]
-            readings[name] = _no_film(header, why) if why else _Reading(header, digest=digest)
-    return readings
-
-
 class FilmCache:
     def __init__(self, state: State, site: Path, preprocessing: Preprocessing | None) -> None:
         """Without `preprocessing`, films are examined but their pixels are not kept."""
@@ -94,22 +81,19 @@ class FilmCache:
         database = Database(self._file, _SCHEMA, _VERSION, "Run `flwr-client erase-cache`.", disposable=True)
         self._transaction = database.transaction
 
-    def refresh(
-        self, root: Path, names: Sequence[str], withhold: Withhold | None = None, *, decode: bool = True
-    ) -> list[Entry]:
+    def refresh(self, root: Path, names: Sequence[str], withhold: Withhold | None = None) -> list[Entry]:
         """Make the cache hold exactly these files, as they are now.
 
         Nothing is decoded or kept of a file for whose name and header `withhold` is true. It is listed as skipped.
-        Without `decode`, a file that is new to the cache is listed by its header alone, and not stored.
         """
         try:
             try:
-                entries = self._update(root, names, withhold, decode)
+                entries = self._update(root, names, withhold)
             except InputError:
                 if self._file.exists():
                     raise
                 self._open()  # erased meanwhile, by `erase-cache` or for another site's opt-out
-                entries = self._update(root, names, withhold, decode)
+                entries = self._update(root, names, withhold)
             if withhold:
                 self._erase_elsewhere(withhold, {entry.digest for entry in entries if entry.signature})
         finally:
@@ -131,7 +115,7 @@ class FilmCache:
         for pulled in self._state.pulled_elsewhere(self._site):
             _erase_pulled(pulled, withhold)
 
-    def _update(self, root: Path, names: Sequence[str], withhold: Withhold | None, decode: bool) -> list[Entry]:
+    def _update(self, root: Path, names: Sequence[str], withhold: Withhold | None) -> list[Entry]:
         stamps = {name: archives.stamp(os.path.join(root, name)) for name in names}
         fresh, outdated = set(), []
         with self._transaction() as database:
@@ -150,7 +134,7 @@ class FilmCache:
                     fresh.add(name)
             database.executemany("DELETE FROM files WHERE id = ?", outdated)
         new = {name: stamp for name, stamp in stamps.items() if name not in fresh}
-        unstored = self._decode(root, new, withhold) if decode else _peek_at(root, list(new), withhold)
+        unstored = self._decode(root, new, withhold)
         with self._transaction() as database:
             rows = database.execute(
                 "SELECT id, path, skipped, refused, header, width, height, digest, signature, doubt "

@@ -18,6 +18,8 @@ class FilmSet:
     moves: np.ndarray | None = None  # how each film is turned, zoomed and flipped for training
     finest: np.ndarray | None = None  # each film's finest label whatever the run's classes, or -1
     subgroups: np.ndarray | None = None  # [film, attribute]; see common.metrics.subgroups
+    keys: np.ndarray | None = None  # of the pictures, the same from job to job
+    blocks: np.ndarray | None = None  # [film, topic], at a hospital; see client.patients.blocks
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -52,6 +54,7 @@ def pool(sets: Sequence[FilmSet]) -> FilmSet:
         np.concatenate([films.patients * len(sets) + index for index, films in enumerate(sets)]),
         finest=_joined([films.finest for films in sets]),
         subgroups=_joined([films.subgroups for films in sets]),
+        blocks=_joined([films.blocks for films in sets]),
     )
 
 
@@ -62,3 +65,4 @@ class SiteFilms:
     test_only: bool = False
     knows_patients: bool = True
     division: str = ""  # a hash of which patient is in which split
+    few: dict[str, tuple[int, ...]] | None = None  # with blocks, by split: the labels to report as too few to count

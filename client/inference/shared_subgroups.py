@@ -47,6 +47,12 @@ def _nearly_coincide(one: np.ndarray, other: np.ndarray, patients: np.ndarray, m
     )
 
 
+def _of_whole_blocks(codes: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """A block is in a subgroup with all its films or with none, since blocks come and go from job to job."""
+    mixed = np.flatnonzero(np.bincount(np.unique(np.stack([blocks + 1, codes], axis=1), axis=0)[:, 0]) > 1) - 1
+    return np.where(np.isin(blocks, mixed), OTHER, codes)
+
+
 def shareable_subgroups(films: FilmSet, min_patients: int) -> np.ndarray:
     """[attribute, film, topic]: the subgroup in whose results each label counts, or OTHER."""
     shared = np.full((len(SUBGROUPS), *films.labels.shape), OTHER)
@@ -58,6 +64,7 @@ def shareable_subgroups(films: FilmSet, min_patients: int) -> np.ndarray:
         groups = by_topic[topic]
         for attribute, own in enumerate(films.subgroups.T):
             codes = shared[attribute, :, topic]
+            own = own if films.blocks is None else _of_whole_blocks(own, films.blocks[:, topic])
             differences = is_counted[(shared[attribute] != OTHER).any(axis=0)] != is_counted[topic]
             cells = (each & (own == code) for each in differences for code in np.unique(own))
             if any(_is_small(films.patients[cell], min_patients) for cell in cells):

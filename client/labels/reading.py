@@ -44,8 +44,8 @@ def agree(task: Task, labels: Collection[int]) -> int | None:
 
 
 class LabelReader:
-    def __init__(self, vocabulary: Vocabulary, rows: Iterable[Said]) -> None:
-        """`rows`: all that the site says."""
+    def __init__(self, vocabulary: Vocabulary, rows: Iterable[Said], *, lists_all: bool = False) -> None:
+        """`rows`: all that the site says. With `lists_all`, a list is taken to name any finding that its film has."""
         self.vocabulary, self.task = vocabulary, vocabulary.task
         self._readings: dict[Said, Reading] = {}
         self.words: Counter[str] = Counter()  # in how many statements each is listed, or has its column marked
@@ -66,7 +66,7 @@ class LabelReader:
         absence, stated = vocabulary.absence, vocabulary.site_file.findings
         self._stated = {sense.label for word in stated for sense in vocabulary.senses(word)} & absence.keys()
         self.left_out = absence.keys() - self._stated if stated else set()  # by site.yaml
-        self._in_lists = self._stated | {label for label in absence if {label, absence[label]} & listed}
+        self._in_lists = self._stated | {label for label in absence if lists_all or {label, absence[label]} & listed}
         # Where a site writes "no effusion", it has not said so by leaving the word out.
         self._always_listed = self._stated | {label for label in self._in_lists if absence[label] not in listed}
         self.fitting_tasks = self._fitting_tasks()

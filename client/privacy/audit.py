@@ -9,20 +9,35 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from filelock import FileLock
 from flwr.app import Message
 
 from cxrfed.common.errors import InputError
+from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.protocol import wire
-from cxrfed.common.protocol.messages import Reply, Request
-from cxrfed.common.storage import write_whole
+from cxrfed.common.protocol.messages import (
+    Description,
+    Fit,
+    Histograms,
+    NoisyScores,
+    PatientCounts,
+    PixelSums,
+    Placements,
+    Reply,
+    Request,
+    Scores,
+)
+from cxrfed.common.storage import private_folder, write_whole
 
 FORMAT = 1
 _MAX_LINE_BYTES = 4096
+# The others hold weights, gradients or keys, which no person could read.
+_READABLE = (Description, PatientCounts, PixelSums, Scores, Fit, Histograms, Placements, NoisyScores)
 
 
 def _hash(content: bytes) -> str:
@@ -72,6 +87,39 @@ def _refusal_code(message: Message) -> dict[str, str]:
     return {"code": wire.decode(message.content, Reply).code} if wire.kind_of(message) == "Refusal" else {}
 
 
+def numbers_file(log: Path, digest: str) -> Path:
+    return log.with_name("audit-numbers") / f"{digest}.json"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        # A histogram's few counts are spread over thousands of fixed bins. Sums of those show its shape as well.
+        coarse = value.reshape(*value.shape[:-1], -1, 256).sum(axis=-1) if value.shape[-1:] == (BINS,) else value
+        return coarse.round(3).tolist()
+    return {each.name: getattr(value, each.name) for each in fields(value)}
+
+
+def _keep_numbers(log: Path, message: Message) -> dict[str, str]:
+    """Beside the log, under a hash that its line vouches for."""
+    if wire.kind_of(message) not in [kind.__name__ for kind in _READABLE]:
+        return {}
+    content = json.dumps({"format": FORMAT, "numbers": wire.decode(message.content, Reply)}, default=_plain).encode()
+    file = numbers_file(log, _hash(content))
+    private_folder(file.parent)
+    if not file.exists():
+        write_whole(file, content, private=True)
+    return {"numbers": file.stem}
+
+
+def read_numbers(log: Path, entry: dict[str, Any]) -> dict[str, Any] | None:
+    """None unless the file is there, and is the one that the line names."""
+    digest = str(entry.get("numbers", ""))
+    if not digest.isalnum() or not (file := numbers_file(log, digest)).is_file():
+        return None
+    content = file.read_bytes()
+    return json.loads(content)["numbers"] if _hash(content) == digest else None
+
+
 class AuditLog:
     def __init__(self, path: Path, site: str) -> None:
         self._path = path
@@ -111,7 +159,7 @@ class AuditLog:
             "size": len(content),
             "sha256": _hash(content),
             **self._subject,
-            **(_refusal_code(message) if direction == "out" else {}),
+            **(_refusal_code(message) | _keep_numbers(self._path, message) if direction == "out" else {}),
         }
         with (
             FileLock(self._path.with_suffix(".lock")),

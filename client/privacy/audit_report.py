@@ -1,11 +1,13 @@
 """`flwr-client audit`: what left the hospital, by study and round and in plain words."""
 
+import json
 from typing import Any
 
 from cxrfed.client.activity import OTHER_STATE
-from cxrfed.client.privacy.audit import ChainCheck
+from cxrfed.client.privacy.audit import ChainCheck, read_numbers
 from cxrfed.client.privacy.studies import read_studies
 from cxrfed.client.state import State
+from cxrfed.common.config.loading import flatten
 from cxrfed.common.errors import InputError
 from cxrfed.common.protocol.messages import MEANINGS
 from cxrfed.common.terminal import one_line, print_table
@@ -44,7 +46,7 @@ _SPLITS = {"train": "training", "val": "validation", "test": "test"}
 
 def plain_words(entry: dict[str, Any]) -> str:
     if entry["kind"] == "Description" and entry.get("dp"):
-        return "counts of training patients by label, with privacy noise"
+        return "counts of training and test patients by label, with privacy noise"
     split = _SPLITS.get(str(entry.get("split")), "validation or test")
     return CONTENTS.get(entry["kind"], "a message of an unknown kind").format(
         split=split,
@@ -60,8 +62,8 @@ def _stage(entry: dict[str, Any], latest: int | str) -> int | str:
     return "end" if entry.get("split") == "test" or entry.get("work") in _CLOSING else latest
 
 
-def read_audit(state: State, study: str | None, expected: str | None) -> dict[str, Any]:
-    """`study` is a study's id or a run's."""
+def read_audit(state: State, study: str | None, expected: str | None, *, numbers: bool = False) -> dict[str, Any]:
+    """`study` is a study's id or a run's. With `numbers`, each reply's own are listed too."""
     path = state.folder.absolute() / "audit.jsonl"
     if not path.exists():
         raise InputError(f"{path.parent}: holds no audit log. {OTHER_STATE}")
@@ -87,6 +89,9 @@ def read_audit(state: State, study: str | None, expected: str | None) -> dict[st
         row = found["sent"].setdefault((latest[key], words), row)
         row["messages"] += 1
         row["bytes"] += entry["size"]
+        if numbers and "numbers" in entry:
+            reply = {"time": entry["time"], "round": latest[key], "what": words, "numbers": read_numbers(path, entry)}
+            found.setdefault("replies", []).append(reply)
     if only and not studies:
         raise InputError(f"{study}: is no study or run in {path}. `flwr-client studies` lists them.")
     for found in studies.values():
@@ -124,6 +129,10 @@ def _print_study(study: dict[str, Any]) -> None:
         print(one_line(f"{change['status'].capitalize()} by {change['by']} on {_when(change['time'])} UTC."))
     rows = ([row["round"], row["what"], row["messages"], _size(row["bytes"])] for row in study["sent"])
     print_table(["round", "what left", "messages", "size"], rows)
+    for reply in study.get("replies", ()):
+        print(one_line(f"\n{_when(reply['time'])}, round {reply['round']}: {reply['what']}"))
+        for name, value in flatten(reply["numbers"] or {"numbers": "their file is missing, or has been changed"}):
+            print(f"  {name}: {json.dumps(value)}")
     print()
 
 

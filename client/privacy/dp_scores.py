@@ -24,7 +24,10 @@ def noisy_counts(
     """
     deviation, aside = noise_multiplier * len(task.topics) ** 0.5, set_aside(task, min_patients)
     noisy = np.rint(add_noise(task.count(labels), deviation)).astype(np.int64)
-    return np.where(noisy > max(shows * deviation, min_patients - 1 - aside), noisy + aside, 0)
+    counts = np.where(noisy > max(shows * deviation, min_patients - 1 - aside), noisy + aside, 0)
+    for index in (index for index in task.named if task.classes[index] in task.findings and not counts[index]):
+        counts[task.class_sides(index)[1]] = 0  # the site may not record it, and then no film is known to be without it
+    return counts
 
 
 def lead_and_size(films: ScoredFilms, contrast: int) -> np.ndarray:

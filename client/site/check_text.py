@@ -54,9 +54,11 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"  A secure sum hides your update among at least {fewest} contributors (min_contributors)."
     yield f"  Runs without secure aggregation are {'refused' if policy['needs_secure_sums'] else 'allowed'}."
-    yield f"  Runs without differential privacy are {'refused' if policy['require_dp'] or limit else 'allowed'} (require_dp)."
+    without_dp = "refused" if policy["require_dp"] or limit else "allowed"
+    yield f"  Runs without differential privacy are {without_dp} (require_dp)."
     yield f"  ε is at most {policy['max_run_epsilon']:g} for one run" + (f", and {limit:g} in all." if limit else ".")
-    yield f"  Studies {'wait for your approval' if policy['approve_studies'] else 'are joined unasked'} (approve_studies)."
+    studies = "wait for your approval" if policy["approve_studies"] else "are joined unasked"
+    yield f"  Studies {studies} (approve_studies)."
     if limits := [f"{key}: {policy[key]}" for key in ("models", "max_side", "max_epochs") if policy[key] is not None]:
         yield f"  Other limits: {'; '.join(limits)}."
 

@@ -67,7 +67,6 @@ class SiteFiles:
         listed: OptOutList,
         cache: FilmCache,
         *,
-        decode: bool,
         has_all_rows: bool,
     ) -> tuple[list[Entry], OptedOut]:
         is_excluded = path_filter(self.site_file.exclude)
@@ -75,7 +74,7 @@ class SiteFiles:
         names = [name for name in names if not is_excluded(name)]
 
         def refresh(withhold: Withhold | None) -> list[Entry]:
-            return cache.refresh(self.root, names, withhold, decode=decode)
+            return cache.refresh(self.root, names, withhold)
 
         opted_out = OptedOut()
         if not listed:

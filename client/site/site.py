@@ -22,7 +22,7 @@ from cxrfed.client.labels.sources import Sources, find_sheets, find_split_lists,
 from cxrfed.client.labels.vocabulary import LabelsDoNotFit, Vocabulary
 from cxrfed.client.labels.words import quoted
 from cxrfed.client.pacs.store import PulledFilms
-from cxrfed.client.patients.history import History, cohort_splits
+from cxrfed.client.patients.history import History, cohort_splits, picture_key
 from cxrfed.client.patients.identity import Headers, identify_patients
 from cxrfed.client.patients.migrations import OlderRuns
 from cxrfed.client.patients.opt_out import OptedOut, OptOutList, read_opt_out
@@ -140,6 +140,7 @@ class Site:
             np.array([numbers.setdefault(film.person, len(numbers)) for film in films], int),
             finest=np.array([self._finest(film) for film in films], int) if is_one_topic else None,
             subgroups=np.array([subgroups_of(film.sex, film.age, film.view) for film in films], np.int8).reshape(-1, 3),
+            keys=np.array([picture_key(film) for film in films], np.int64),
         )
 
     @cached_property
@@ -157,9 +158,9 @@ def load_site(
     preprocessing: Preprocessing | None,
     group_column: str | None = None,
     *,
-    decode: bool = True,
+    private: bool = False,
 ) -> Site:
-    """Without `decode`, new files are known by their headers alone: enough to count, but not to split or train."""
+    """For a `private` run, no one patient's row may decide whether the site records a finding."""
     inventory, unreadable = Inventory(), Problems()
 
     # Files. Patients who opted out are erased first, so that no later error keeps them.
@@ -178,11 +179,10 @@ def load_site(
     # Patients, as earlier runs knew them.
     history = History(state, folder)
     older_runs = OlderRuns(state, folder, history)
-    decode = decode or older_runs.pending
 
     # Images, each with its labels and its patient.
     cache, names = FilmCache(state, folder, preprocessing), files.names(rows, [*sheets, *split_files], inventory)
-    entries, opted_out = files.read(names, rows, opt_out_list, cache, decode=decode, has_all_rows=not unreadable.lines)
+    entries, opted_out = files.read(names, rows, opt_out_list, cache, has_all_rows=not unreadable.lines)
     opt_out_list.require_settled(opted_out.ids_by_file)
     if site_file.pacs:
         pulled.erase_files(opted_out.names)
@@ -193,7 +193,10 @@ def load_site(
         rows = [
             row for row in rows if row.patient_id not in opt_out_list and normal_id(row.patient_id) not in opted_out.ids
         ]
-    reader, headers = LabelReader(vocabulary, (row.said for row in rows if not row.skip)), Headers(entries)
+    reader, headers = (
+        LabelReader(vocabulary, (row.said for row in rows if not row.skip), lists_all=private),
+        Headers(entries),
+    )
     pairing = _label(folder, entries, headers, rows, split_files, reader, inventory, unreadable, by_date=by_date)
     identify_patients(inventory, headers, trust_sheet=site_file.trust_sheet_ids)
 
@@ -201,11 +204,10 @@ def load_site(
     names_test_split = any(film.split == "test" for film in inventory.films)
     if older_runs.pending and not unreadable.lines:
         older_runs.record(inventory.films, opted_out.ids, vocabulary)
-    if decode:
-        used, drawn = history.splits() if site_file.keep_splits else ({}, {})
-        remove_leaks(inventory, task, cache.thumbnail, used)
-        if (newly_drawn := assign_splits(inventory, used, drawn)) and site_file.keep_splits:
-            history.note_drawn(newly_drawn)
+    used, drawn = history.splits() if site_file.keep_splits else ({}, {})
+    remove_leaks(inventory, task, cache.thumbnail, used)
+    if (newly_drawn := assign_splits(inventory, used, drawn)) and site_file.keep_splits:
+        history.note_drawn(newly_drawn)
 
     site = Site(
         *(folder, state, task, site_file, files.root, pulled, history, cache, entries, inventory, reader, pairing),

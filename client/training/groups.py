@@ -2,7 +2,7 @@
 
 Every count and score that leaves covers whole blocks of at least `min_patients` patients, and the blocks are the same
 whatever a run asks for. So no difference between two replies describes fewer. A group too small for one block is
-still trained on, but is counted and scored nowhere.
+still trained on, but is counted and scored nowhere. A hospital also keeps its blocks over time: see `patients.blocks`.
 """
 
 from dataclasses import dataclass, replace
@@ -24,9 +24,10 @@ class Portion:
 
     films: FilmSet
     groups: np.ndarray  # [film, topic], from `groups_of`
+    few: tuple[int, ...] | None = None  # as in SiteFilms
 
     def __getitem__(self, which: np.ndarray) -> "Portion":
-        return Portion(self.films[which], self.groups[which])
+        return Portion(self.films[which], self.groups[which], self.few)
 
     @property
     def counted(self) -> FilmSet:
@@ -45,6 +46,8 @@ class Portion:
         """The labels that have a group too small to be counted. Those that only make up a remainder are none."""
         labels, is_counted = self.films.labels, self.groups >= 0
         large = labels[is_counted & (labels.shape[1] > 1)]
+        if self.few is not None:
+            return self.few
         return tuple(np.setdiff1d(labels[~is_counted], np.append(large, UNKNOWN)).tolist())
 
 
@@ -87,18 +90,24 @@ def _with_a_round_remainder(groups: np.ndarray, patients: np.ndarray, min_patien
 
 def groups_of(films: FilmSet, min_patients: int) -> np.ndarray:
     """[film, topic]: its group's number, or -1 if it is not counted."""
+    if films.blocks is not None:
+        return films.blocks
     groups = large_groups(films, min_patients)
     if groups.shape[1] == 1:
         return groups
     return np.stack([_with_a_round_remainder(each, films.patients, min_patients) for each in groups.T], axis=1)
 
 
-def count_patients(films: FilmSet, task: Task, min_patients: int) -> PatientCounts:
+def patients_by_label(films: FilmSet, task: Task) -> np.ndarray:
+    return np.array([films[(films.labels == label).any(axis=1)].patient_count for label in range(len(task.labels))])
+
+
+def count_patients(films: SiteFilms, task: Task, min_patients: int) -> PatientCounts:
     """For `flwr-server count`. There is no total, from which a hidden group could be had by subtraction."""
-    portion = Portion(films, groups_of(films, min_patients))
-    counted = portion.counted
-    patients = (counted[(counted.labels == label).any(axis=1)].patient_count for label in range(len(task.labels)))
-    return PatientCounts(tuple(patients), portion.withheld, min_patients)
+    own = portions(films, LocalTrainConfig(), min_patients).values()
+    patients = np.sum([patients_by_label(each.counted, task) for each in own], axis=0)
+    withheld = sorted({label for each in own for label in each.withheld})
+    return PatientCounts(tuple(patients.tolist()), tuple(withheld), min_patients)
 
 
 def _blocks(films: FilmSet, groups: np.ndarray, min_patients: int) -> list[tuple[bytes, np.ndarray]]:
@@ -135,15 +144,23 @@ def _folds(films: FilmSet, groups: np.ndarray, count: int, min_patients: int) ->
 
 def portions(films: SiteFilms, recipe: LocalTrainConfig, min_patients: int = MIN_PATIENTS) -> dict[str, Portion]:
     """By split. Training and validation films change places as the recipe asks; test films never do."""
-    own = {name: Portion(split, groups_of(split, min_patients)) for name, split in films.splits.items()}
+    own = {
+        name: Portion(split, groups_of(split, min_patients), films.few[name] if films.few else None)
+        for name, split in films.splits.items()
+    }
     if recipe.validate and not recipe.folds:
         return own
     # Still negative where too small.
     groups = np.concatenate([2 * own["train"].groups, 2 * own["val"].groups + 1])
-    both = Portion(pool([films.splits["train"], films.splits["val"]]), groups)
+    both = Portion(
+        pool([films.splits["train"], films.splits["val"]]),
+        groups,
+        tuple(sorted({*films.few["train"], *films.few["val"]})) if films.few else None,
+    )
     held = np.zeros(len(groups), bool)
     if recipe.folds:
         # A block's patients are alike in every topic, so that each count changes by whole blocks.
-        alike = np.where((groups >= 0).any(axis=1), _numbered(groups), -1)
+        kinds = groups if groups.shape[1] == 1 else np.where(groups >= 0, 2 * both.films.labels + groups % 2, -1)
+        alike = np.where((groups >= 0).any(axis=1), _numbered(kinds), -1)
         held = _folds(both.films, alike, recipe.folds, min_patients) == recipe.fold
-    return own | {"train": both[~held], "val": both[held]}
+    return own | {"train": both[~held], "val": replace(both[held], few=())}

@@ -12,7 +12,7 @@ from cxrfed.client.inference.scoring import BATCH
 from cxrfed.client.inference.shared_results import SharedResults
 from cxrfed.client.privacy.policy import contributors_needed
 from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.training.groups import portions
+from cxrfed.client.training.groups import patients_by_label, portions
 from cxrfed.client.training.loop import adopt_statistics, make_optimizer, round_seed, train_stage
 from cxrfed.client.training.loss import make_loss
 from cxrfed.client.training.optimizer_state import OptimizerState
@@ -50,7 +50,7 @@ class PlainHandler:
     def __init__(self, site: str, plan: Plan, films: SiteFilms, policy: Policy, folder: Path) -> None:
         self._site, self._plan, self._policy, self._folder = site, plan, policy, folder
         self._min_patients = policy.floor
-        self._left_out = films.left_out
+        self._left_out = -(-films.left_out // self._min_patients) * self._min_patients
         self._portions = portions(films, plan.recipe, self._min_patients)
         self._results = SharedResults(self._portions, self._min_patients)
         self._training = self._portions["train"].films
@@ -68,6 +68,7 @@ class PlainHandler:
 
     @cached_property
     def _description(self) -> Description:
+        task = self._plan.model.task
         splits, weights = [self._portions[split].counted for split in SPLITS], self._weights()
         if self.trains and not weights.any():
             log.info(
@@ -76,8 +77,8 @@ class PlainHandler:
                 "scanners."
             )
         return Description(
-            tuple(tuple(self._plan.model.task.count(each.labels).tolist()) for each in splits),
-            tuple(self._portions[split].total.patient_count for split in SPLITS),
+            tuple(tuple(task.count(each.labels).tolist()) for each in splits),
+            tuple(task.total(patients_by_label(each, task)) for each in splits),
             self._left_out,
             self.trains,
             tuple(weights.tolist()),

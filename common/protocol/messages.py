@@ -232,7 +232,7 @@ class Description(Checked):
 
     films: tuple[tuple[Count, ...], ...]  # [train, val or test; label]
     patients: tuple[Count, ...]  # [train, val or test]
-    left_out: Count  # bad rows, repeats and films without a label
+    left_out: Count  # bad rows, repeats and films without a label, rounded up to a multiple of that
     trains: bool
     weights: PartWeights = ()  # the site's in each average; 0 where it cannot contribute
     min_contributors: MinContributors = 1  # that it demands of a part with its own update in it

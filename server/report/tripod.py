@@ -90,7 +90,9 @@ def _output(results: Results) -> str:
 def _losses(results: Results) -> str:
     left_out = sum(held["left_out"] for held in results.metrics["data"].values())
     files = (
-        "Files left out are not reported under privacy" if results.guarantee else f"{left_out:,} files were left out"
+        "Files left out are not reported under privacy"
+        if results.guarantee
+        else f"At most {left_out:,} files were left out"
     )
     untested = f" Not tested: {_sites(results.test.untested)}." if results.test.untested else ""
     return f"{files} (unreadable, repeated or unlabelled); nothing was imputed.{untested}"

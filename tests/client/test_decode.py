@@ -167,17 +167,6 @@ def test_nothing_is_decoded_or_kept_of_a_withheld_file(tmp_path):
         cache.pixels(earlier.id)
 
 
-def test_files_can_be_listed_by_their_headers_alone(tmp_path):
-    write_dicom(tmp_path / "site/a", PICTURE, PatientID="a")
-    write_dicom(tmp_path / "site/b", PICTURE, PatientID="b", Rows=1000)  # refused, if it were decoded
-    write_dicom(tmp_path / "site/c", PICTURE, PatientID="c", ViewPosition="LL")
-    cache = FilmCache(State(tmp_path / "state"), tmp_path / "site", None)
-    known = cache.refresh(tmp_path / "site", ["a"])
-    first, *others = cache.refresh(tmp_path / "site", ["a", "b", "c"], decode=False)
-    assert [first] == known
-    assert [(each.header.patient, each.skipped, each.refused) for each in others] == [("b", "", ""), ("c", LATERAL, "")]
-
-
 def test_a_cache_that_is_erased_while_open_is_made_again(tmp_path):
     write_dicom(tmp_path / "site/a", PICTURE)
     state = State(tmp_path / "state")

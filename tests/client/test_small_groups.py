@@ -77,7 +77,7 @@ def test_no_count_of_findings_and_no_difference_between_totals_is_of_too_few_pat
     films = films_of(random_findings(np.random.default_rng(seed), count))
     portion = portions(SiteFilms({"test": films}), plain_recipe(), min_patients)["test"]
     counts = FINDINGS.count(portion.counted.labels)
-    assert count_patients(films, FINDINGS, min_patients).patients == tuple(counts)
+    assert count_patients(SiteFilms({"test": films}), FINDINGS, min_patients).patients == tuple(counts)
     totals = [*counts.reshape(3, 2).sum(axis=1), portion.total.patient_count, count]
     for number in (*counts, *(abs(one - other) for one, other in itertools.combinations(totals[:-1], 2))):
         assert number == 0 or number >= min_patients
@@ -89,7 +89,7 @@ def test_counts_are_the_same_however_many_patients_a_rare_finding_has(unrecorded
     def counts(rare):
         marks = np.zeros((60, 3), int)
         marks[::2, 0], marks[:unrecorded, 1:], marks[-rare:, 2] = 1, -1, 1
-        return count_patients(films_of(finding_labels(marks)), FINDINGS, 5)
+        return count_patients(SiteFilms({"test": films_of(finding_labels(marks))}), FINDINGS, 5)
 
     assert counts(1) == counts(2) == counts(3) == counts(4)
     assert counts(1).patients == (30, 30, 60 - unrecorded, 0, 55 - unrecorded, 0)
