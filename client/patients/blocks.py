@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ from cxrfed.common.task.task import UNKNOWN, Task
 
 _VERSION = 1
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS blocks (split TEXT, kind TEXT, films BLOB, retired INTEGER);
+CREATE TABLE IF NOT EXISTS blocks (split TEXT, kind TEXT, films BLOB, former INTEGER);
 CREATE TABLE IF NOT EXISTS labels (site TEXT, split TEXT, label TEXT, few INTEGER, PRIMARY KEY (site, split, label));
 """
 _REMEDY = "It keeps counts from singling patients out: restore it from a backup, or remove it to start without that."
@@ -38,7 +37,7 @@ class Dealt:
     """Of one split and one kind of film."""
 
     blocks: list[Block] = field(default_factory=list)  # the oldest first
-    retired: set[int] = field(default_factory=set)  # films that are never counted again
+    former: list[Block] = field(default_factory=list)  # a film that is only in these is never counted again
 
 
 @dataclass
@@ -55,18 +54,16 @@ def remembered(file: Path, site: Path) -> Iterator[Memory]:
     memory, name = Memory(), site_key(site)
     with transaction(file, _SCHEMA, _VERSION, _REMEDY) as database:
         database.execute("BEGIN IMMEDIATE")
-        for split, kind, films, retired in database.execute("SELECT * FROM blocks ORDER BY rowid"):
-            if retired:
-                memory.dealt[split, kind].retired = set(array("q", films))
-            else:
-                memory.dealt[split, kind].blocks.append(tuple(array("q", films)))
+        for split, kind, films, former in database.execute("SELECT * FROM blocks ORDER BY rowid"):
+            dealt = memory.dealt[split, kind]
+            (dealt.former if former else dealt.blocks).append(tuple(array("q", films)))
         labels = database.execute("SELECT split, label, few FROM labels WHERE site = ?", (name,))
         memory.few = {(split, label): bool(few) for split, label, few in labels}
         yield memory
         database.execute("DELETE FROM blocks")
         for place, dealt in memory.dealt.items():
-            rows = [*((block, 0) for block in dealt.blocks), (dealt.retired, 1)]
-            packed = ((*place, array("q", films).tobytes(), retired) for films, retired in rows if films)
+            rows = [*((block, 0) for block in dealt.blocks), *((block, 1) for block in dealt.former)]
+            packed = ((*place, array("q", films).tobytes(), former) for films, former in rows)
             database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", packed)
         flags = ((name, *place, few) for place, few in memory.few.items())
         database.executemany("INSERT OR REPLACE INTO labels VALUES (?, ?, ?, ?)", flags)
@@ -116,19 +113,35 @@ class _Kind:
             pools[-2:] = [pools[-2] + pools[-1]]
         return [block for pool in pools for block in _cut(pool, self._min_patients)]
 
+    def _deal_anew(self, patients: list[Block], earlier: list[Block]) -> list[Block]:
+        """No two who ever shared a block share one again, so that no new block nearly equals an old one."""
+        past = defaultdict(set)
+        for number, block in enumerate(earlier):
+            for key in block:
+                past[key].add(number)
+        pools: list[tuple[set[int], list[Block]]] = []
+        for films in patients:
+            if not (pool := next((pool for pool in pools if pool[0].isdisjoint(past[films[0]])), None)):
+                pools.append(pool := (set(), []))
+            pool[0].update(past[films[0]])
+            pool[1].append(films)
+        return [
+            block for _, pool in pools if len(pool) >= self._min_patients for block in _cut(pool, self._min_patients)
+        ]
+
     def settle(self, resting: int, may_join: Sequence[int]) -> tuple[list[Block], bool]:
         """The blocks that count, while this many rest, and whether there are new patients among them."""
         dealt, fewest = self._dealt, self._min_patients
         spare = max(0, min(resting - len(self.broken), len(self.whole) - 1))
         rest, counted = self.broken + self.whole[:spare], self.whole[spare:]
-        stayers = [self._by_patient(block)[place >= len(self.broken) :] for place, block in enumerate(rest)]
-        # One patient from each, so that no new block nearly equals an old one.
-        rows = [list(filter(None, row)) for row in zip_longest(*stayers)]
-        if added := [block for row in rows if len(row) >= fewest for block in _cut(row, fewest)]:
+        stayers = [
+            films for place, block in enumerate(rest) for films in self._by_patient(block)[place >= len(self.broken) :]
+        ]
+        if added := self._deal_anew(stayers, dealt.former + rest) if len(rest) >= fewest else []:
             undone = {key for block in rest for key in block}
-            dealt.retired |= undone - {key for block in added for key in block}
+            dealt.former += rest
             dealt.blocks = [block for block in dealt.blocks if block[0] not in undone]
-        known = {self._patient.get(key) for block in (*dealt.blocks, *added, dealt.retired) for key in block}
+        known = {self._patient.get(key) for block in (*dealt.blocks, *dealt.former) for key in block}
         waiting = self._by_patient([key for key in may_join if self._patient[key] not in known])
         joined = self._deal(waiting) if len(waiting) >= fewest else []
         dealt.blocks += added + joined
