@@ -1,9 +1,9 @@
-"""Does a recipe learn the disease, or the hospital?
+"""Does a recipe learn the disease, and do its calls hold at the next hospital?
 
-python -m benchmarks.generalisation SITES EXTERNAL OUT [SETTING=VALUE ...]   the figures of docs/results.md
-python -m benchmarks.generalisation SITES choose OUT [SETTING=VALUE ...]     to compare recipes: scores no test film
+python -m benchmarks.generalisation SITES EXTERNAL OUT [TRIAL-SEED ...] [SETTING=VALUE ...]   docs/results.md
+python -m benchmarks.generalisation SITES choose OUT [TRIAL-SEED ...] [SETTING=VALUE ...]     scores no test film
 
-The same command resumes.
+Without trials it runs each with three seeds. The same command resumes, and prints all that OUT holds.
 """
 
 import csv
@@ -16,44 +16,49 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import roc_auc_score, roc_curve
 
 from cxrfed.client.device import choose_device
 from cxrfed.client.images.film_set import FilmSet, pool
-from cxrfed.client.inference.scoring import score
+from cxrfed.client.inference.scoring import score, scored_films
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import Problems
+from cxrfed.common.metrics.calibration import base_rates, with_base_rates
+from cxrfed.common.metrics.thresholds import CONFIDENCE, one_each, rank_for
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import load_vector
 from cxrfed.common.terminal import show_log
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.simulation import phantoms
 from cxrfed.simulation.run import checked_sites
 from cxrfed.simulation.sites import open_site
 
 NORMAL, PNEUMONIA, COVID = range(3)
 # The sites with healthy and sick films, and the class of which the skew trial keeps a tenth at each.
 THINNED = {"bethesda": "pneumonia", "guangzhou": "normal"}
-LEFT_OUT = [f"without-{site}" for site in THINNED]
-TRIALS = ["federation", *LEFT_OUT, "pooled", *(f"alone-{site}" for site in THINNED), "skew", "phantoms", "private"]
+ALONE = [f"alone-{site}" for site in THINNED]
+TRIALS = ["federation", *ALONE, "skew", "small", "joined", "pooled", "private"]
 SEEDS = (0, 1, 2)
+SMALL = 50  # training films of each class
+HEALTHY_FILMS, SPECIFICITY, DRAWS = 30, 0.7, 500  # as in `calibrate --specificity`
+
 Figures = dict[str, float]
+Rows = list[dict[str, str]]
 
 
-def _read_sheet(site: Path) -> list[dict[str, str]]:
+def _read_sheet(site: Path) -> Rows:
     with (site / "labels.csv").open(newline="") as sheet:
         return list(csv.DictReader(sheet))
 
 
-def _write_thinned(site: Path, rare: str, folder: Path) -> None:
-    seen: Counter[str] = Counter()
-    rows = []
-    for row in _read_sheet(site):
-        seen[row["split"]] += row["label"] == rare
-        if row["label"] != rare or seen[row["split"]] % 10 == 1:
-            rows.append(row)
+def _numbered(site: Path) -> list[tuple[int, dict[str, str]]]:
+    """Each row, with its place among those of its label and split."""
+    seen: Counter[tuple[str, str]] = Counter()
+    return [(seen.update([key := (row["label"], row["split"])]) or seen[key] - 1, row) for row in _read_sheet(site)]
+
+
+def _write_site(site: Path, rows: Rows, folder: Path) -> None:
     (folder / "images").mkdir(parents=True)
     for row in rows:
         shutil.copyfile(site / row["file"], folder / row["file"])
@@ -64,13 +69,21 @@ def _write_thinned(site: Path, rare: str, folder: Path) -> None:
 
 
 def write_trial_sites(sites: Path, folder: Path) -> None:
-    if not (folder / "written").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        for site, rare in THINNED.items():
-            _write_thinned(sites / site, rare, folder / "skew" / site)
-        phantoms.write_federation(folder / "phantoms", phantoms.SKEWED)
-        phantoms.write_federation(folder / "unseen", phantoms.NEW_SCANNER | phantoms.EXTERNAL)
-        (folder / "written").touch()
+    if (folder / "written").exists():
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    for site, rare in THINNED.items():
+        rows = [row for place, row in _numbered(sites / site) if row["label"] != rare or place % 10 == 0]
+        _write_site(sites / site, rows, folder / "skew" / site)
+    # Three sites: 100 of bethesda's training films, and guangzhou's patients in two halves.
+    rows = [row for place, row in _numbered(sites / "bethesda") if place < (SMALL if row["split"] == "train" else 20)]
+    _write_site(sites / "bethesda", rows, folder / "joined" / "small")
+    rows = _read_sheet(sites / "guangzhou")
+    patients = sorted({row["patient_id"] for row in rows})
+    for half in (0, 1):
+        own = set(patients[half::2])
+        _write_site(sites / "guangzhou", [row for row in rows if row["patient_id"] in own], folder / f"joined/{half}")
+    (folder / "written").touch()
 
 
 def _films(model: Classifier, site: Path, *splits: str) -> FilmSet:
@@ -79,43 +92,42 @@ def _films(model: Classifier, site: Path, *splits: str) -> FilmSet:
     return pool([films[split] for split in splits or ["test"]])
 
 
-def _healthy_against_sick(model: Classifier, films: FilmSet, place: str) -> Figures:
-    scores = score(model, films)
-    sick = np.logaddexp(scores[:, PNEUMONIA], scores[:, COVID]) - scores[:, NORMAL]
-    called = model.decide(scores)[films.labels == NORMAL]
-    return {
-        f"{place}: AUROC": roc_auc_score(films.labels != NORMAL, sick),
-        f"{place}: healthy called COVID-19": np.mean(called == COVID),
-        f"{place}: balanced accuracy": _balanced_accuracy(model.decide(scores) != NORMAL, films.labels != NORMAL),
-    }
+def _balanced_accuracy(called: np.ndarray, is_sick: np.ndarray) -> float:
+    return float(called[is_sick].mean() + 1 - called[~is_sick].mean()) / 2
 
 
-def _balanced_accuracy(called: np.ndarray, labels: np.ndarray) -> float:
-    return float(np.mean([np.mean(called[labels == label] == label) for label in np.unique(labels)]))
+def _calibrated(odds: np.ndarray, is_sick: np.ndarray, patients: np.ndarray) -> tuple[float, float]:
+    """On the other patients, after drawing the healthy ones: the mean balanced accuracy, and the share of promises kept."""
+    random, healthy, found = np.random.default_rng(0), one_each(patients, ~is_sick), []
+    for _ in range(DRAWS):
+        drawn = random.choice(healthy, HEALTHY_FILMS, replace=False)
+        called = odds > np.sort(odds[drawn])[-rank_for(HEALTHY_FILMS, SPECIFICITY, CONFIDENCE)]
+        rest = ~np.isin(patients, patients[drawn])
+        found.append(
+            (_balanced_accuracy(called[rest], is_sick[rest]), 1 - called[rest & ~is_sick].mean() >= SPECIFICITY)
+        )
+    return tuple(np.mean(found, axis=0))
 
 
-def _three_classes(model: Classifier, films: FilmSet, place: str, blank: bool = False) -> Figures:
-    scores = score(model, films, blank=blank)
-    called = model.decide(scores)
-    return {
-        f"{place}: accuracy": np.mean(called == films.labels),
-        f"{place}: balanced accuracy": _balanced_accuracy(called, films.labels),
-        f"{place}: COVID-19 sensitivity": np.mean(called[films.labels == COVID] == COVID),
-        f"{place}: COVID-19 specificity": np.mean(called[films.labels != COVID] != COVID),
-        f"{place}: COVID-19 AUROC": roc_auc_score(films.labels == COVID, scores[:, COVID]),
-    }
-
-
-def _castellon(model: Classifier, site: Path) -> Figures:
-    opened = open_site(site, Simulation(), model.spec)
-    views = {row["file"]: row["view"] for row in _read_sheet(site)}
-    figures = {}
-    for view in ("all", "AP", "PA"):
-        films = opened.film_set([film for film in opened.films() if view in ("all", views[film.entry.name])])
-        for blank in (False, True):
-            area = roc_auc_score(films.labels == COVID, score(model, films, blank=blank)[:, COVID])
-            figures[f"castellon, {view}{', lungs blanked' if blank else ''}: COVID-19 AUROC"] = area
-    return figures
+def _healthy_against_sick(model: Classifier, films: FilmSet, place: str, *, calibrate: bool = False) -> Figures:
+    """At castellon and covidx2-test too, the films that are not pneumonia or COVID-19 are healthy."""
+    scored = scored_films(model, films, score(model, films))
+    odds, is_sick = -scored.odds[:, NORMAL], np.isin(films.labels[:, 0], [PNEUMONIA, COVID])
+    called = scored.predictions[:, 0] != NORMAL
+    figures = {"AUROC": roc_auc_score(is_sick, odds)}
+    if model.calls.is_alone[NORMAL]:
+        figures |= {
+            "balanced accuracy": _balanced_accuracy(called, is_sick),
+            "sensitivity": called[is_sick].mean(),
+            "specificity": 1 - called[~is_sick].mean(),
+        }
+    if calibrate:
+        false, found, _ = roc_curve(is_sick, odds)
+        figures["balanced accuracy at the best cut-off"] = (1 + (found - false).max()) / 2
+        figures["balanced accuracy after calibrate"], figures["promises kept"] = _calibrated(
+            odds, is_sick, films.patients
+        )
+    return {f"{place}: {name}": value for name, value in figures.items()}
 
 
 @dataclass(frozen=True)
@@ -128,75 +140,69 @@ class Trials:
 
     def settings(self, trial: str, seed: int) -> Simulation:
         kind, _, site = trial.partition("-")
-        others = sorted(each.name for each in self.sites.iterdir() if each.is_dir() and each.name != site)
         words = {
             "federation": [f"external={self.external}"] if self.external else [],
-            "without": [f"sites=[{','.join(others)}]"],
             "pooled": ["partition=pooled"],
             "alone": [f"data={self.sites / site}"],
             "skew": [f"data={self.written / 'skew'}"],
-            "phantoms": [f"data={self.written / 'phantoms'}"],
+            "small": [f"data={self.written / 'joined/small'}"],
+            "joined": [f"data={self.written / 'joined'}"],
             "private": ["privacy=dp", "privacy.epsilon=8"],
         }[kind]
-        return parse_settings(Simulation, [f"data={self.sites}", "model.side=128", f"seed={seed}", *words, *self.words])
+        return parse_settings(Simulation, [f"data={self.sites}", f"seed={seed}", *words, *self.words])
 
     def train(self, trial: str, seed: int) -> Classifier:
         settings = self.settings(trial, seed)
         folder = RunFolder(self.out / f"{trial}-{seed}", settings)
-        with checked_sites(settings, Problems()) as env:
-            env.train(folder, env.sites, tested=self.external is not None)
+        if not folder.finished:
+            with checked_sites(settings, Problems()) as env:
+                env.train(folder, env.sites, tested=self.external is not None)
         if self.external:
             return load_model(folder.model)[0].to(choose_device(settings.device))
-        model = Classifier(settings.spec)
-        load_vector(model, folder.load_checkpoint().arrays["best"])
+        model, checkpoint = Classifier(settings.spec), folder.load_checkpoint()
+        load_vector(model, checkpoint.arrays["best"])
+        films = np.sum(
+            [each.films[0] for each in checkpoint.history.descriptions.values() if any(each.weights)], axis=0
+        )
+        model.decision = with_base_rates(settings.task, base_rates(films, settings.task))
         return model.to(choose_device(settings.device))
 
     def measure(self, trial: str, model: Classifier) -> Figures:
-        kind, _, named = trial.partition("-")
-        splits = ("val", "test") if self.external else ("val",)
-        figures: Figures = {}
-        if kind == "phantoms":
-            (scanner,) = phantoms.NEW_SCANNER if self.external else phantoms.EXTERNAL
-            return _three_classes(model, _films(model, self.written / "unseen" / scanner), scanner)
-        if kind == "skew":
-            for split in splits:
-                films = pool([_films(model, self.sites / site, split) for site in THINNED])
-                called = model.decide(score(model, films))
-                figures[f"both sites, {split}: balanced accuracy"] = _balanced_accuracy(called, films.labels)
-            return figures
+        held, figures = "test" if self.external else "val", {}
+        if trial == "skew":
+            films = pool([_films(model, self.sites / site, held) for site in THINNED])
+            return _healthy_against_sick(model, films, f"both sites, {held}")
         for site in THINNED:
-            held = splits[-1:]
-            if kind == "without" and site == named:
+            if trial in ALONE and not trial.endswith(site):
                 films = _films(model, self.sites / site, "train", "val")
-                figures |= _healthy_against_sick(model, films, f"{site}, train and val")
-            figures |= _healthy_against_sick(model, _films(model, self.sites / site, *held), f"{site}, {held[0]}")
-        if self.external and kind in ("federation", "pooled"):
-            tests = pool([_films(model, site, "test") for site in sorted(self.sites.iterdir()) if site.is_dir()])
-            papers = _films(model, self.external / "covidx2-test")
-            figures |= _three_classes(model, tests, "all sites") | _three_classes(model, papers, "covidx2-test")
-            figures |= _castellon(model, self.external / "castellon")
+                figures |= _healthy_against_sick(model, films, f"{site}, left out", calibrate=True)
+            else:
+                figures |= _healthy_against_sick(model, _films(model, self.sites / site, held), f"{site}, {held}")
+        for site in sorted(self.external.iterdir()) if self.external else ():
+            figures |= _healthy_against_sick(model, _films(model, site), site.name)
         return figures
 
-    def run(self, trial: str, seed: int) -> Figures:
+    def run(self, trial: str, seed: int) -> None:
         file = self.out / f"{trial}-{seed}.json"
         if not file.exists():
             file.write_text(json.dumps(self.measure(trial, self.train(trial, seed))))
-        return json.loads(file.read_text())
 
 
 def main(sites: str, external: str, out: str, *words: str) -> None:
     show_log()
-    folder = Path(out).resolve()
-    choosing = external == "choose"
+    folder, choosing = Path(out).resolve(), external == "choose"
+    settings, named = [word for word in words if "=" in word], [word for word in words if "=" not in word]
     trials = Trials(
-        Path(sites).resolve(), None if choosing else Path(external).resolve(), folder / "sites", folder, words
+        Path(sites).resolve(), None if choosing else Path(external).resolve(), folder / "sites", folder, settings
     )
     write_trial_sites(trials.sites, trials.written)
+    every = [f"{trial}-{seed}" for seed in SEEDS for trial in ([*ALONE, "skew", "small"] if choosing else TRIALS)]
+    for trial, _, seed in (name.rpartition("-") for name in named or every):
+        trials.run(trial, int(seed))
     found = defaultdict(list)
-    for trial in [*LEFT_OUT, "skew", "phantoms"] if choosing else TRIALS:
-        for seed in SEEDS:
-            for name, value in trials.run(trial, seed).items():
-                found[f"{trial}, {name}"].append(value)
+    for file in sorted(folder.glob("*.json")):
+        for name, value in json.loads(file.read_text()).items():
+            found[f"{file.stem.rpartition('-')[0]}, {name}"].append(value)
     for name, values in found.items():
         print(f"{name} {np.mean(values):.3f} (seeds: {', '.join(f'{value:.3f}' for value in values)})")
 

@@ -14,7 +14,7 @@ from cxrfed.client.config.policy import Policy
 from cxrfed.client.config.site_file import read_site_file
 from cxrfed.client.device import choose_device
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
+from cxrfed.client.images.film_set import SiteFilms, pool
 from cxrfed.client.patients.history import History
 from cxrfed.client.privacy.ledger import Ledger
 from cxrfed.client.site.held_out_patients import unfit_for
@@ -34,7 +34,9 @@ def predicts_a_deployment(settings: Settings, trainers: int) -> bool:
 
 
 def open_site(folder: Path, settings: Simulation, spec: ModelSpec, group_column: str | None = None) -> Site:
-    site = load_site(folder, State(settings.state), spec.task, spec.preprocessing, group_column)
+    site = load_site(
+        folder, State(settings.state), spec.task, spec.preprocessing, group_column, private=settings.privacy.on
+    )
     site.require_usable(leave_out_bad_rows=settings.leave_out_bad_rows)
     return site
 
@@ -123,14 +125,19 @@ class _SimulatedContext:
         return False
 
     def films(
-        self, spec: ModelSpec, *, earlier_runs: tuple[str, ...] = (), trained_here: bool = False, testing: bool = False
+        self,
+        spec: ModelSpec,
+        *,
+        earlier_runs: tuple[str, ...] = (),
+        trained_here: bool = False,
+        testing: bool = False,
+        private: bool = False,
     ) -> SiteFilms:
         films = self.site.read_films(self.settings, spec)
         return self.site.without_seen(films, self.settings, spec, earlier_runs) if earlier_runs else films
 
-    def labelled_patients(self, task: Task) -> FilmSet:
-        films = self.films(dataclasses.replace(self.settings.spec, task=task))
-        return pool(list(films.splits.values()))
+    def films_to_count(self, task: Task) -> SiteFilms:
+        return self.films(dataclasses.replace(self.settings.spec, task=task))
 
     def note_training(self, run: str) -> None:
         self.site.note_run(self.settings, run)

@@ -68,11 +68,11 @@ def cyclic_share(rounds_done: float, cycle_rounds: int | None) -> float:
     return 1 - 0.9 * abs(2 * (rounds_done / cycle_rounds % 1) - 1) if cycle_rounds else 1.0
 
 
-def scheduled_share(rounds_done: float, rounds: int, recipe: LocalTrainConfig) -> float:
-    """The share of the learning rate that applies this far into a run."""
+def scheduled_share(rounds_done: float, rounds: int, recipe: LocalTrainConfig, restart: int = 0) -> float:
+    """The share of the learning rate that applies this far into a run. A cosine starts anew after `restart` rounds."""
     share = cyclic_share(rounds_done, recipe.cycle_rounds)
     if recipe.schedule == "cosine":
-        progress = min(1.0, rounds_done / rounds)
+        progress = min(1.0, max(0.0, rounds_done - restart) / max(1, rounds - restart))
         share *= min(1.0, progress / _WARM_UP) * (1 + math.cos(math.pi * progress)) / 2
     return share
 
@@ -110,26 +110,29 @@ def train_stage(
     trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     anchors = [parameter.detach().clone() for parameter in trained] if recipe.fedprox else []
     feed = Feed(films, device)
-    steps = steps_an_epoch(len(films), recipe)
+    count = min(len(films), (recipe.max_steps or len(films)) * recipe.batch_size)
+    steps = steps_an_epoch(count, recipe)
     total = torch.zeros((), device=device)
     torch.manual_seed(seed)
     with _training(stage, recipe) as norms:
         gradients = Gradients(stage, norms, loss, recipe)
         for epoch in range(recipe.epochs):
             # Even batches: a last one of two or three films would give wild statistics.
-            for step, batch in enumerate(feed.batches(torch.randperm(len(films)), steps)):
+            for step, batch in enumerate(feed.batches(torch.randperm(len(films))[:count], steps)):
                 inputs = batch.inputs if batch.moves is None else move_by(batch.inputs, batch.moves)
                 total += gradients.compute(augment(inputs, recipe.augmentation), batch.labels)
                 for parameter, anchor in zip(trained, anchors):
                     if parameter.grad is not None:
                         parameter.grad.add_(parameter.detach() - anchor, alpha=recipe.fedprox)
                 rounds_done = request.round - 1 + (epoch + (step + 0.5) / steps) / recipe.epochs
-                rate = request.learning_rate * scheduled_share(rounds_done, request.plan.rounds, recipe)
+                rate = request.learning_rate * scheduled_share(
+                    rounds_done, request.plan.rounds, recipe, request.restart
+                )
                 for group in optimizer.param_groups:
                     group["lr"] = rate * group["multiple"]
                 optimizer.step()
     # Not the built-in max, which would turn a NaN into 0.
-    return total.clamp(min=0).item() / len(films) / recipe.epochs
+    return total.clamp(min=0).item() / count / recipe.epochs
 
 
 def adopt_statistics(stage: Stage, films: FilmSet, batch_size: int) -> None:

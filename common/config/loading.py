@@ -31,6 +31,8 @@ S = TypeVar("S", bound=Settings)
 CONFIGS = Path(configs.__file__).parent
 # Taken as typed: Hydra's grammar would stumble over the commas, brackets and accents of real paths and names.
 _AS_TYPED = ("data", "external", "out", "state", "init", "model.weights", "partition.column", "study", "purpose")
+# Of the default recipe, unless a model is named. Cut to the lungs, films of this side did as well as those of 224.
+_DEFAULT_SIDE = 128
 TASK_WORDS = ("task", "classes", "findings", "healthy")
 # Private training has a schedule and rates of its own. Of the recipe it uses only these.
 _OF_A_PRIVATE_RECIPE = ("name", "within_site", "crop", "lung_crop", "validate")
@@ -181,6 +183,12 @@ def _fit_defaults_to_model(values: dict[str, Any], given: set[str]) -> None:
         from cxrfed.common.models.backbones import own_side  # loads PyTorch
 
         model["side"] = own_side(str(model["backbone"])) or model.get("side", 224)
+    if (
+        recipe["within_site"]
+        and not any(key in given for key in ("model", "model.backbone", "model.side"))
+        and "init" not in values
+    ):
+        model["side"] = _DEFAULT_SIDE
     if model.get("weights") == "random":
         # Random weights and their statistics hold nothing that is worth freezing.
         for name, thawed in (("frozen_stages", 0), ("freeze_statistics", False)):

@@ -120,7 +120,7 @@ class Settings(Checked):
     smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the earlier rounds' share in the model that is judged
     calibrate: bool = True
     threshold: Threshold = "f1"
-    rounds: RoundCount = 8
+    rounds: RoundCount = 16
     seed: Seed = 0
     init: str | None = None  # a model folder to go on from
     sites: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # every member unless set

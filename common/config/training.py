@@ -12,8 +12,9 @@ from cxrfed.common.config.fields import Checked, Crop, Dropout, Rate, RoundCount
 PLAIN_FEDAVG: dict[str, Any] = {
     "name": "fedavg",
     "within_site": False,
-    "batch_size": 16,
     "min_steps": 1,
+    "max_steps": None,
+    "keep_optimizer": False,
     "learning_rate": 1e-4,
     "head_rate": 1.0,
     "schedule": "constant",
@@ -31,10 +32,11 @@ class LocalTrainConfig(Checked):
     """The settings that a hospital acts on. Only these travel."""
 
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
-    batch_size: Annotated[int, Field(ge=2, le=4096)] = 32
-    min_steps: Annotated[int, Field(ge=1, le=1000)] = 12  # of an epoch; a site with few films takes smaller batches
+    batch_size: Annotated[int, Field(ge=2, le=4096)] = 16
+    min_steps: Annotated[int, Field(ge=1, le=1000)] = 24  # of an epoch; a site with few films takes smaller batches
+    max_steps: Annotated[int, Field(ge=1)] | None = 1000  # of an epoch; a larger site draws its films anew for each
     optimizer: Literal["adam", "sgd"] = "adam"
-    head_rate: Annotated[float, Field(gt=0, le=100)] = 1.67  # times the learning rate
+    head_rate: Annotated[float, Field(gt=0, le=100)] = 3.0  # times the learning rate
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
     schedule: Literal["constant", "cosine"] = "cosine"
@@ -45,7 +47,7 @@ class LocalTrainConfig(Checked):
     validate: bool = True  # if not, the validation films are trained on
     folds: Annotated[int, Field(ge=2, le=10)] | None = None
     fold: Annotated[int, Field(ge=0)] = 0
-    keep_optimizer: bool = False
+    keep_optimizer: bool = True
     frozen_stages: Annotated[int, Field(ge=0, le=100)] = 4
     freeze_statistics: bool = True
     within_site: bool = True  # learn only from contrasts between films of one site
@@ -65,7 +67,7 @@ class Recipe(LocalTrainConfig):
     """Adds the settings that stay with the coordinator."""
 
     name: Annotated[str, Field(pattern=r"^\w{1,32}$")] = "default"
-    learning_rate: Rate = 3e-4
+    learning_rate: Rate = 2e-4
     crop: Crop = 0.0
     lung_crop: bool = True
     normalise_by: Literal["imagenet", "films"] = "imagenet"

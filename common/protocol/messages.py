@@ -109,6 +109,7 @@ class Train(Checked):
     resample_ratios: tuple[ResampleRatio, ...] = ()  # [label]: films to train on for each held
     contributors: ByPart = ()  # how many sites have each part; a site leaves alone those with too few for it
     retry: Annotated[int, Field(ge=0)] = 0  # how often this round was given up; each retry has a seed of its own
+    restart: Annotated[int, Field(ge=0)] = 0  # the rounds before an extension, which has a schedule of its own
 
 
 @dataclass(frozen=True)

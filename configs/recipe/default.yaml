@@ -3,10 +3,11 @@
 recipe:
   name: default
   within_site: true
-  batch_size: 32
-  min_steps: 12
-  learning_rate: 3.0e-4
-  head_rate: 1.67
+  min_steps: 24
+  max_steps: 1000
+  keep_optimizer: true
+  learning_rate: 2.0e-4
+  head_rate: 3.0
   schedule: cosine
   dropout: [0.3, 0.3]
   augmentation: varied

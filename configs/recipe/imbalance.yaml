@@ -13,4 +13,5 @@ recipe:
   stop_patience: 5
 model:
   head: linear
+rounds: 8
 calibrate: false

@@ -7,5 +7,6 @@ recipe:
   plateau_patience: 2
   training_set: balanced
   augmentation: none
+rounds: 8
 calibrate: false
 threshold: none

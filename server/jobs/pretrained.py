@@ -44,9 +44,13 @@ def starting_model(settings: Settings) -> Classifier:
     torch.manual_seed(settings.seed)
     model = Classifier(settings.spec)
     if settings.recipe.within_site:
-        # Until a distinction is taught, its outputs then favour no side.
         for stage in model.stages:
-            for parameter in stage.head.fc3.parameters():
+            *hidden, last = (layer for layer in stage.head.children() if isinstance(layer, torch.nn.Linear))
+            # With BatchNorm's statistics frozen, PyTorch's own start shrinks the signal at each layer.
+            for layer in hidden:
+                torch.nn.init.kaiming_normal_(layer.weight)
+            # Until a question is learnt, its outputs then favour no side.
+            for parameter in last.parameters():
                 torch.nn.init.zeros_(parameter)
     source, backbone = settings.model.weights, settings.model.backbone
     if source == "random":

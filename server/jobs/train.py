@@ -67,7 +67,9 @@ def _run_round(
     state = strategy.state_type(**{name: arrays[name] for name in names if name in arrays})
     note_withdrawals(federation, history, absent)
     outcome = strategy.run_round(
-        federation, state, Round(number, learning_rate(settings.recipe, history.rounds), retry)
+        federation,
+        state,
+        Round(number, learning_rate(settings.recipe, history.rounds), retry, max(history.extended_after, default=0)),
     )
     if isinstance(outcome, Failed):
         history.given_up.append(Event(number, explain(outcome.cause)))

@@ -21,6 +21,7 @@ class Round:
     number: int  # from 1
     learning_rate: float
     retry: int = 0  # how often it has been given up
+    restart: int = 0  # the rounds before the latest extension
 
 
 @dataclass(frozen=True)

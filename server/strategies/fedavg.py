@@ -70,6 +70,7 @@ class FedAvg:
             ratios,
             contributors(federation).counts,
             round.retry,
+            round.restart,
         )
 
     def aggregate(self, federation: Federation, state: Any, request: Train) -> tuple[State, RoundRecord] | Failed:
