@@ -8,37 +8,23 @@ from typing import Any
 import numpy as np
 
 from cxrfed.common.config.settings import Settings
-from cxrfed.common.errors import InputError
-from cxrfed.common.figures import listed
 from cxrfed.common.metrics import calibration
 from cxrfed.common.metrics.noisy import NoisyMetrics
 from cxrfed.common.metrics.summary import Figures
-from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, thresholded_classes
 from cxrfed.common.models.metadata import Judgement, OperatingPoint, Verdict
-from cxrfed.common.protocol.messages import BinScores, Calibrate, Evaluate, Request, Split, Weights
+from cxrfed.common.protocol.messages import Calibrate, Evaluate, Request, Split, Weights
 from cxrfed.common.task.calls import Calls
 from cxrfed.server.federation.contributors import holders, of_pairs
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import explain
-from cxrfed.server.federation.roster import Roster
 from cxrfed.server.jobs.checkpoint import History
 from cxrfed.server.jobs.model_selection import prefers_later_rounds
-from cxrfed.server.jobs.pooling import summed_histograms
+from cxrfed.server.jobs.thresholds import find_thresholds
 from cxrfed.server.jobs.validation import raw_decision
 from cxrfed.server.report.groups import Group
 
 # Films on the rarer side, as many as a hospital needs before it reports on a group at all.
 _FEWEST_TO_JUDGE = 5
-
-
-def check_threshold(settings: Settings, roster: Roster) -> None:
-    task = settings.task
-    if isinstance(settings.threshold, float) and not roster.films("val")[list(task.focus)].any():
-        raise InputError(
-            f"threshold={settings.threshold}: no site has enough validation patients of "
-            f"{listed([task.classes[index] for index in task.focus], 'or')} to report on. "
-            "Add some, or start anew with threshold=none."
-        )
 
 
 def pair_contributors(federation: Federation, history: History) -> tuple[list[list[str]], list[list[str]]]:
@@ -166,31 +152,13 @@ class Calibrator:
             scalings=tuple(scalings), base_rates=tuple(self._rates.tolist()) if has_base_rates else ()
         )
 
-    def _thresholds(self, decision: OperatingPoint, classes: list[int]) -> dict[str, float | None]:
-        task, rule, trainers = self._task, self._settings.threshold, self._federation.roster.trainers
-        if isinstance(rule, str):
-            request = BinScores(self._plan, self._kept, "val", decision=decision, for_threshold=True)
-            total = summed_histograms(self._federation, request, trainers, partly=True)
-            return {task.classes[i]: threshold_for_f1(total, i, self._rates[i]) for i in classes} if total else {}
-        replies = self._ask(Evaluate(self._plan, self._kept, "val", decision=decision, sensitivity=rule), trainers)
-        # The lowest of the sites' own cuts reaches that sensitivity at every one of them.
-        by_answer = zip(task.answers, zip(*(reply.cuts for reply in replies.values() if reply.cuts)))
-        return {name: threshold_at(min(found)) for name, cuts in by_answer if (found := set(cuts) - {None})}
-
     def settle(self) -> OperatingPoint:
-        decision, task = self._scaled(), self._task
-        calls = decision.calls(task)
-        if not self._plan.privacy.on and (classes := thresholded_classes(calls, self._settings.threshold)):
-            thresholds = {name: value for name, value in self._thresholds(decision, classes).items() if value}
-            decision = dataclasses.replace(decision, thresholds=thresholds)
-            if unset := [
-                task.classes[i] for i in classes if thresholds.keys().isdisjoint(np.array(task.answers)[task.path(i)])
-            ]:
-                who = "too few sites for a secure sum" if self._plan.min_contributors > 1 else "no site"
-                self.notes.append(
-                    f"No threshold is set for {listed(unset)}: {who} had validation results both with and without it."
-                )
+        decision = self._scaled()
+        thresholds, notes = find_thresholds(
+            self._settings, self._kept, decision, self._rates, self._federation, self._ask
+        )
+        self.notes += notes
         self.notes += [
             f"The model was checked and calibrated without {name}: {why}." for name, why in sorted(self._absent.items())
         ]
-        return decision
+        return dataclasses.replace(decision, thresholds=thresholds)

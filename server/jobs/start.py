@@ -13,8 +13,8 @@ from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.server.federation.contributors import announce_contributors, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Cause, Reason, explain
-from cxrfed.server.jobs.calibration import check_threshold
 from cxrfed.server.jobs.checkpoint import Event, History
+from cxrfed.server.jobs.thresholds import check_threshold
 
 log = logging.getLogger(__name__)
 
