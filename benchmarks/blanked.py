@@ -11,10 +11,9 @@ import torch
 
 from cxrfed.client.device import choose_device, to_input
 from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.inference.scoring import BATCH, score, tally
+from cxrfed.client.inference.scoring import BATCH, score, scored_films
 from cxrfed.client.training.augment import augment
 from cxrfed.common.config.settings import Simulation
-from cxrfed.common.labels import focus_index
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
@@ -31,8 +30,7 @@ def score_moved(model: Classifier, films: FilmSet) -> np.ndarray:
 
 def show(external: Path, folder: Path) -> None:
     model = load_model(folder)[0].to(choose_device("auto"))
-    classes = model.spec.classes
-    covid = focus_index(classes)
+    (focus,) = model.spec.task.focus
     for site in sorted(each for each in external.iterdir() if each.is_dir()):
         films = open_site(site, Simulation(), model.spec).by_split(test_only=True).splits["test"]
         ways = {
@@ -41,13 +39,13 @@ def show(external: Path, folder: Path) -> None:
             "moved": score_moved(model, films),
         }
         for way, scores in ways.items():
-            counts = tally(model, films, scores)
-            metrics = Metrics(counts, classes)
+            counts = scored_films(model, films, scores).tally()
+            metrics = Metrics(counts, model.calls)
             figures = {
                 "Acc": metrics.accuracy(),
-                "SeC": metrics.sensitivity(covid),
-                "+PC": metrics.ppv(covid),
-                "COVID-19 AUROC": metrics.auroc(covid),
+                "SeC": metrics.sensitivity(focus),
+                "+PC": metrics.ppv(focus),
+                f"{model.spec.task.classes[focus]} AUROC": metrics.auroc(focus),
             }
             shown = [
                 f"{name} {each.value:.3f} ({each.low:.3f}–{each.high:.3f})" for name, each in figures.items() if each

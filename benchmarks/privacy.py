@@ -28,8 +28,8 @@ def evaluated(run: Path, sites: Path, split: str, state: Path, device: str) -> d
 
 
 def accuracy(tests: dict[str, Evaluation]) -> dict[str, float]:
-    classes = next(iter(tests.values())).record.classes
-    together = Metrics.of_sites([each.metrics().tally for each in tests.values()], classes)
+    calls = next(iter(tests.values())).model.calls
+    together = Metrics.of_sites([each.metrics().tally for each in tests.values()], calls)
     figures = {name: each.metrics().summary()["healthy_against_sick"] for name, each in tests.items()}
     figures["balanced accuracy over all sites"] = together.summary()["balanced_accuracy"]
     return {name: value for name, value in figures.items() if value is not None}
@@ -39,8 +39,10 @@ def membership(members: dict[str, Evaluation], others: dict[str, Evaluation]) ->
     """The chance that a training film has a lower loss than a test film of the same site and label."""
     wins = []
     for name, inside in members.items():
-        for label in range(len(inside.record.classes)):
-            trained, unseen = (each.scores[each.film_set.labels == label, label] for each in (inside, others[name]))
+        for label in range(len(inside.record.task.classes)):
+            trained, unseen = (
+                each.scores[(each.film_set.labels == label).any(axis=1), label] for each in (inside, others[name])
+            )
             if len(trained):
                 wins += ((np.sign(trained - unseen[:, None]) + 1) / 2).mean(axis=1).tolist()
     return float(np.mean(wins))
@@ -66,7 +68,11 @@ def main() -> None:
         for seed in range(options.runs):
             run = options.out / f"{epsilon}-{seed}"
             if not (run / "metrics.json").exists():
-                cxrfed.simulate(*words, *private, data=options.sites, out=run, seed=seed)
+                try:
+                    cxrfed.simulate(*words, *private, data=options.sites, out=run, seed=seed)
+                except cxrfed.InputError as refusal:
+                    print(f"ε = {epsilon}, run {seed} was refused: {refusal}", flush=True)
+                    continue
             tests = evaluated(run, options.sites, "test", *place)
             found = accuracy(tests)
             if options.membership:
@@ -76,7 +82,7 @@ def main() -> None:
             reported = json.loads((run / "metrics.json").read_text())["test"]["within"]["healthy_against_sick"]
             print(f"ε = {epsilon}, run {seed}: {found}; reported within sites: {reported}", flush=True)
         means = (f"{name} {np.mean(each):.3f} (range {np.ptp(each):.3f})" for name, each in figures.items())
-        print(f"ε = {epsilon}:", "; ".join(means), flush=True)
+        print(f"ε = {epsilon}:", "; ".join(means) or "no run gave a model", flush=True)
 
 
 if __name__ == "__main__":

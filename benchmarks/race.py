@@ -53,7 +53,7 @@ def nvflare(work: Work, scratch: Path) -> None:
 
 def deployed(work: Work, scratch: Path) -> None:
     for site in work.sites:
-        # Under three of the sample sites teach each distinction, so a secure sum would leave nothing to train.
+        # So that no part is withheld, and cxrfed does all the work that the baseline does.
         (site / "site.yaml").write_text("policy: {allow_unhidden_parts: true}")
     started = time.monotonic()
     lines = deploy(scratch, work.sites, *work.settings, client=[sys.executable, "-m", "benchmarks.timed_client"])

@@ -35,7 +35,7 @@ def megabytes_a_round(audit_log: Path, rounds: int) -> list[float]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        # Six training patients of each class: enough for a site to teach both distinctions.
+        # Six training patients of each class: enough for a site to contribute to both questions.
         sites = [write_site(Path(scratch, f"site{n}"), PhantomSite((10, 10, 10))) for n in range(4)]
         for number in map(int, sys.argv[1:] or range(len(CASES))):
             count, *words = CASES[number]

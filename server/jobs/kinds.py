@@ -12,6 +12,7 @@ from cxrfed.common.config.loading import TASK_WORDS, parse_settings
 from cxrfed.common.config.settings import OPERATIONAL, Deployment
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.storage import complaints, to_plain
+from cxrfed.server.jobs.migrations import upgrade_queued
 from cxrfed.server.jobs.queue import Entry, Kind
 from cxrfed.server.transport.invitations import FederationFolder
 
@@ -53,7 +54,7 @@ def counting_settings(federation: FederationFolder, words: Sequence[str]) -> Cou
 
 def deciding(settings: dict[str, object]) -> dict[str, object]:
     """Those of a job's stored settings that decide its result."""
-    return {key: value for key, value in settings.items() if key not in OPERATIONAL}
+    return {key: value for key, value in upgrade_queued(settings).items() if key not in OPERATIONAL}
 
 
 def entry_for(settings: Deployment) -> Entry:
@@ -63,6 +64,6 @@ def entry_for(settings: Deployment) -> Entry:
 
 def settings_of(entry: Entry) -> Deployment:
     try:
-        return TypeAdapter(_SETTINGS[entry.kind]).validate_python(entry.settings)
+        return TypeAdapter(_SETTINGS[entry.kind]).validate_python(upgrade_queued(entry.settings))
     except ValidationError as error:
         raise InputError(*complaints(error), "Another version of cxrfed queued this job. Queue it again.") from error

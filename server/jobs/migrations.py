@@ -1,11 +1,20 @@
-"""Checkpoints and rounds of earlier releases, in today's format."""
+"""Checkpoints, rounds and queued jobs of earlier releases, in today's format."""
 
 from typing import Any
 
 import numpy as np
 
+from cxrfed.common.storage import to_plain
+from cxrfed.common.task.migrations import task_of
 from cxrfed.common.task.task import Task
 from cxrfed.server.jobs.round_lines import taught_keys
+
+
+def upgrade_queued(settings: dict[str, Any]) -> dict[str, Any]:
+    """Before 0.4 a job named only its classes."""
+    if "classes" not in settings:
+        return settings
+    return {key: value for key, value in settings.items() if key != "classes"} | {"task": to_plain(task_of(settings))}
 
 
 def upgrade_round(line: dict[str, Any], task: Task) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from cxrfed.common.models.lineage import Ancestor
 from cxrfed.common.storage import PARTIAL, held, read_record, to_plain, write_record, write_whole
 from cxrfed.common.task.migrations import task_of
 from cxrfed.server.jobs.checkpoint import Checkpoint, History, read_checkpoint, write_checkpoint
+from cxrfed.server.jobs.start import fewest_contributors
 from cxrfed.server.jobs.tensorboard_events import write_events
 
 _LOCK = ".lock"
@@ -28,6 +29,7 @@ _LOCK = ".lock"
 class RunRecord:
     id: str
     secure: bool = False  # fixed at the start, so that a run never falls back
+    min_contributors: int = 3  # of each part, if it is secure. Before 0.4 it was always three, and was not stored.
     delivered: list[str] = field(default_factory=list)  # the sites that hold the final model
     members: dict[str, int] | None = None  # node ids, when the rounds ended; only these get the model
     earlier: tuple[Ancestor, ...] = ()  # the runs that made the model that it starts from, or tests
@@ -124,7 +126,7 @@ class RunFolder:
     def record(self, *, secure: bool = False) -> RunRecord:
         """`secure` counts only for a run that is new."""
         if not self._record.exists():
-            self.save_record(RunRecord(new_run_id(), secure))
+            self.save_record(RunRecord(new_run_id(), secure, fewest_contributors(self.settings)))
         return read_record(self._record, RunRecord, "Restore it from a backup, or start a new run.")
 
     def save_record(self, record: RunRecord) -> None:

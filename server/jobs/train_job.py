@@ -11,6 +11,7 @@ from cxrfed.common.models.lineage import Ancestor
 from cxrfed.common.models.metadata import Judgement
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Describe, Plan
+from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.jobs.checkpoint import Checkpoint, History
 from cxrfed.server.jobs.conclusion import conclude
@@ -19,7 +20,7 @@ from cxrfed.server.jobs.extension import abandon_extension, begin_extension, kee
 from cxrfed.server.jobs.hand_over import hand_over
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.server.jobs.start import check_start, describe_protection, fewest_contributors, note_withdrawals
+from cxrfed.server.jobs.start import check_start, describe_protection, note_withdrawals
 from cxrfed.server.jobs.train import arrays_of, run_rounds
 from cxrfed.server.jobs.validation import validate
 from cxrfed.server.strategies.base import Strategy
@@ -66,7 +67,7 @@ class TrainJob:
             settings.privacy,
             record.secure,
             study_of(settings, "train", record.earlier),
-            fewest_contributors(settings) if record.secure or self.as_if_secure else 1,
+            record.min_contributors if record.secure else MIN_SECURE_SITES if self.as_if_secure else 1,
         )
 
     def run(self, federation: Federation, folder: RunFolder) -> None:
