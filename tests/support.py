@@ -28,6 +28,8 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample 
 needs_gpu = pytest.mark.gpu
 # A real EfficientNet, small enough for a round in a fraction of a second.
 TINY = ("model=test_efficientnet", "model.side=32", "model.weights=random")
+# With these it learns the phantoms in three rounds.
+APT = (*TINY, "recipe.learning_rate=0.003", "recipe.augmentation=none", "model.head=linear")
 
 
 def plain_recipe(**changes):

@@ -59,6 +59,9 @@ def keeps_round(new: Mapping[str, SiteFigures], history: History, recipe: Recipe
     """The model that the run started from is a candidate too, as round 0."""
     earlier = [history.start, *(line.get("val_by_site", {}) for line in history.rounds)]
     if prefers_later_rounds(recipe):
+        if within_sites(new, "auroc") is None:
+            # Nobody could judge it, so it shares the lot of the round that it goes on from.
+            return history.best_round == len(history.rounds)
         return not any(_clearly_worse(new, each) for each in earlier)
     return beats_best(new, earlier[history.best_round], recipe.keep_by)
 

@@ -1,18 +1,19 @@
 """What users stored with 0.2.1 opens whole. make_0_2_1.py made the archive with that release."""
 
-import csv
-import hashlib
-import json
-import lzma
-import re
-import tarfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 
-from tests.deployed import free_port
+from tests.released.archives import (
+    answer,
+    assert_holds,
+    decompressed,
+    expected,
+    move_to_a_free_port,
+    predicted_again,
+    unpacked,
+)
 from tests.support import TINY, command, metrics, rounds
 
 SITES = ("east", "north", "west")
@@ -21,62 +22,18 @@ PRIVATE = ("privacy=dp", "privacy.steps=2")
 
 @pytest.fixture(scope="session")
 def archive(tmp_path_factory):
-    file = tmp_path_factory.mktemp("released") / "0.2.1.tar"
-    file.write_bytes(lzma.decompress(Path(__file__).with_name("0.2.1.tar.xz").read_bytes()))
-    return file
+    return decompressed("0.2.1", tmp_path_factory)
 
 
 @pytest.fixture
 def stored(archive, tmp_path, monkeypatch):
-    """The files as if 0.2.1 had written them here, which is also the working folder."""
-    root = tmp_path / "stored"
-    with tarfile.open(archive) as tar:
-        tar.extractall(root, filter="tar")
-    for file in root.rglob("*"):
-        if file.suffix in (".json", ".yaml", ".path", ".csv"):
-            file.write_bytes(file.read_bytes().replace(b"@ROOT@", bytes(root)))
-    for folder in list(root.rglob("*-SITE-*")):
-        run, name = folder.name.split("-SITE-")
-        folder.rename(folder.with_name(f"{run}-{hashlib.sha256(bytes(root / 'sites' / name)).hexdigest()[:8]}"))
-    monkeypatch.chdir(root)
-    return root
-
-
-def expected(name):
-    return json.loads(Path("expected", f"{name}.json").read_text())
-
-
-def answer(*words):
-    return json.loads(command(*words, "--json").stdout)
-
-
-def assert_holds(now, before, place="the answer"):
-    """Every key is still there with its value. More may have come."""
-    if isinstance(before, dict):
-        for key, value in before.items():
-            assert key in now, f"{place} lacks {key}"
-            assert_holds(now[key], value, key)
-    elif isinstance(before, list):
-        assert len(now) == len(before), place
-        for pair in zip(now, before):
-            assert_holds(*pair, place)
-    else:
-        assert now == (pytest.approx(before) if isinstance(before, float) else before), place
+    return unpacked(archive, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("run", ["flat", "hierarchical", "dp"])
 def test_a_model_predicts_as_it_did(stored, run):
-    command("flwr-client", "predict", f"runs/{run}/model", "sites/east/images", "--csv", "now.csv", "--device", "cpu")
-    before, now = (
-        list(csv.DictReader(Path(file).read_text("utf-8-sig").splitlines()))
-        for file in (f"expected/{run}.csv", "now.csv")
-    )
-    assert list(now[0])[: len(before[0])] == list(before[0])
-    assert [(row["file"], row["prediction"]) for row in now] == [(row["file"], row["prediction"]) for row in before]
-    classes = ("normal", "pneumonia", "covid-19")
-    then, today = (np.array([[float(row[name]) for name in classes] for row in rows]) for rows in (before, now))
-    assert np.ptp(then, axis=0).max() > 0.01, "the model must tell films apart for this to show anything"
-    np.testing.assert_allclose(today, then, atol=2e-4)
+    before, now = predicted_again(run, ("normal", "pneumonia", "covid-19"))
+    assert now == before
 
 
 def test_a_site_that_trained_a_model_is_tested_on_its_test_films_as_in_the_run(stored):
@@ -134,16 +91,15 @@ def test_an_unfinished_simulation_goes_on_with_the_same_command(stored, name, wo
     run = stored / "runs" / name
     (first,), config = rounds(run), yaml.safe_load((run / "config.yaml").read_text())
     same = ["data=sites", "state=states/simulation", f"out=runs/{name}", "rounds=3", *words]
-    assert "Resuming after round 1" in command("flwr-sim", "run", *TINY, *same).stderr
+    said = command("flwr-sim", "run", *TINY, *same).stderr
+    assert "Resuming after round 1" in said and "films have changed" not in said
     assert_went_on(run, first, config)
     if not words:
         assert metrics(run)["test"]["all"]["balanced_accuracy"] > 0.8, "what round 1 learnt is kept"
 
 
 def test_an_unfinished_private_deployment_goes_on_with_its_kits_ledgers_and_audit_logs(stored, deployed):
-    port = str(free_port()).encode()
-    for file in (stored / "fed/federation.json", *stored.glob("kits/*.kit")):
-        file.write_bytes(re.sub(rb'(?<="port": )\d+', port, file.read_bytes()))
+    move_to_a_free_port(stored)
     run, audit = stored / "runs/deployed-dp", stored / "states/dp/north/audit.jsonl"
     (first,), config, logged = rounds(run), yaml.safe_load((run / "config.yaml").read_text()), audit.read_bytes()
 

@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
-from cxrfed.common.config.training import Recipe
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import DEFAULT_CLASSES as CLASSES
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import Layout, load_vector, to_vector
 from cxrfed.common.protocol.messages import Description, Done, Train, Update, Weights
@@ -24,7 +22,8 @@ from cxrfed.server.strategies.balancing import label_weights
 from cxrfed.server.strategies.base import Round
 from cxrfed.server.strategies.fedadam import FedAdamState, adam_step
 from cxrfed.server.strategies.table import make_strategy
-from tests.scripted import Scripted, plan_for
+from tests.scripted import Scripted, by_stage, plan_for
+from tests.support import plain_recipe
 
 SPEC = ModelSpec("test_efficientnet", hierarchy="hierarchical", preprocessing=Preprocessing(32), head="linear")
 MODEL = Classifier(SPEC)
@@ -34,11 +33,11 @@ PARAMETERS = LAYOUT.is_parameter
 
 
 def update(vector, films=(10, 5)):
-    return Update(Weights(LAYOUT.digest, vector), films, 1.0)
+    return Update(Weights(LAYOUT.digest, vector), by_stage(*films), 1.0)
 
 
 def rounds_of(words, changes, model=MODEL, start=START, count=1):
-    """`changes` holds each site's change of the weights and its weight in each lesson."""
+    """`changes` holds each site's change of the weights and its weight in each part."""
     layout, strategy = Layout(model), make_strategy(parse_settings(Simulation, words), secure=False)
 
     def answer(name, request):
@@ -66,7 +65,7 @@ def test_fedavg_is_the_mean_weighted_by_each_stages_films(counts):
     states, changes = [random_state(seed) for seed in range(len(counts))], {}
     for name, state, films in zip("abc", states, counts):
         MODEL.load_state_dict(state)
-        changes[name] = to_vector(MODEL) - START, films
+        changes[name] = to_vector(MODEL) - START, by_stage(*films)
     load_vector(MODEL, START)
     before = {name: tensor.clone() for name, tensor in MODEL.state_dict().items()}
     load_vector(MODEL, rounds_of([], changes)[0])
@@ -78,24 +77,27 @@ def test_fedavg_is_the_mean_weighted_by_each_stages_films(counts):
         assert np.abs(tensor.numpy() - expected).max() <= (1e-6 if tensor.is_floating_point() else 0.5)
 
 
-def test_each_distinctions_row_is_averaged_over_the_sites_that_teach_it():
+def test_each_answers_row_is_averaged_over_its_contributors():
     model = Classifier(ModelSpec("test_efficientnet", preprocessing=Preprocessing(32), factorised=True))
     start, parameters = to_vector(model), Layout(model).is_parameter
-    changes = {"root-only": (parameters * np.float32(1), (30, 0)), "both": (parameters * np.float32(2), (10, 20))}
+    changes = {
+        "first": (parameters * np.float32(1), (30, 30, 0, 0, 30)),
+        "both": (parameters * np.float32(2), (10, 10, 20, 20, 30)),
+    }
     vector, record = rounds_of([], changes, model, start)
     load_vector(model, vector - start)
     head = model.stages[0].head
     assert head.fc3.bias.tolist() == pytest.approx([1.25, 2, 2])
     assert head.fc3.weight.mean(dim=1).tolist() == pytest.approx([1.25, 2, 2])
     assert head.fc2.weight.mean().item() == pytest.approx(1.5)
-    assert record.taught == {"root": ["both", "root-only"], "leaf": ["both"]}
+    assert list(record.contributors.values()) == [["both", "first"]] * 2 + [["both"]] * 2
 
 
 @pytest.mark.parametrize("bits", [16, 32])
 def test_the_median_ignores_a_liar(bits):
-    changes = {"a": (0, (10, 5)), "b": (1, (10, 5)), "liar": (1e6, (10**6, 10**6))}
+    changes = {"a": (0, by_stage(10, 5)), "b": (1, by_stage(10, 5)), "liar": (1e6, by_stage(10**6, 10**6))}
     before = LAYOUT.unpack(LAYOUT.pack(START, halve=bits == 16))
-    assert np.array_equal(rounds_of(["aggregator=median", f"wire_bits={bits}"], changes)[0], before + 1)
+    assert np.array_equal(rounds_of(["strategy=median", f"wire_bits={bits}"], changes)[0], before + 1)
 
 
 def test_fedadam_steps_parameters_and_leaves_statistics_averaged():
@@ -141,7 +143,7 @@ def flowers_own(name, options, changes, count):
 def test_flowers_classes_aggregate_as_they_do_in_flower(name, options):
     random = np.random.default_rng(0)
     changes = {
-        site: ((random.normal(size=LAYOUT.size) * spread * ~LAYOUT.is_integer).astype("f4"), (films, films))
+        site: ((random.normal(size=LAYOUT.size) * spread * ~LAYOUT.is_integer).astype("f4"), by_stage(films, films))
         for site, spread, films in zip("abcd", (0.001, 0.002, 0.004, 0.05), (10, 20, 30, 40))
     }
     words = ["strategy=flower", f"strategy.name={name}", *(f"strategy.options.{k}={v}" for k, v in options.items())]
@@ -179,7 +181,7 @@ def test_a_server_optimiser_works_on_a_secure_sum():
         (update(START), None),
         (update(START[:-1]), Cause.WRONG_LAYOUT),
         (update(START.astype(float)), Cause.WRONG_LAYOUT),
-        (Update(Weights("0" * 64, START), (10, 5), 1.0), Cause.WRONG_LAYOUT),
+        (Update(Weights("0" * 64, START), by_stage(10, 5), 1.0), Cause.WRONG_LAYOUT),
         (update(START * np.float32("nan")), Cause.NOT_FINITE),
         (update(-START), Cause.IMPOSSIBLE),
         (update(START, (5000, 5)), Cause.WRONG_COUNTS),
@@ -187,7 +189,7 @@ def test_a_server_optimiser_works_on_a_secure_sum():
     ],
 )
 def test_replies_are_checked(reply, flaw):
-    declared = Description(((5, 3, 2, 0, 0, 0), (0,) * 6, (0,) * 6), (10, 0, 0), 0, True, (10, 5))
+    declared = Description(((5, 3, 2, 0, 0, 0), (0,) * 6, (0,) * 6), (10, 0, 0), 0, True, by_stage(10, 5))
     assert ReplyChecks(TRAIN.plan, MODEL, LAYOUT).flaw(TRAIN, reply, declared) is flaw
 
 
@@ -198,10 +200,19 @@ def test_a_stage_that_a_site_did_not_train_adds_nothing():
 
 def test_classes_weigh_the_same_in_all():
     films = np.array([300, 100, 50, 0, 0, 40])
-    assert label_weights(films, CLASSES)[:3] * [330, 110, 50] == pytest.approx([490 / 3] * 3)
+    assert label_weights(films, SPEC.task)[:3] * [330, 110, 50] == pytest.approx([490 / 3] * 3)
 
 
 def test_the_plateau_rule():
-    losses, recipe = [1.0, 0.9, 0.95, 0.91, 0.92, 0.8], Recipe(plateau_patience=2)
-    assert [learning_rate(recipe, losses[:n]) for n in range(3, 7)] == pytest.approx([1e-4, 1e-5, 1e-5, 1e-5])
-    assert learning_rate(dataclasses.replace(recipe, plateau_patience=None), losses) == 1e-4
+    losses, recipe = [1.0, 0.9, 0.95, 0.91, 0.92, 0.8], plain_recipe(plateau_patience=2)
+    validated = [{"val_films": 9, "val_loss": loss, "train_loss": 0.1} for loss in losses]
+    unvalidated = [{"val_films": 0, "val_loss": None, "train_loss": loss} for loss in losses]
+    for lines in (validated, unvalidated):
+        assert [learning_rate(recipe, lines[:n]) for n in range(3, 7)] == pytest.approx([1e-4, 1e-5, 1e-5, 1e-5])
+        assert learning_rate(dataclasses.replace(recipe, plateau_patience=None), lines) == 1e-4
+
+
+def test_the_plateau_rule_never_compares_a_training_loss_with_a_validation_loss():
+    """The validating site misses a round, whose training loss is far below any validation loss."""
+    lines = [{"val_films": 9 * bool(loss), "val_loss": loss, "train_loss": 0.1} for loss in (1.0, None, 0.9, 0.8, 0.7)]
+    assert learning_rate(plain_recipe(plateau_patience=2), lines) == 1e-4

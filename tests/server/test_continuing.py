@@ -24,7 +24,7 @@ from tests.visits import Visit
 
 def test_init_takes_the_models_weights_and_shape(tiny_run):
     settings = parse_settings(Simulation, [f"init={tiny_run / 'model'}"])
-    model, earlier = initial_model(settings)
+    model, earlier, _ = initial_model(settings)
     assert np.array_equal(to_vector(model), to_vector(load_model(tiny_run / "model")[0]))
     assert [(each.run, each.sites) for each in earlier] == [(metrics(tiny_run)["run"], ("east", "north", "west"))]
     with pytest.raises(InputError, match="side is 32, and these settings give 64"):
@@ -35,14 +35,14 @@ def test_init_takes_the_models_weights_and_shape(tiny_run):
 
 @pytest.mark.slow
 def test_the_card_of_a_continued_model_adds_up_epsilon(sites, tmp_path):
-    private = ("rounds=1", "privacy=dp", "privacy.steps=1")
-    first = simulate(tmp_path / "first", *TINY, *private, "privacy.epsilon=2", data=sites)
-    second = simulate(tmp_path / "second", *private, "privacy.epsilon=3", init=first / "model", data=sites)
+    private = ("rounds=1", "privacy=dp", "privacy.steps=1", "sites=[north]")
+    first = simulate(tmp_path / "first", *TINY, *private, "privacy.epsilon=60", data=sites)
+    second = simulate(tmp_path / "second", *private, "privacy.epsilon=70", init=first / "model", data=sites)
     record = json.loads((second / "model/model.json").read_text())
     spent = sum(metrics(run)["privacy"]["epsilon"]["north"] for run in (first, second))
     assert record["privacy"]["epsilon"]["north"] == pytest.approx(spent) and record["privacy"]["delta"] == 2e-5
     assert f"| north | {spent:.2f} |" in (second / "model/MODEL_CARD.md").read_text()
-    _, earlier = initial_model(parse_settings(Simulation, [f"init={second / 'model'}"]))
+    _, earlier, _ = initial_model(parse_settings(Simulation, [f"init={second / 'model'}"]))
     assert composed(1e-5, {"north": 1.0}, earlier)[1]["north"] == pytest.approx(spent + 1)
     with pytest.raises(InputError, match="cannot be extended"):
         simulate(first, "rounds=2", data=sites)

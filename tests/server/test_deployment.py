@@ -230,11 +230,12 @@ def test_bad_false_and_repeated_replies_are_left_out(deployed):
             link.send(earlier[-1])
             return reply
         spoilt = {1: vector * np.float32("nan"), 2: vector[1:], 3: vector}[request.round]
-        return Update(Weights(reply.weights.layout, spoilt), (10**6, 1) if request.round == 3 else reply.films, 0.0)
+        claimed = (10**6, *reply.part_weights[1:]) if request.round == 3 else reply.part_weights
+        return Update(Weights(reply.weights.layout, spoilt), claimed, 0.0)
 
     deployed.puppet("west", answer)
     processes = [
-        deployed.server("rounds=4", "aggregator=median", "secure_aggregation=false"),
+        deployed.server("rounds=4", "strategy=median", "secure_aggregation=false"),
         *(deployed.client(name, "--once") for name in NAMES[:2]),
     ]
     assert [process.wait(120) for process in processes] == [0] * 3

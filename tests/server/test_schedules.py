@@ -76,6 +76,7 @@ class Site:
     heard: float = -math.inf
     busy_until: float = 0.0
     working_on: object = None
+    is_simulated = False
 
     def policy(self):
         return Policy(min_patients=1)
@@ -169,13 +170,13 @@ class Audited(FedAvg):
         if not isinstance(outcome, Failed):
             change = outcome[0].current - state.current
             shares = {name: share for name, share in zip(NAMES, change[FIRST_MARK:STAMP]) if abs(share) > 1e-4}
-            weights = {name: sum(federation.roster.descriptions[name].teaching) for name in shares}
+            weights = {name: federation.roster.descriptions[name].weights[-1] for name in shares}
             # Each reply counts once, with its site's weight, and none is from another round or attempt.
             assert shares == pytest.approx(
                 {name: each / sum(weights.values()) for name, each in weights.items()}, abs=1e-4
             )
             assert change[STAMP] == pytest.approx(stamp(round.number, round.retry), abs=1e-4)
-            assert len(shares) >= (3 if federation.plan.secure else 1)
+            assert len(shares) >= (2 if federation.plan.secure else 1)
             self.truth[round.number] = sorted(shares)
         return outcome
 
@@ -235,7 +236,7 @@ class Schedule(RuleBasedStateMachine):
     # The members.
 
     def fewest(self, invited):
-        return max(self.quorum or invited // 2 + 1, 3 if self.secure else 1)
+        return max(self.quorum or invited // 2 + 1, 2 if self.secure else 1)
 
     def member(self, index):
         """Also notes which request the fault strikes during."""
@@ -249,7 +250,7 @@ class Schedule(RuleBasedStateMachine):
         self.world.invited[name] = Member(site.node_id, False)
         site.start()
 
-    @initialize(count=st.integers(3, 4), quorum=st.sampled_from([None, None, 1, 2]), head_start=st.integers(0, 30))
+    @initialize(count=st.integers(2, 4), quorum=st.sampled_from([None, None, 1, 2]), head_start=st.integers(0, 30))
     def begin(self, count, quorum, head_start):
         self.quorum = quorum
         for name in NAMES[:count]:
@@ -360,5 +361,5 @@ def test_whenever_a_quorum_stays_up_the_run_ends_with_a_true_record(tmp_path, mo
     )
     run_state_machine_as_test(machine, settings=limits)
     assert phases >= {"Describe", "Evaluate", "Finish"} | (
-        {"StartSum", "Share", "Mask", "Unmask"} if secure else {"Train"}
+        {"StartSum", "KeyShare", "Mask", "Unmask"} if secure else {"Train"}
     )

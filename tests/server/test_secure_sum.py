@@ -14,12 +14,12 @@ from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import Layout, to_vector
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.fixed_point import OutOfRange, check_range
-from cxrfed.common.protocol.messages import Code, Mask, Masked, Share, StartSum, Train, Unmask, Update, Weights
+from cxrfed.common.protocol.messages import Code, KeyShare, Mask, Masked, StartSum, Train, Unmask, Update, Weights
 from cxrfed.common.protocol.sums import sum_format, summand
 from cxrfed.server.federation.replies import Cause, Sum
 from cxrfed.server.strategies.fedavg import mean_from_sum
 from cxrfed.simulation.phantoms import PhantomSite, write_federation
-from tests.scripted import Scripted, plan_for
+from tests.scripted import Scripted, by_stage, plan_for
 from tests.support import TINY, command, metrics, rounds, simulate, wait_until, weights
 from tests.visits import Visit
 
@@ -41,11 +41,13 @@ def trained(name):
 
 
 class Members(Scripted):
-    def __init__(self, folder, silent=None, films=FILMS, spoil=None, unhidden=()):
+    def __init__(self, folder, silent=None, films=FILMS, spoil=None, demands=None):
         def answer(name, request):
-            return Update(Weights(LAYOUT.digest, trained(name)), films[name], 1.0)
+            return Update(Weights(LAYOUT.digest, trained(name)), by_stage(*films[name]), 1.0)
 
-        super().__init__(MODEL, films, answer, folder, silent, unhidden)
+        super().__init__(
+            MODEL, {name: by_stage(*each) for name, each in films.items()}, answer, folder, silent, demands
+        )
         self.spoil, self.masked = spoil or (None, None), {}
 
     def reply(self, name, request):
@@ -57,7 +59,7 @@ class Members(Scripted):
         return reply
 
     def total(self, request=TRAIN):
-        return self.federation(request.plan.secure).sum(request, self.teaching)
+        return self.federation(request.plan.secure).sum(request, self.weights)
 
 
 def some(names):
@@ -65,7 +67,7 @@ def some(names):
 
 
 @pytest.mark.parametrize("leaver", "ac")
-@pytest.mark.parametrize("phase", [None, StartSum, Share, Mask, Unmask])
+@pytest.mark.parametrize("phase", [None, StartSum, KeyShare, Mask, Unmask])
 def test_the_secure_sum_is_the_plain_one_whenever_a_site_drops(tmp_path, phase, leaver):
     grid = Members(tmp_path, {leaver: phase})
     total = grid.total()
@@ -73,7 +75,7 @@ def test_the_secure_sum_is_the_plain_one_whenever_a_site_drops(tmp_path, phase, 
     for stage, part in enumerate(LAYOUT.stages):
         films = [FILMS[name][stage] for name in total.sites]
         plain = np.average([trained(name)[part].astype(float) for name in total.sites], 0, films)
-        gap = np.abs(START[part] + total.vector[part] / total.total_weights[stage] - plain)
+        gap = np.abs(START[part] + total.vector[part] / total.total_weights[stage - 2] - plain)
         # Parameters travel in 24 bits: half a step of 2^-21 a site, and twice that once half the weight has left.
         assert gap[~LAYOUT.is_parameter[part]].max() < 1e-8 and gap.max() < 2e-6
         assert np.allclose(mean_from_sum(START, total, LAYOUT)[part], plain, rtol=1e-6, atol=2e-6)
@@ -83,8 +85,8 @@ def test_the_secure_sum_is_the_plain_one_whenever_a_site_drops(tmp_path, phase, 
 
 def test_too_few_survivors_start_again_and_never_fall_back(tmp_path):
     assert Members(tmp_path, {"a": Mask, "b": Mask}).total().sites == list("abcd")
-    with pytest.raises(Failure, match="needs 3 for secure aggregation"):
-        Members(tmp_path, films=some("ab")).total()
+    with pytest.raises(Failure, match="needs 2 for secure aggregation"):
+        Members(tmp_path, films=some("a")).total()
 
 
 def test_the_sum_starts_again_when_nearly_all_its_weight_drops_out(tmp_path):
@@ -100,32 +102,54 @@ def test_a_round_is_unmasked_for_one_set_of_members_even_after_restarts(tmp_path
     assert Members(tmp_path, films=some("abc")).total(dataclasses.replace(TRAIN, retry=1)).sites == list("abc")
 
 
-def test_a_site_never_unmasks_fewer_than_three(tmp_path):
+def test_a_site_never_unmasks_a_minority_or_itself_alone(tmp_path):
     grid = Members(tmp_path, {"a": Unmask})
     grid.total()
     with pytest.raises(Refuse):
         grid.sums["a"].unmask(Unmask(SECURE, "", (0, 1)))
+    pair = Members(tmp_path / "pair", {"a": Unmask}, some("ab"))
+    pair.federation(secure=True).sum(TRAIN, "ab", quorum=False)
     part = grid.sums["a"].summand
-    fresh = [SecureSum(StartSum(SECURE, "", TRAIN), part, FORM, tmp_path / "new", False) for _ in range(2)]
-    keys = np.stack([each.keys().keys for each in fresh])
+    fresh = SecureSum(StartSum(SECURE, "", TRAIN), part, FORM, tmp_path / "new", 1)
     with pytest.raises(Refuse):
-        fresh[0].share(Share(SECURE, "", ("a", "b"), keys, np.stack([part.part_weights] * 2), (False, False)))
+        pair.sums["a"].unmask(Unmask(SECURE, "", (0,)))
+    with pytest.raises(Refuse):
+        fresh.share(KeyShare(SECURE, "", ("a",), fresh.keys().keys[None], part.part_weights[None], (1,)))
 
 
-@pytest.mark.parametrize(("teachers", "unhidden", "seen"), [("c", "", False), ("bc", "c", False), ("bc", "bc", True)])
-def test_a_part_with_under_three_contributors_is_withheld_unless_they_allow_it(tmp_path, teachers, unhidden, seen):
-    films = {name: (10, 10 * (name in teachers)) for name in "abc"}
-    total = Members(tmp_path, films=films, unhidden=unhidden).total()
+def test_the_sum_of_two_sites_is_masked(tmp_path):
+    grid = Members(tmp_path, films=some("ad"))
+    mean = np.average([trained(name) for name in "ad"], 0, [FILMS[name][0] for name in "ad"])[LAYOUT.stages[0]]
+    assert np.allclose(mean_from_sum(START, grid.total(), LAYOUT)[LAYOUT.stages[0]], mean, rtol=1e-6, atol=2e-6)
+    assert abs(np.unpackbits(grid.masked["a"].narrow).mean() - 0.5) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("contributors", "demands", "seen"),
+    [
+        ("c", {}, False),
+        ("c", {"a": 1, "b": 1}, False),
+        ("c", {"c": 1}, True),
+        ("bc", {}, True),
+        ("bc", {"a": 3}, True),
+        ("bc", {"b": 3, "c": 1}, False),
+        ("abc", {"b": 3}, True),
+    ],
+)
+def test_a_part_is_withheld_if_it_has_fewer_contributors_than_one_demands(tmp_path, contributors, demands, seen):
+    films = {name: (10, 10 * (name in contributors)) for name in "abc"}
+    total = Members(tmp_path, films=films, demands=demands).total()
     assert [bool(total.vector[part].any()) for part in LAYOUT.stages] == [True, seen]
-    assert (total.withheld[:2].tolist(), bool(total.total_weights[1])) == ([False, not seen], seen)
+    assert (total.withheld.tolist(), bool(total.total_weights[-1])) == (list(by_stage(False, not seen)), seen)
 
 
-def test_a_site_itself_refuses_to_unmask_a_part_that_drop_outs_have_exposed(tmp_path):
-    films = {"a": (10, 10), "b": (10, 10), "c": (10, 10), "d": (10, 0)}
-    grid = Members(tmp_path / "honest", {"c": Mask}, films)
+@pytest.mark.parametrize("demanded", [2, 3])
+def test_a_site_itself_refuses_to_unmask_a_part_that_drop_outs_have_exposed(tmp_path, demanded):
+    films, demands = {"a": (10, 10), "b": (10, 10 * (demanded == 3)), "c": (10, 10), "d": (10, 0)}, {"a": demanded}
+    grid = Members(tmp_path / "honest", {"c": Mask}, films, demands=demands)
     assert grid.total().sites == list("abcd")  # the coordinator starts again rather than ask
 
-    grid = Members(tmp_path / "curious", {"a": Unmask}, films)
+    grid = Members(tmp_path / "curious", {"a": Unmask}, films, demands=demands)
     grid.total()
     (tmp_path / "curious/a/sums/Train-1.json").unlink(missing_ok=True)
     with pytest.raises(Refuse) as caught:
@@ -134,11 +158,11 @@ def test_a_site_itself_refuses_to_unmask_a_part_that_drop_outs_have_exposed(tmp_
 
 
 def test_the_coordinator_cannot_invent_contributors(tmp_path):
-    """It tells `c` that the others teach the leaf too, and tells them the truth."""
+    """It tells `c` that the others contribute to the second stage too, and tells them the truth."""
 
     class Lying(Members):
         def reply(self, name, request):
-            if name == "c" and isinstance(request, Share):
+            if name == "c" and isinstance(request, KeyShare):
                 request = dataclasses.replace(request, part_weights=request.part_weights[[2, 2, 2]])
             return super().reply(name, request)
 
@@ -156,22 +180,22 @@ def test_a_spoilt_sum_is_not_used(tmp_path, section):
 def test_values_are_never_clipped(kind, value):
     vector = np.where(getattr(LAYOUT, kind), START + np.float32(value), START)
     with pytest.raises(OutOfRange):
-        check_range(summand(TRAIN, Update(Weights(LAYOUT.digest, vector), (10, 5), 1.0), LAYOUT), FORM)
+        check_range(summand(TRAIN, Update(Weights(LAYOUT.digest, vector), by_stage(10, 5), 1.0), LAYOUT), FORM)
 
 
 @pytest.mark.parametrize("hierarchy", ["flat", "hierarchical"])
-def test_sites_with_two_patients_of_a_distinction_do_not_hide_a_third(tmp_path, capsys, hierarchy):
-    few = PhantomSite((10, 1, 1))
+def test_sites_with_under_five_patients_on_a_side_do_not_hide_a_third(tmp_path, capsys, hierarchy):
+    few = PhantomSite((10, 10, 6))  # four training patients with COVID-19
     data = write_federation(tmp_path / "data", {"a": few, "b": few, "c": PhantomSite((10, 10, 10))})
-    for site in data.iterdir():
-        (site / "site.yaml").write_text("policy: {min_patients: 5}")
     words = [*TINY, "rounds=1", "secure_aggregation=true", f"hierarchy={hierarchy}"]
     run = simulate(tmp_path / "run", *words, data=data)
     assert rounds(run)[0]["taught"] == {"root": ["a", "b", "c"], "leaf": []}
-    assert "pneumonia against covid-19: will not be learnt" in capsys.readouterr().err
+    assert "pneumonia against covid-19: cannot be learnt, since only c has enough" in capsys.readouterr().err
 
-    (data / "c/site.yaml").write_text("policy: {min_patients: 5, allow_unhidden_parts: true}")
-    assert rounds(simulate(tmp_path / "allowed", *words, data=data))[0]["taught"]["leaf"] == ["c"]
+    (data / "c/site.yaml").write_text("policy: {allow_unhidden_parts: true}")
+    allowed = simulate(tmp_path / "allowed", *words, data=data)
+    assert rounds(allowed)[0]["taught"]["leaf"] == ["c"]
+    assert "its policy lets the coordinator see that update" in (allowed / "model/MODEL_CARD.md").read_text()
 
 
 def test_a_site_sends_no_open_update_in_a_secure_run(sites, tmp_path):
@@ -188,7 +212,7 @@ def test_secure_aggregation_does_not_change_the_model(teachers_run, teachers, tm
 
 def test_the_median_is_refused_at_the_start(deployed):
     deployed.invite("east", "north", "west")
-    done = command("flwr-server", "run", deployed.folder.path, f"out={deployed.out}", "aggregator=median", status=2)
+    done = command("flwr-server", "run", deployed.folder.path, f"out={deployed.out}", "strategy=median", status=2)
     assert "secure_aggregation=false" in done.stderr
 
 
@@ -251,7 +275,7 @@ def test_no_update_is_held_for_a_slower_site(tmp_path, secure):
             held.append(sum(type(each) in (Update, Masked) for each in gc.get_objects()))
             return [self.replies.pop()]
 
-    held, request = [], dataclasses.replace(TRAIN, plan=plan_for(MODEL, secure))
-    grid = FirstIsSlowest(MODEL, FILMS, Members(tmp_path).answer, tmp_path)
+    held, request, members = [], dataclasses.replace(TRAIN, plan=plan_for(MODEL, secure)), Members(tmp_path)
+    grid = FirstIsSlowest(MODEL, members.weights, members.answer, tmp_path)
     assert grid.federation(secure).sum(request, FILMS).sites == list("abcd")
     assert max(held) - held[0] == 1

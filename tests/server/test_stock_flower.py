@@ -59,7 +59,14 @@ def test_flwr_run_on_a_stock_superlink_gives_the_simulations_model(sites, tmp_pa
     if not shutil.which("unshare") or subprocess.run([*NAMESPACES, "ip", "link", "set", "lo", "up"]).returncode:
         pytest.skip("needs network namespaces")
     # Each message starts a process at each site, so the run has as few as it can: no film is left to score.
-    words = [*TINY, "rounds=1", "recipe.validate=false", "calibrate=false", "threshold=none"]
+    words = [
+        *TINY,
+        "rounds=1",
+        "recipe.validate=false",
+        "calibrate=false",
+        "threshold=none",
+        "secure_aggregation=false",
+    ]
     for name in ("east", "north"):
         sheet = shutil.copytree(sites / name, tmp_path / "MARKsites" / name) / "labels.csv"
         sheet.write_text(sheet.read_text().replace(",test", ",train").replace(",val", ",train"))
@@ -103,7 +110,7 @@ def test_named_sites_and_one_that_only_tests(sites, external, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"sites": "a=1 b=2 c=3"}, "secure_aggregation=false"),
+        ({"sites": "a=1 b=2"}, "secure_aggregation=false"),
         ({"sites": "a=1 b=1"}, "repeats"),
         ({"sites": "a"}, "NAME=ID"),
         ({"sites": "a=1", "evaluate-only": "b"}, "not in `sites`"),

@@ -5,9 +5,10 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.paired import paired_difference
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.metrics.tally import ScoredFilms
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.catalogue import default_task
 from tests.support import TINY, command, metrics
 
 
@@ -16,7 +17,7 @@ def test_compare_reports_every_arm_and_resumes(sites, external, tmp_path, open_p
     words += [f"data={sites}", f"external={external}", f"out={tmp_path}"]
     command("flwr-sim", *words)
     found = json.loads((tmp_path / "compare.json").read_text())
-    assert len(found["matrix"]) == 8
+    assert (len(found["matrix"]), found["cannot_train_alone"]) == (7, ["west"])
     assert list(found["matrix"]["without west"]) == ["all sites", "east", "north", "west", "abroad"]
     by_run = [metrics(tmp_path / f"seed-{seed}/federation")["test"]["all"]["balanced_accuracy"] for seed in (0, 1)]
     assert found["matrix"]["federation"]["all sites"]["balanced_accuracy_by_seed"] == pytest.approx(by_run)
@@ -25,17 +26,17 @@ def test_compare_reports_every_arm_and_resumes(sites, external, tmp_path, open_p
     together, alone = (found["matrix"][arm]["east"]["healthy_against_sick"] for arm in ("federation", "east alone"))
     assert found["joining"]["east"]["healthy_against_sick"]["difference"] == pytest.approx(together - alone, abs=0.001)
     assert metrics(tmp_path / "seed-0/pooled")["data"]["pooled"]["patients"]["train"] == 93
-    assert "one label" in found["joining"]["west"]["helped"]
+    assert list(found["joining"]) == ["east", "north"]
     assert "did joining help?" in open_page(tmp_path / "report.html")
 
     shutil.rmtree(tmp_path / "seed-1/pooled")
-    assert command("flwr-sim", *words).stderr.count(": done") == 15
+    assert command("flwr-sim", *words).stderr.count(": done") == 13
     assert json.loads((tmp_path / "compare.json").read_text()) == found
 
 
-def test_arms_too_small_for_secure_sums_do_without(sites, tmp_path):
-    words = [*TINY, "rounds=1", "secure_aggregation=true", "leave_one_out=false", f"data={sites}", f"out={tmp_path}"]
-    command("flwr-sim", "compare", *words)
+def test_arms_too_small_for_secure_sums_do_without(teachers, tmp_path):
+    words = [*TINY, "rounds=1", "secure_aggregation=true", "leave_one_out=false", f"data={teachers}"]
+    command("flwr-sim", "compare", *words, f"out={tmp_path}")
     arms = ("federation", "pooled", "alone-east")
     assert [metrics(tmp_path / "seed-0" / arm)["secure_aggregation"] for arm in arms] == [True, False, False]
 
@@ -44,7 +45,11 @@ def test_the_paired_interval_counts_patients_not_films():
     def interval(repeats):
         labels, patients = np.repeat(np.arange(40) % 2, repeats), np.repeat(np.arange(40), repeats)
         worse = np.where(patients < 10, 2, labels)
-        return paired_difference(FilmSet(None, None, labels, patients), labels[None], worse[None], DEFAULT_CLASSES)
+        one, other = (
+            ScoredFilms(Calls(default_task()), labels[:, None], patients, np.eye(3)[calls] - 2, calls[:, None])
+            for calls in (labels, worse)
+        )
+        return paired_difference([one], [other])[2]
 
     assert astuple(interval(1)) == pytest.approx(astuple(interval(9)))
     assert 0 < interval(1).low < interval(1).value == 0.25 < interval(1).high

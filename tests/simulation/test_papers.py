@@ -11,19 +11,21 @@ from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.labels.sheets import read_sheet
 from cxrfed.client.training.selection import training_set
 from cxrfed.common.config.loading import parse_settings
-from cxrfed.common.config.settings import Recipe, Simulation
+from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.labels import DEFAULT_CLASSES, find_label
 from cxrfed.common.metrics.summary import Metrics
+from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.catalogue import default_task
 from cxrfed.server.strategies.balancing import resample_ratios_for
 from cxrfed.simulation.experiments.papers.reproduce import reproduce
 from cxrfed.simulation.finding import find_sites
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from tests.dicoms import write_dicom
-from tests.scored import scored
-from tests.support import SHARED, TINY, command, film, metrics, needs_shared, rounds, save_film
+from tests.support import SHARED, TINY, command, film, metrics, needs_shared, plain_recipe, rounds, save_film
 
+TASK = default_task()
 SMALL = ("paper=efficientnet-x", *TINY, "rounds=1", "recipe.class_size=10")
 
 
@@ -37,18 +39,19 @@ def results(out):
 )
 def test_the_training_sets_have_the_papers_sizes(name, sizes):
     rows = read_sheet(SHARED / "covidx/train_COVIDx2.txt", SiteFile())
-    labels, numbers = np.array([find_label(row.label, DEFAULT_CLASSES) for row in rows]), np.arange(len(rows))
-    resample_ratios = resample_ratios_for(np.bincount(labels, minlength=6), DEFAULT_CLASSES, Recipe(training_set=name))
-    built = training_set(FilmSet(numbers, numbers, labels, numbers), resample_ratios, 0)
-    assert np.bincount(built.labels).tolist() == sizes
-    assert [len(set(built.ids[built.labels == label])) for label in range(3)] == [*sizes[:2], 152]
+    labels, numbers = np.array([TASK.find_label(row.label) for row in rows]), np.arange(len(rows))
+    resample_ratios = resample_ratios_for(np.bincount(labels, minlength=6), TASK, plain_recipe(training_set=name))
+    built = training_set(FilmSet(numbers, numbers, labels[:, None], numbers), resample_ratios, 0)
+    assert np.bincount(built.labels[:, 0]).tolist() == sizes
+    assert [len(set(built.ids[built.labels[:, 0] == label])) for label in range(3)] == [*sizes[:2], 152]
     assert name == "raw" or (built.moves[:, 1] > 0).sum() == sizes[2] - 152
 
 
 def test_a_confusion_matrix_gives_the_papers_figures():
     confusion = np.array([[94, 6, 0], [7, 93, 0], [0, 1, 30]])
     labels, predictions = (np.repeat(index.ravel(), confusion.ravel()) for index in np.indices((3, 3)))
-    found = Metrics(scored(labels, np.eye(3)[predictions] - 2).tally(), DEFAULT_CLASSES)
+    films = ScoredFilms(Calls(TASK), labels[:, None], np.arange(231), np.eye(3)[predictions] - 2, predictions[:, None])
+    found = Metrics(films.tally(), films.calls)
     assert [round(100 * each.value, 1) for each in (found.accuracy(), found.sensitivity(2), found.ppv(2))] == [
         93.9,
         96.8,
@@ -133,7 +136,7 @@ def test_covidx_as_it_is_downloaded(tmp_path):
     reproduce(words)
     found = metrics(tmp_path / "out/flat-raw/seed-0")
     assert (found["data"]["pooled"]["films"]["train"], found["test"]["all"]["n"]) == (
-        dict.fromkeys(DEFAULT_CLASSES, 6),
+        dict.fromkeys(TASK.classes, 6),
         6,
     )
 

@@ -24,7 +24,7 @@ def test_the_run_folder(tiny_run, open_page):
     assert {name: site["n"] for name, site in found["test"]["sites"].items()} == {"east": 10, "north": 15, "west": 6}
     assert (found["test"]["all"]["n"], found["test"]["external"]["abroad"]["n"]) == (31, 18)
     assert found["test"]["sites"]["west"]["auroc"]["covid-19"] is None
-    assert (lines[0]["sites"], lines[0]["taught"]["leaf"]) == (["east", "north"], ["north"])
+    assert (lines[0]["sites"], lines[0]["taught"]["leaf"]) == (["east", "north"], [])
     text = open_page(tiny_run / "report.html")
     assert "not a medical device" in text
     assert "15 / 5 / 5" in text
@@ -56,7 +56,7 @@ def test_a_run_of_format_1_goes_on_with_the_recipe_it_began_with(sites, tmp_path
     config = Path(__file__).with_name("config-format-1.yaml").read_text()
     (run / "config.yaml").write_text(config.replace("SITES", str(sites)))
     then = ["batch_size=32", "learning_rate=0.0002", "dropout=[0.6,0.3]", "frozen_stages=4"]
-    then += ["freeze_statistics=true", "class_weights=true", "fitted_head=false"]
+    then += ["freeze_statistics=true", "class_weights=true"]
     expected = simulate(tmp_path / "then", *words, "recipe=fedavg", *(f"recipe.{each}" for each in then))
     assert np.array_equal(weights(simulate(run, *words)), weights(expected))
     with pytest.raises(InputError, match="holds a finished run"):
@@ -93,8 +93,8 @@ def test_ray_gives_the_same_model_beside_a_users_own_modules(tiny_run, sites, tm
     assert np.array_equal(weights(tmp_path / "run"), weights(tiny_run))
 
 
-def test_predict_and_evaluate_agree_with_the_run(tiny_run, sites, external, tmp_path):
-    model, site = tiny_run / "model", external / "abroad"
+def test_predict_and_evaluate_agree_with_the_run(teachers_run, teachers, external, tmp_path):
+    model, site = teachers_run / "model", external / "abroad"
     (tmp_path / "=bad.png").write_bytes(b"")
     done = command("flwr-client", "predict", model, site, "=bad.png", "--csv", "out.csv", status=2, cwd=tmp_path)
     *rows, bad = csv.DictReader((tmp_path / "out.csv").open())
@@ -111,10 +111,10 @@ def test_predict_and_evaluate_agree_with_the_run(tiny_run, sites, external, tmp_
     ]
     assert (bad["file"], "empty" in bad["error"], "empty" in done.stderr) == ("'=bad.png", True, True)
     auroc = roc_auc_score(["/p2" in row["file"] for row in rows], [float(row["covid-19"]) for row in rows])
-    assert metrics(tiny_run)["test"]["external"]["abroad"]["auroc"]["covid-19"] == pytest.approx(auroc, abs=0.005)
+    assert metrics(teachers_run)["test"]["external"]["abroad"]["auroc"]["covid-19"] == pytest.approx(auroc, abs=0.005)
 
-    found = json.loads(command("flwr-client", "evaluate", model, sites / "north", "--json").stdout)
-    expected = metrics(tiny_run)["test"]["sites"]["north"]
+    found = json.loads(command("flwr-client", "evaluate", model, teachers / "north", "--json").stdout)
+    expected = metrics(teachers_run)["test"]["sites"]["north"]
     assert found["confusion"] == expected["confusion"]
     for name in ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "ppv"):
         assert found["intervals"][name] == expected["intervals"][name]
@@ -138,16 +138,16 @@ def test_phantoms_are_learnt_and_marked_as_synthetic(tmp_path, open_page):
 
 @pytest.mark.parametrize("hierarchy", ["flat", "hierarchical"])
 def test_a_run_says_at_the_start_what_can_be_learnt(sites, tmp_path, hierarchy):
-    words = [*TINY, "rounds=3", f"hierarchy={hierarchy}", f"data={sites}"]
+    words = [*TINY, "rounds=1", f"hierarchy={hierarchy}", "secure_aggregation=false", f"data={sites}"]
     said = command("flwr-sim", "run", *words, "sites=[east,west]", f"out={tmp_path / 'two'}").stderr
     start = said[: said.index("round 1/")]
-    assert "normal against pneumonia or covid-19: can be taught by east." in start
-    assert "pneumonia against covid-19: no site holds both sides" in start
-    assert "west has one class" in start and "controls" in start
+    assert "normal against pneumonia or covid-19: will be learnt from east." in start
+    assert "pneumonia against covid-19: cannot be learnt, since no site has enough training patients" in start
+    assert "west lacks a second side" in start and "controls" in start
     assert list(metrics(tmp_path / "two")["test"]["sites"]) == ["east", "west"]
 
-    said = command("flwr-sim", "run", *words, "sites=[west]", f"out={tmp_path / 'one'}").stderr
-    assert (said.count("no site holds both sides"), len(rounds(tmp_path / "one"))) == (2, 1)
+    said = command("flwr-sim", "run", *words, "sites=[west]", f"out={tmp_path / 'one'}", status=2).stderr
+    assert (said.count("no site has enough training patients"), rounds(tmp_path / "one")) == (2, [])
 
 
 def test_simulated_sites_drop_out_by_the_seed(teachers, tmp_path):
@@ -198,11 +198,12 @@ def test_other_classes_and_a_hostile_site_name(tmp_path, open_page):
 
 @pytest.mark.parametrize("hierarchy", ["flat", "hierarchical"])
 @pytest.mark.slow
-def test_a_site_with_coarse_labels_teaches_the_model(sites, tmp_path, hierarchy):
+def test_a_site_with_coarse_labels_contributes_to_the_model(sites, tmp_path, hierarchy):
     shutil.copytree(sites / "east", tmp_path / "data/east")
     sheet = write_site(tmp_path / "data/coarse", PhantomSite((25, 25, 50))) / "labels.csv"
     sheet.write_text(sheet.read_text().replace("normal", "non-covid").replace("pneumonia", "non-covid"))
-    run = simulate(tmp_path / "run", "model.side=64", "rounds=1", f"hierarchy={hierarchy}", data=tmp_path / "data")
+    words = ["model.side=64", "rounds=1", f"hierarchy={hierarchy}", "secure_aggregation=false"]
+    run = simulate(tmp_path / "run", *words, data=tmp_path / "data")
     found = metrics(run)["test"]
     assert found["sites"]["coarse"]["confusion_rows"][-1] == "non-covid"
     assert min(found["sites"]["coarse"]["balanced_accuracy"], found["all"]["balanced_accuracy"]) > 0.8

@@ -36,13 +36,13 @@ def cores(request):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("cores", "threads"), [(3, 1), (6, 2)], indirect=["cores"])
-def test_sites_side_by_side_give_the_same_model(sites, tmp_path, monkeypatch, cores, threads):
+def test_sites_side_by_side_give_the_same_model(teachers, tmp_path, monkeypatch, cores, threads):
     words = [*TINY, "rounds=1", "device=cpu", "recipe.min_steps=1", "secure_aggregation=true"]
-    in_turn = simulate(tmp_path / "in-turn", *words, f"threads={threads}", data=sites)
+    in_turn = simulate(tmp_path / "in-turn", *words, f"threads={threads}", data=teachers)
     answer = Worker.answer
     monkeypatch.setattr("cxrfed.simulation.grids.divide", lambda films, cores: Division(threads, (0, 1, 2)))
     monkeypatch.setattr(Worker, "answer", lambda *each: (tmp_path / f"{os.getpid()}.pid").touch() or answer(*each))
-    assert np.array_equal(weights(simulate(tmp_path / "forked", *words, data=sites)), weights(in_turn))
+    assert np.array_equal(weights(simulate(tmp_path / "forked", *words, data=teachers)), weights(in_turn))
     pids = {int(file.stem) for file in tmp_path.glob("*.pid")}
     assert len(pids - {os.getpid()}) == 3
     assert not pids & {child.pid for child in multiprocessing.active_children()}

@@ -12,21 +12,21 @@ from cxrfed.client.training.augment import augment, move_by
 from cxrfed.client.training.loop import cyclic_share
 from cxrfed.client.training.selection import folds_by_patient
 from cxrfed.common.config.loading import parse_settings
-from cxrfed.common.config.settings import Recipe, Simulation
+from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.folder import load_model
 from cxrfed.simulation.experiments.tuning.command import tune
 from cxrfed.simulation.experiments.tuning.search import Trial, propose, read_trials, search_space
 from cxrfed.simulation.sites import SimulatedSite
 from tests.processes import Forked
-from tests.support import TINY, command, metrics, rounds, simulate, wait_until
+from tests.support import TINY, command, metrics, plain_recipe, rounds, simulate, wait_until
 
-SPACE = search_space(Recipe(optimizer="sgd"), set())
+SPACE = search_space(plain_recipe(optimizer="sgd"), set())
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=120), st.integers(2, 10))
 def test_folds_keep_patients_whole_and_labels_even(patients, count):
     patients = np.array(patients)
-    folds = folds_by_patient(FilmSet(None, patients, patients % 3, patients), count)
+    folds = folds_by_patient(FilmSet(None, patients, patients[:, None] % 3, patients), count)
     assert all(len(set(folds[patients == each])) == 1 for each in set(patients))
     for label in range(3):
         assert np.ptp([len(set(patients[(patients % 3 == label) & (folds == fold)])) for fold in range(count)]) <= 1

@@ -1,0 +1,184 @@
+"""What a deployment hides, withholds and refuses when nobody has changed a setting, and what changes that."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import cxrfed
+from cxrfed.client.privacy.studies import decide, read_studies
+from cxrfed.common.errors import InputError
+from cxrfed.common.protocol.held_weights import weights_of
+from cxrfed.common.protocol.messages import Describe, Finish, StartSum
+from tests.scripted import Hospitals
+from tests.support import APT, SHARED, TINY, command, metrics, needs_shared, rounds, simulate, weights
+
+
+def with_policy(site, root, policy):
+    copy = shutil.copytree(site, root / site.name)
+    (copy / "site.yaml").write_text(f"policy: {{{policy}}}")
+    return copy
+
+
+def card(run):
+    return (run / "model/MODEL_CARD.md").read_text()
+
+
+def verdicts(run):
+    return [each["verdict"] for each in metrics(run)["distinctions"]]
+
+
+def test_two_sites_are_masked_and_told_and_a_simulation_withholds_the_same(deployed, sites):
+    deployed.invite("east", "north")
+    processes = [
+        deployed.server(*APT, "rounds=3"),
+        *(deployed.client(n, "--once", site=sites / n) for n in ("east", "north")),
+    ]
+    assert [process.wait(120) for process in processes] == [0] * 3, deployed.log("server")
+    for name in ("east", "north"):
+        sent = {line["kind"] for line in deployed.audit(name) if line["direction"] == "out"}
+        assert "Masked" in sent and not sent & {"Update", "Histograms", "Placements"}
+        assert "each of you can work out the other's update" in deployed.log(name).partition("StartSum")[0]
+    notice = 'Just east and north contribute to "normal against pneumonia or covid-19", so each can work out'
+    assert notice in deployed.log("server").partition("round 1/")[0] and notice in card(deployed.out)
+    state = ["--state", deployed.root / "east.state"]
+    (study,) = json.loads(command("flwr-client", "studies", *state, "--json").stdout)
+    shown = " ".join(command("flwr-client", "studies", study["id"], *state).stdout.split())
+    assert "Where just two hospitals contribute, each can work out the other's update" in shown
+
+    simulation = simulate(deployed.root / "simulation", *APT, "rounds=3", "sites=[east,north]", data=sites)
+    assert np.array_equal(weights(deployed.out), weights(simulation))
+    for run in (deployed.out, simulation):
+        assert verdicts(run)[1] == "withheld"
+        assert "too few sites had enough patients of both for a secure sum to hide their updates" in card(run)
+        assert metrics(run)["test"]["all"]["confusion_columns"] == ["normal", "pneumonia or covid-19"]
+    ours, simulated = (metrics(run)["test"]["sites"]["north"] for run in (deployed.out, simulation))
+    assert (ours["confusion"], ours["auroc"]) == (simulated["confusion"], simulated["auroc"])
+
+
+@pytest.mark.parametrize("policy", ["min_contributors: 3", "require_secure_aggregation: true"])
+def test_a_site_that_demands_three_stays_out_of_a_part_with_two(sites, teachers, tmp_path, policy):
+    folders = [sites / "east", with_policy(teachers / "north", tmp_path, policy), teachers / "west"]
+    run = Hospitals(tmp_path, folders).run("rounds=1")
+    assert rounds(run)[0]["taught"] == {"root": ["east", "north", "west"], "leaf": []}
+    assert verdicts(run)[1] == "withheld" and not metrics(run)["exposures"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "words", "remedy"),
+    [
+        ("min_contributors: 3", [], "the policy at north demands 3 contributors. Ask them to lower it"),
+        ("", ["secure_aggregation=true"], "secure_aggregation=true demands 3 contributors. Leave that setting out"),
+    ],
+)
+def test_a_demand_that_two_contributors_cannot_meet_is_named(sites, tmp_path, policy, words, remedy):
+    grid = Hospitals(tmp_path, [sites / "east", with_policy(sites / "north", tmp_path, policy), sites / "west"])
+    with pytest.raises(InputError, match=remedy):
+        grid.run(*words)
+    assert {type(request) for requests in grid.received.values() for request in requests} == {Describe}
+
+
+@pytest.mark.parametrize(
+    ("word", "remedy"),
+    [
+        ("quorum=1", "Set quorum=2, or add secure_aggregation=false"),
+        ("secure_aggregation=true", "needs 3 training sites, and this run has 2. Leave it out"),
+    ],
+)
+def test_a_command_that_two_masked_sites_cannot_serve_is_refused_at_its_start(deployed, word, remedy):
+    deployed.invite("east", "north")
+    done = command("flwr-server", "run", deployed.folder.path, f"out={deployed.out}", *TINY, word, status=2)
+    assert remedy in done.stderr and not deployed.out.exists()
+
+
+def test_a_run_that_can_learn_nothing_ends_before_round_1_and_its_remedy_works(deployed, sites):
+    deployed.invite("east", "west")
+    for name in ("east", "west"):
+        deployed.client(name, site=sites / name)
+    assert deployed.server("rounds=1").wait(120) == 2
+    said = " ".join(deployed.log("server").split())
+    assert "only east has enough patients on each side" in said and "Add secure_aggregation=false" in said
+    assert not (deployed.out / "model").exists() and not rounds(deployed.out)
+    assert {line["kind"] for line in deployed.audit("east")} == {"Describe", "Description"}
+    assert deployed.server("rounds=1", "secure_aggregation=false").wait(120) == 0, deployed.log("server")
+    assert rounds(deployed.out)[0]["sites"] == ["east"]
+
+
+def test_a_private_run_that_could_report_nothing_stops_after_the_counts(teachers, tmp_path):
+    folders = [shutil.copytree(teachers / name, tmp_path / name) for name in ("east", "north")]
+    for folder in folders:
+        sheet = folder / "labels.csv"
+        sheet.write_text(sheet.read_text().replace(",val", ",train").replace(",test", ",train"))
+        (folder / "site.yaml").write_text("policy: {max_run_epsilon: 40}")
+    grid = Hospitals(tmp_path, folders)
+    with pytest.raises(InputError, match="too few test patients for any result to stand out from the noise"):
+        grid.run("privacy=dp", "privacy.epsilon=40")
+    assert [type(request) for request in grid.received["east"]] == [Describe]
+    assert (
+        0
+        < json.loads(command("flwr-client", "ledger", "--state", grid.state("east").folder, "--json").stdout)["epsilon"]
+        < 10
+    )
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_the_card_says_why_an_early_round_was_kept(teachers, tmp_path):
+    """Only north has validation films, and it dies in round 2."""
+    folders = [shutil.copytree(teachers / "east", tmp_path / "east"), teachers / "north"]
+    sheet = folders[0] / "labels.csv"
+    sheet.write_text(sheet.read_text().replace(",val", ",train"))
+
+    def is_dead(name, request):
+        return name == "north" and (getattr(request, "round", 0) > 1 or len(rounds(tmp_path / "run")) == 1)
+
+    words = ["rounds=2", "quorum=1", "secure_aggregation=false", "recipe.schedule=constant"]
+    run = Hospitals(tmp_path, folders, is_dead).run(*words)
+    assert metrics(run)["kept_round"] == 1
+    assert "Round 1 was kept, since the later rounds could not be validated without north." in card(run)
+
+
+@pytest.mark.parametrize("refuses", [True, False])
+def test_no_weights_go_to_a_site_that_refused_or_never_approved(teachers, tmp_path, refuses):
+    def decides(name, request):
+        for study in read_studies(grid.state("west")) if refuses else ():
+            decide(grid.state("west"), study.id, approve=False)
+
+    west = with_policy(teachers / "west", tmp_path, "approve_studies: true")
+    grid = Hospitals(tmp_path, [teachers / "east", teachers / "north", west], decides)
+    grid.run("rounds=1")
+    assert {StartSum, Finish} <= set(map(type, grid.received["east"]))
+    assert grid.received["west"] and not any(map(weights_of, grid.received["west"]))
+    assert [study.status for study in read_studies(grid.state("west"))] == ["refused" if refuses else "waiting"]
+
+
+def cut_down(site, folder, step):
+    header, *rows = csv.reader((site / "labels.csv").read_text().splitlines())
+    (folder / "images").mkdir(parents=True)
+    for row in rows[::step]:
+        shutil.copyfile(site / row[0], folder / row[0])
+    with (folder / "labels.csv").open("w", newline="") as sheet:
+        csv.writer(sheet).writerows([header, *rows[::step]])
+    return folder
+
+
+@needs_shared
+def test_the_deployed_default_learns_from_real_films(deployed, tmp_path):
+    """hannover holds COVID-19 alone, and no other site holds any."""
+    steps = {"bethesda": 4, "guangzhou": 3, "hannover": 3}
+    deployed.invite(*steps)
+    words = [deployed.folder.path, f"out={deployed.out}", "model.side=64", "rounds=2"]
+    processes = [deployed.start("server", "flwr-server", "run", *words)]
+    for name, step in steps.items():
+        processes.append(
+            deployed.client(name, "--once", site=cut_down(SHARED / "cxr/sites" / name, tmp_path / name, step))
+        )
+    assert [process.wait(600) for process in processes] == [0] * 4, deployed.log("server")
+    found = metrics(deployed.out)
+    assert found["secure_aggregation"] and rounds(deployed.out)[0]["sites"] == ["bethesda", "guangzhou"]
+    assert verdicts(deployed.out) == ["supported", "not learnt"]
+    assert found["test"]["within"]["healthy_against_sick"]["value"] > 0.75
+    (held,) = (deployed.root / "hannover.state/runs").iterdir()
+    predictions = cxrfed.load_model(held / "model").predict(SHARED / "cxr/external/castellon/images")
+    assert {"pneumonia or covid-19"} <= {each.prediction for each in predictions} <= {"normal", "pneumonia or covid-19"}
