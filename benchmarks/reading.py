@@ -1,8 +1,9 @@
 """Reading a site: very large films, and very many. The first start decodes and checks; the second finds the cache.
 
-python -m benchmarks.reading [--lungs]
+python -m benchmarks.reading [--lungs] [--archives]
 """
 
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,20 +13,21 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.processes import cost
-from cxrfed.common.labels import DEFAULT_CLASSES
 from cxrfed.simulation.phantoms import Scanner, draw
 
+LABELS = ("normal", "pneumonia", "covid-19")
 CASES = [(500, (4248, 3480)), (15_000, (64, 64)), (150_000, (64, 64))]
+ARCHIVE_CASES = [(1000, (64, 64)), (10_000, (64, 64))]
 # What a client does before its first round.
 START = """
 import sys
 from pathlib import Path
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import load_site
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.task.catalogue import default_task
 preprocessing = Preprocessing(int(sys.argv[3]), lungs=int(sys.argv[5]))
-site = Site(Path(sys.argv[1]), State(sys.argv[2]), DEFAULT_CLASSES, preprocessing)
+site = load_site(Path(sys.argv[1]), State(sys.argv[2]), default_task(), preprocessing)
 site.require_usable()
 assert sum(map(len, site.by_split().splits.values())) == int(sys.argv[4])
 """
@@ -43,20 +45,28 @@ def write_films(folder: Path, count: int, size: tuple[int, int]) -> None:
         chest = chests[number % len(chests)]
         film = Image.blend(chest, blotches.resize(chest.size, Image.Resampling.BILINEAR), 0.15)
         film.resize(size, Image.Resampling.BILINEAR).convert("RGB").save(file, quality=90)
-        return f"{file.relative_to(folder)},{DEFAULT_CLASSES[number % 3]},{number // 2}\n"
+        return f"{file.relative_to(folder)},{LABELS[number % 3]},{number // 2}\n"
 
     with ThreadPoolExecutor(2) as pool:
         rows = list(pool.map(write, range(count)))
     (folder / "labels.csv").write_text("".join(["file,label,patient_id\n", *rows]))
 
 
+def measure(site: Path, count: int, size: tuple[int, int]) -> str:
+    with tempfile.TemporaryDirectory() as state:
+        numbers = map(str, (min(224, *size), count, int("--lungs" in sys.argv)))
+        command = [sys.executable, "-c", START, str(site), state, *numbers]
+        return f"{count:,} films of {size[0]} × {size[1]}: first {cost(command)}; second {cost(command)}"
+
+
 if __name__ == "__main__":
-    for count, size in CASES:
+    kinds = ("zip", "gztar") if "--archives" in sys.argv else ()
+    for count, size in ARCHIVE_CASES if kinds else CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            write_films(Path(scratch, "site"), count, size)
-            side = min(224, *size)
-            numbers = map(str, (side, count, int("--lungs" in sys.argv)))
-            command = [sys.executable, "-c", START, f"{scratch}/site", f"{scratch}/state", *numbers]
-            print(
-                f"{count:,} films of {size[0]} × {size[1]}: first {cost(command)}; second {cost(command)}", flush=True
-            )
+            site = Path(scratch, "site")
+            write_films(site, count, size)
+            print(measure(site, count, size), flush=True)
+            for kind in kinds:
+                packed = Path(shutil.make_archive(f"{scratch}/{kind}/films", kind, site)).parent
+                shutil.copy(site / "labels.csv", packed)
+                print(f"{kind}: {measure(packed, count, size)}", flush=True)
