@@ -117,7 +117,7 @@ class Hospitals(SiteGrid):
 
     pull_messages = Scripted.pull_messages
 
-    def run(self, *words):
+    def train(self, *words):
         settings = parse_settings(Deployment, [*TINY, *words])
         folder = RunFolder(self.root / "run", settings)
         job = TrainJob.of(folder, secure=wants_secure_sums(settings, len(self.names)))

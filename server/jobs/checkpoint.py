@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 from pydantic import TypeAdapter
 
-from cxrfed.common.config.settings import ModelSpec
+from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.lineage import Ancestor
 from cxrfed.common.models.metadata import Judgement
@@ -55,7 +55,7 @@ class Checkpoint:
     )  # the strategy's state, and the weights `ema` and `best`
 
 
-def read_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:
+def read_checkpoint(path: Path, settings: Settings) -> Checkpoint:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             version = int(file.metadata()["format"])
@@ -63,7 +63,7 @@ def read_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:
                 raise InputError(f"{path}: is from a newer cxrfed. Upgrade to resume this run.")
             history, names = json.loads(file.metadata()["history"]), file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
-        upgrade_checkpoint(version, history, arrays, spec.task)
+        upgrade_checkpoint(version, history, arrays, settings)
         return Checkpoint(TypeAdapter(History).validate_python(history), arrays)
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: is damaged. Restore it from a backup, or choose another `out`.") from error

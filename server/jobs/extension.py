@@ -58,7 +58,7 @@ def _copy_results(folder: RunFolder, copy: Path) -> None:
 def begin_extension(folder: RunFolder) -> None:
     best = to_vector(load_model(folder.model)[0])
     if folder.final_state.exists():
-        checkpoint = read_checkpoint(folder.final_state, folder.settings.spec)
+        checkpoint = read_checkpoint(folder.final_state, folder.settings)
     else:
         log.info("This run kept no state of its last round, so it goes on from its model.")
         checkpoint = Checkpoint(_history_from_results(folder), {"current": best.copy()})

@@ -25,8 +25,11 @@ def hand_over(federation: Federation, folder: RunFolder) -> None:
     request = Finish(federation.plan, Weights(federation.layout.digest, to_vector(model)), stored.facts)
     # A site that has refused the study, left it or never approved it declines this, and so is sent no weights.
     willing = federation.query(Describe(federation.plan), members - set(record.delivered), quorum=False)
-    replies = federation.query(request, list(willing.ok), quorum=False)
+    # One that has no ε left for its counts has still taken part, and receiving the model costs none.
+    spent = {name for name, why in willing.failures.items() if why is Code.RUN_SPENT}
+    replies = federation.query(request, willing.ok.keys() | spent, quorum=False)
     record.delivered += replies.ok
     folder.save_record(record)
-    if missed := sorted(name for name, why in (willing.failures | replies.failures).items() if why not in _DECLINED):
+    failures = willing.failures | replies.failures
+    if missed := sorted(name for name in failures.keys() - replies.ok.keys() if failures[name] not in _DECLINED):
         log.info(f"{', '.join(missed)} did not collect the model. The same command offers it again.")

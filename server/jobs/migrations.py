@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from cxrfed.common.config.settings import Settings
+from cxrfed.common.models.parts import Parts
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.task.task import Task
@@ -24,7 +26,9 @@ def upgrade_round(line: dict[str, Any], task: Task) -> dict[str, Any]:
     return {"contributors": by_answer} | line
 
 
-def upgrade_checkpoint(version: int, history: dict[str, Any], arrays: dict[str, np.ndarray], task: Task) -> None:
+def upgrade_checkpoint(
+    version: int, history: dict[str, Any], arrays: dict[str, np.ndarray], settings: Settings
+) -> None:
     if version < 2:
         # Its best round may owe its score to a fitted head, so any later round replaces it.
         history["best_round"] = history.pop("kept_round")
@@ -34,8 +38,12 @@ def upgrade_checkpoint(version: int, history: dict[str, Any], arrays: dict[str, 
                 arrays[new] = arrays.pop(old)
         arrays.pop("outline", None)
     if version < 3:
-        history["rounds"] = [upgrade_round(line, task) for line in history["rounds"]]
+        history["rounds"] = [upgrade_round(line, settings.task) for line in history["rounds"]]
         for description in history["descriptions"].values():
             # Without weights, each site is asked to describe itself again.
             description.pop("teaching", None)
             description.pop("unhidden", None)
+            if settings.privacy.on and not settings.recipe.within_site:
+                # New noisy counts would cost ε, and here nothing depends on their being the site's latest.
+                films = np.array(description["films"][0])
+                description["weights"] = Parts(settings.spec, within_site=False).weights(films).tolist()

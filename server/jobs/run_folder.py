@@ -141,7 +141,7 @@ class RunFolder:
         return self._checkpoint.exists()
 
     def load_checkpoint(self) -> Checkpoint:
-        checkpoint = read_checkpoint(self._checkpoint, self.settings.spec)
+        checkpoint = read_checkpoint(self._checkpoint, self.settings)
         self._write_rounds(checkpoint.history)
         return checkpoint
 

@@ -30,6 +30,11 @@ def arrays_of(state: State) -> dict[str, np.ndarray]:
     return {name: array for name, array in vars(state).items() if array is not None}
 
 
+def state_of(strategy: Strategy, arrays: dict[str, np.ndarray]) -> State:
+    names = [each.name for each in dataclasses.fields(strategy.state_type)]
+    return strategy.state_type(**{name: arrays[name] for name in names if name in arrays})
+
+
 def run_rounds(strategy: Strategy, federation: Federation, folder: RunFolder, checkpoint: Checkpoint) -> None:
     settings, progress, history, given_up = folder.settings, federation.progress, checkpoint.history, 0
     while len(history.rounds) < settings.rounds and not has_stalled(settings.recipe, history):
@@ -63,8 +68,7 @@ def _run_round(
     history, arrays, started = checkpoint.history, checkpoint.arrays, time.monotonic()
     number = len(history.rounds) + 1
     retry = sum(event.round == number for event in history.given_up)
-    names = [each.name for each in dataclasses.fields(strategy.state_type)]
-    state = strategy.state_type(**{name: arrays[name] for name in names if name in arrays})
+    state = state_of(strategy, arrays)
     note_withdrawals(federation, history, absent)
     outcome = strategy.run_round(
         federation, state, Round(number, learning_rate(settings.recipe, history.rounds), retry)

@@ -21,7 +21,7 @@ from cxrfed.server.jobs.hand_over import hand_over
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import check_start, describe_protection, note_withdrawals
-from cxrfed.server.jobs.train import arrays_of, run_rounds
+from cxrfed.server.jobs.train import arrays_of, run_rounds, state_of
 from cxrfed.server.jobs.validation import validate
 from cxrfed.server.strategies.base import Strategy
 from cxrfed.server.strategies.table import make_strategy
@@ -87,6 +87,8 @@ class TrainJob:
                 return
             if not self.tested:
                 return
+            if "best" not in (arrays := checkpoint.arrays):  # a private run of 0.2 kept none until its last round
+                arrays["best"] = self.strategy.final_weights(federation, state_of(self.strategy, arrays))
             note_withdrawals(federation, history, {})
             folder.save_record(dataclasses.replace(folder.record(), members=history.invited, delivered=[]))
             keep_state(folder, checkpoint)

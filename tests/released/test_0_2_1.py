@@ -113,6 +113,7 @@ def test_an_unfinished_private_deployment_goes_on_with_its_kits_ledgers_and_audi
     clients = [client(name, name) for name in SITES]
     assert [process.wait(180) for process in (server, *clients)] == [0] * 4, deployed.log("server")
     assert_went_on(run, first, config)
+    assert len(list(stored.glob("states/dp/*/runs/*/model/model.json"))) == 3
 
     before, now = expected("ledger-dp"), answer("flwr-client", "ledger", "--state", "states/dp/north")
     assert_holds(now["releases"][: len(before["releases"])], before["releases"])

@@ -17,6 +17,7 @@ from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import CountPatients, Evaluate, Study, Train
 from cxrfed.server.jobs import conclusion
 from cxrfed.server.jobs.continuation import initial_model
+from tests.released.archives import assert_holds
 from tests.released.test_0_2_1 import archive, stored  # noqa: F401
 from tests.support import TINY, command, metrics, rounds, simulate, weights
 from tests.visits import Visit
@@ -148,4 +149,5 @@ def test_a_run_of_0_2_1_is_continued_extended_and_compared(stored, open_page):  
     simulated = stored / "runs/hierarchical"
     before = rounds(simulated)
     simulate(simulated, "rounds=2")
-    assert rounds(simulated)[:-1] == before and metrics(simulated)["extended_after"] == [1]
+    assert_holds(rounds(simulated)[:-1], before)
+    assert metrics(simulated)["extended_after"] == [1]

@@ -61,7 +61,7 @@ def test_two_sites_are_masked_and_told_and_a_simulation_withholds_the_same(deplo
 @pytest.mark.parametrize("policy", ["min_contributors: 3", "require_secure_aggregation: true"])
 def test_a_site_that_demands_three_stays_out_of_a_part_with_two(sites, teachers, tmp_path, policy):
     folders = [sites / "east", with_policy(teachers / "north", tmp_path, policy), teachers / "west"]
-    run = Hospitals(tmp_path, folders).run("rounds=1")
+    run = Hospitals(tmp_path, folders).train("rounds=1")
     assert rounds(run)[0]["taught"] == {"root": ["east", "north", "west"], "leaf": []}
     assert verdicts(run)[1] == "withheld" and not metrics(run)["exposures"]
 
@@ -76,7 +76,7 @@ def test_a_site_that_demands_three_stays_out_of_a_part_with_two(sites, teachers,
 def test_a_demand_that_two_contributors_cannot_meet_is_named(sites, tmp_path, policy, words, remedy):
     grid = Hospitals(tmp_path, [sites / "east", with_policy(sites / "north", tmp_path, policy), sites / "west"])
     with pytest.raises(InputError, match=remedy):
-        grid.run(*words)
+        grid.train(*words)
     assert {type(request) for requests in grid.received.values() for request in requests} == {Describe}
 
 
@@ -114,7 +114,7 @@ def test_a_private_run_that_could_report_nothing_stops_after_the_counts(teachers
         (folder / "site.yaml").write_text("policy: {max_run_epsilon: 40}")
     grid = Hospitals(tmp_path, folders)
     with pytest.raises(InputError, match="too few test patients for any result to stand out from the noise"):
-        grid.run("privacy=dp", "privacy.epsilon=40")
+        grid.train("privacy=dp", "privacy.epsilon=40")
     assert [type(request) for request in grid.received["east"]] == [Describe]
     assert (
         0
@@ -134,7 +134,7 @@ def test_the_card_says_why_an_early_round_was_kept(teachers, tmp_path):
         return name == "north" and (getattr(request, "round", 0) > 1 or len(rounds(tmp_path / "run")) == 1)
 
     words = ["rounds=2", "quorum=1", "secure_aggregation=false", "recipe.schedule=constant"]
-    run = Hospitals(tmp_path, folders, is_dead).run(*words)
+    run = Hospitals(tmp_path, folders, is_dead).train(*words)
     assert metrics(run)["kept_round"] == 1
     assert "Round 1 was kept, since the later rounds could not be validated without north." in card(run)
 
@@ -147,7 +147,7 @@ def test_no_weights_go_to_a_site_that_refused_or_never_approved(teachers, tmp_pa
 
     west = with_policy(teachers / "west", tmp_path, "approve_studies: true")
     grid = Hospitals(tmp_path, [teachers / "east", teachers / "north", west], decides)
-    grid.run("rounds=1")
+    grid.train("rounds=1")
     assert {StartSum, Finish} <= set(map(type, grid.received["east"]))
     assert grid.received["west"] and not any(map(weights_of, grid.received["west"]))
     assert [study.status for study in read_studies(grid.state("west"))] == ["refused" if refuses else "waiting"]

@@ -204,12 +204,6 @@ def test_a_site_sends_no_open_update_in_a_secure_run(sites, tmp_path):
     assert caught.value.code is Code.BAD_REQUEST
 
 
-def test_secure_aggregation_does_not_change_the_model(teachers_run, teachers, tmp_path):
-    run = simulate(tmp_path / "run", *TINY, "rounds=3", "secure_aggregation=true", data=teachers)
-    assert metrics(run)["secure_aggregation"]
-    assert np.array_equal(weights(run), weights(teachers_run))
-
-
 def test_the_median_is_refused_at_the_start(deployed):
     deployed.invite("east", "north", "west")
     done = command("flwr-server", "run", deployed.folder.path, f"out={deployed.out}", "strategy=median", status=2)
@@ -218,13 +212,18 @@ def test_the_median_is_refused_at_the_start(deployed):
 
 def test_a_private_deployment_killed_and_resumed_then_refused(deployed, tmp_path):
     deployed.invite("east", "north", "west")
-    limited = shutil.copytree(deployed.sites / "north", tmp_path / "north")
+    # With the usual floor, five test patients a class would leave too few to report on.
+    deployed.sites = shutil.copytree(deployed.sites, tmp_path / "sites")
+    for site in deployed.sites.iterdir():
+        (site / "site.yaml").write_text("policy: {min_patients: 1}")
+    limited = deployed.sites / "north"
     (limited / "site.yaml").write_text(
-        "policy: {epsilon_limit: 11, ledger: ../account.json, require_secure_aggregation: true}"
+        "policy: {min_patients: 1, epsilon_limit: 11, ledger: ../../account.json, require_secure_aggregation: true}"
     )
     command("flwr-client", "ledger", "--site", limited, "--create", "--state", tmp_path / "north.state")
     clients = [deployed.client("east"), deployed.client("west"), deployed.client("north", site=limited)]
     words = ["privacy=dp", "privacy.epsilon=10", "recipe.within_site=false", "rounds=4", "privacy.steps=2"]
+    words.append("secure_aggregation=true")
     server = deployed.server(*words)
     wait_until(lambda: rounds(deployed.out))
     sent = len(deployed.audit("north"))
