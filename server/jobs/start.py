@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _REMIND_SECONDS = 60.0
 _POLL_SECONDS = 5.0
+# In deviations of the noise. Below this, sites without any test patient would mostly seem to have a few.
+_REAL_COUNT = 2.5
 
 
 def fewest_contributors(settings: Settings) -> int:
@@ -77,13 +79,16 @@ def check_private_test(federation: Federation) -> None:
     plan, roster = federation.plan, federation.roster
     if not plan.privacy.on:
         return
-    held = {name: (np.array(each.films[2]), each.set_aside) for name, each in roster.descriptions.items()}
+    releases, held = schedule(plan.privacy, plan.rounds), {}
+    least = _REAL_COUNT * releases.counts.noise_multiplier * len(plan.model.task.topics) ** 0.5
+    for name, each in roster.descriptions.items():
+        patients = np.array(each.films[2])
+        held[name] = patients * (patients - each.set_aside > least), each.set_aside
     groups = [
         [held[name] for name in held.keys() & roster.voters],
         *([held[name]] for name in held.keys() - roster.voters),
     ]
-    noise = schedule(plan.privacy, plan.rounds).scores.noise_multiplier
-    if not any(gives_a_figure(plan.model.task, group, noise) for group in groups):
+    if not any(gives_a_figure(plan.model.task, group, releases.scores.noise_multiplier) for group in groups):
         raise InputError(
             f"privacy.epsilon={plan.privacy.epsilon:g}: the sites have too few test patients for any result to stand "
             "out from the noise, so the job has stopped after counting them. Raise privacy.epsilon, or add test "

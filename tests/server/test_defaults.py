@@ -58,9 +58,8 @@ def test_two_sites_are_masked_and_told_and_a_simulation_withholds_the_same(deplo
     assert (ours["confusion"], ours["auroc"]) == (simulated["confusion"], simulated["auroc"])
 
 
-@pytest.mark.parametrize("policy", ["min_contributors: 3", "require_secure_aggregation: true"])
-def test_a_site_that_demands_three_stays_out_of_a_part_with_two(sites, teachers, tmp_path, policy):
-    folders = [sites / "east", with_policy(teachers / "north", tmp_path, policy), teachers / "west"]
+def test_a_site_that_demands_three_stays_out_of_a_part_with_two(sites, teachers, tmp_path):
+    folders = [sites / "east", with_policy(teachers / "north", tmp_path, "min_contributors: 3"), teachers / "west"]
     run = Hospitals(tmp_path, folders).train("rounds=1")
     assert rounds(run)[0]["taught"] == {"root": ["east", "north", "west"], "leaf": []}
     assert verdicts(run)[1] == "withheld" and not metrics(run)["exposures"]
@@ -70,6 +69,7 @@ def test_a_site_that_demands_three_stays_out_of_a_part_with_two(sites, teachers,
     ("policy", "words", "remedy"),
     [
         ("min_contributors: 3", [], "the policy at north demands 3 contributors. Ask them to lower it"),
+        ("require_secure_aggregation: true", [], "the policy at north demands 3 contributors"),
         ("", ["secure_aggregation=true"], "secure_aggregation=true demands 3 contributors. Leave that setting out"),
     ],
 )
@@ -106,21 +106,18 @@ def test_a_run_that_can_learn_nothing_ends_before_round_1_and_its_remedy_works(d
     assert rounds(deployed.out)[0]["sites"] == ["east"]
 
 
-def test_a_private_run_that_could_report_nothing_stops_after_the_counts(teachers, tmp_path):
-    folders = [shutil.copytree(teachers / name, tmp_path / name) for name in ("east", "north")]
+def test_a_private_run_that_could_report_nothing_stops_after_the_counts(sites, tmp_path):
+    folders = [shutil.copytree(sites / "east", tmp_path / name) for name in ("east", "north")]
     for folder in folders:
         sheet = folder / "labels.csv"
         sheet.write_text(sheet.read_text().replace(",val", ",train").replace(",test", ",train"))
-        (folder / "site.yaml").write_text("policy: {max_run_epsilon: 40}")
+        (folder / "site.yaml").write_text("policy: {max_run_epsilon: 100}")
     grid = Hospitals(tmp_path, folders)
     with pytest.raises(InputError, match="too few test patients for any result to stand out from the noise"):
-        grid.train("privacy=dp", "privacy.epsilon=40")
+        grid.train("privacy=dp", "privacy.epsilon=100", "classes=[normal,pneumonia]")
     assert [type(request) for request in grid.received["east"]] == [Describe]
-    assert (
-        0
-        < json.loads(command("flwr-client", "ledger", "--state", grid.state("east").folder, "--json").stdout)["epsilon"]
-        < 10
-    )
+    ledger = command("flwr-client", "ledger", "--state", grid.state("east").folder, "--json")
+    assert 0 < json.loads(ledger.stdout)["epsilon"] < 20
     assert not (tmp_path / "run/model").exists()
 
 

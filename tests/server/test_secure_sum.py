@@ -212,10 +212,11 @@ def test_the_median_is_refused_at_the_start(deployed):
 
 def test_a_private_deployment_killed_and_resumed_then_refused(deployed, tmp_path):
     deployed.invite("east", "north", "west")
-    # With the usual floor, five test patients a class would leave too few to report on.
+    # As they are, the sites have too few test patients to report on through the noise.
     deployed.sites = shutil.copytree(deployed.sites, tmp_path / "sites")
     for site in deployed.sites.iterdir():
         (site / "site.yaml").write_text("policy: {min_patients: 1}")
+        (site / "labels.csv").write_text((site / "labels.csv").read_text().replace(",val", ",test"))
     limited = deployed.sites / "north"
     (limited / "site.yaml").write_text(
         "policy: {min_patients: 1, epsilon_limit: 11, ledger: ../../account.json, require_secure_aggregation: true}"

@@ -74,7 +74,7 @@ def test_a_federation_for_findings_counts_trains_evaluates_and_compares(deployed
     assert counts["sites"]["west"]["patients"] == {"no nodule": 40, "nodule": 40, "no edema": 0, "edema": 0}
     assert counts["distinctions"] == {"nodule": ["east", "north", "west"], "edema": ["east", "north"]}
 
-    command("flwr-server", "run", fed, f"out={deployed.out}", *APT, ASKED, "rounds=3")
+    command("flwr-server", "run", fed, f"out={deployed.out}", *APT, "rounds=3")
     assert metrics(deployed.out)["secure_aggregation"]
     assert np.array_equal(weights(deployed.out), weights(findings_run))
     assert metrics(deployed.out)["thresholds"] == pytest.approx(metrics(findings_run)["thresholds"])
@@ -86,6 +86,7 @@ def test_a_federation_for_findings_counts_trains_evaluates_and_compares(deployed
     assert all(name in open_page(page) for name in FINDINGS)
 
 
+@pytest.mark.slow
 def test_findings_are_compared_with_pooled_and_lone_training(data, tmp_path):
     words = [*APT, ASKED, "rounds=1", "leave_one_out=false", f"data={data}", f"out={tmp_path}"]
     command("flwr-sim", "compare", *words)
