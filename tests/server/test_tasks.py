@@ -87,9 +87,11 @@ def test_a_federation_for_findings_counts_trains_evaluates_and_compares(deployed
 
 
 @pytest.mark.slow
-def test_findings_are_compared_with_pooled_and_lone_training(data, tmp_path):
-    words = [*APT, ASKED, "rounds=1", "leave_one_out=false", f"data={data}", f"out={tmp_path}"]
-    command("flwr-sim", "compare", *words)
+def test_a_secure_federation_for_findings_is_compared_with_arms_too_small_for_secure_sums(data, tmp_path):
+    words = [*APT, ASKED, "rounds=1", "secure_aggregation=true", "leave_one_out=false", f"data={data}"]
+    command("flwr-sim", "compare", *words, f"out={tmp_path}")
+    arms = ("federation", "pooled", "alone-east")
+    assert [metrics(tmp_path / "seed-0" / arm)["secure_aggregation"] for arm in arms] == [True, False, False]
     found = json.loads((tmp_path / "compare.json").read_text())
     own = metrics(tmp_path / "seed-0/federation")["test"]["all"]
     assert found["matrix"]["federation"]["all sites"]["mean_auroc"] == pytest.approx(own["mean_auroc"], abs=0.001)

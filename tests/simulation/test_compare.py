@@ -34,13 +34,6 @@ def test_compare_reports_every_arm_and_resumes(sites, external, tmp_path, open_p
     assert json.loads((tmp_path / "compare.json").read_text()) == found
 
 
-def test_arms_too_small_for_secure_sums_do_without(teachers, tmp_path):
-    words = [*TINY, "rounds=1", "secure_aggregation=true", "leave_one_out=false", f"data={teachers}"]
-    command("flwr-sim", "compare", *words, f"out={tmp_path}")
-    arms = ("federation", "pooled", "alone-east")
-    assert [metrics(tmp_path / "seed-0" / arm)["secure_aggregation"] for arm in arms] == [True, False, False]
-
-
 def test_the_paired_interval_counts_patients_not_films():
     def interval(repeats):
         labels, patients = np.repeat(np.arange(40) % 2, repeats), np.repeat(np.arange(40), repeats)

@@ -41,7 +41,7 @@ def test_the_starting_model_is_kept_when_the_rounds_are_worse(good_run, teachers
 
 
 def test_a_small_validation_set_that_cannot_confirm_the_model_leaves_it_its_answers(good_run, teachers, tmp_path):
-    wrong = {"p00003": "pneumonia", "p00008": "pneumonia", "p10003": "normal", "p10008": "normal"}  # of fifteen
+    wrong = {"p00013": "covid-19", "p20003": "normal"}  # two of the fifteen validation patients
     data = relabelled(teachers / "north", tmp_path / "north", lambda row: wrong.get(row["patient_id"]))
     run = simulate(tmp_path / "run", "rounds=1", init=good_run / "model", data=data)
     illness = metrics(run)["distinctions"][0]

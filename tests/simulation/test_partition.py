@@ -33,7 +33,9 @@ def dealt(data, *words):
     }
     assert sorted(number for splits in held.values() for films in splits for number in films.ids) == list(range(1, 181))
     assert all(len(films) == 2 * films.patient_count for splits in held.values() for films in splits)
-    return {name: sum(np.bincount(films.labels, minlength=3) for films in splits) for name, splits in held.items()}
+    return {
+        name: sum(np.bincount(films.labels[:, 0], minlength=3) for films in splits) for name, splits in held.items()
+    }
 
 
 def test_even_shares(data):
