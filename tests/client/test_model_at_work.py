@@ -27,6 +27,8 @@ from cxrfed.common.models.network import Classifier
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, draw, write_site
 from tests.support import TINY, command, film, metrics, save_film, simulate
 
+ONLY = np.eye(3, dtype=bool)  # each class by itself
+
 
 def test_unfamiliar_pictures_keep_their_prediction_and_get_a_warning(learnt_run, tmp_path):
     pictures = {
@@ -47,11 +49,12 @@ def test_unfamiliar_pictures_keep_their_prediction_and_get_a_warning(learnt_run,
 
 def test_heatmaps_find_the_lesion(learnt_run):
     model, heats = load_model(learnt_run / "model")[0], []
+    preprocessing = model.spec.preprocessing
     for seed in range(12):
         pixels, lesion = draw(1, Scanner(), np.random.default_rng(seed))
         # Not square, so that a swapped or stretched axis would show.
         grey, lesion = Image.fromarray(pixels).resize((300, 200)), np.array(Image.fromarray(lesion).resize((300, 200)))
-        heat = on_film(grad_cam(model, prepare(grey, model.spec.preprocessing), 1), grey, model.spec.preprocessing)
+        heat = on_film(grad_cam(model, prepare(grey, preprocessing), ONLY[1]), grey, preprocessing)
         heats.append([heat[lesion].mean(), heat[lesion[:, ::-1]].mean(), heat.mean()])
     on_lesion, other_lung, anywhere = np.transpose(heats)
     assert (on_lesion > np.maximum(other_lung, 2 * anywhere)).sum() >= 11
@@ -62,7 +65,7 @@ def test_heatmaps_find_the_lesion(learnt_run):
 def test_other_backbones_have_heatmaps_of_16_pixels_a_cell(backbone):
     torch.manual_seed(0)
     model = Classifier(ModelSpec(backbone, preprocessing=Preprocessing(128)))
-    maps = np.array([[grad_cam(model, film(seed), index) for index in range(3)] for seed in (0, 1)])
+    maps = np.array([[grad_cam(model, film(seed), classes) for classes in ONLY] for seed in (0, 1)])
     assert maps.shape == (2, 3, 8, 8)
     # An untrained network knows no lesion, but it has evidence for some class, which follows the film and the class.
     assert maps.std(axis=(2, 3)).max(axis=1).min() > 0.05
@@ -164,12 +167,12 @@ def test_predict_says_what_the_model_cannot_tell_and_takes_a_prevalence(sites, t
     file, odds = save_film(tmp_path / "film.png", 0), []
     for words in ([], ["--prevalence", "normal=0.9,pneumonia=0.04"]):
         done = command("flwr-client", "predict", model, file, "--csv", tmp_path / "out.csv", *words)
-        assert "can't tell pneumonia and covid-19 apart: no site could teach it" in done.stderr
+        assert "can't tell pneumonia from covid-19: no site had enough patients of both" in done.stderr
         (row,) = csv.DictReader((tmp_path / "out.csv").open())
         odds.append(float(row["normal"]) / float(row["pneumonia"]))
     assert odds[1] / odds[0] == pytest.approx(0.9 / 0.04, rel=1e-3)
     assert float(row["covid-19"]) / float(row["pneumonia"]) == pytest.approx(0.06 / 0.04, rel=1e-3)
-    assert "can't tell pneumonia and covid-19 apart" in (model / "MODEL_CARD.md").read_text()
+    assert "can't tell pneumonia from covid-19" in (model / "MODEL_CARD.md").read_text()
 
 
 @pytest.mark.slow

@@ -10,25 +10,24 @@ import pytest
 from PIL import Image
 
 from cxrfed.client.site.held_out_patients import films_to_adapt, films_to_score
-from cxrfed.client.site.site import Site
+from cxrfed.client.site.site import load_site
 from cxrfed.client.site_context import SiteFolder
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.errors import InputError
-from cxrfed.common.labels import DEFAULT_CLASSES
+from cxrfed.common.task.catalogue import default_task
 from tests.client.exports import check, pictures, read, splits, state_of
 from tests.support import command
 
 COUNT = 40
+TASK = default_task()
 PADDED = [f"{4100 + number:07}" for number in range(COUNT)]
 RESAVED = [str(4100 + number) for number in range(COUNT)]
 NAMED = ["test" if number % 4 == 0 else "train" for number in range(COUNT)]
 
 
 def sheet(ids, named=("",) * COUNT):
-    rows = (
-        f"{n}.png,{DEFAULT_CLASSES[n % 3]},{patient},{split}\n" for n, (patient, split) in enumerate(zip(ids, named))
-    )
+    rows = (f"{n}.png,{TASK.classes[n % 3]},{patient},{split}\n" for n, (patient, split) in enumerate(zip(ids, named)))
     return "file,label,patient_id,split\n" + "".join(rows)
 
 
@@ -41,7 +40,7 @@ def export(folder):
 def card(site, run="run"):
     """What a model's record says of a run at this site."""
     provenance = SimpleNamespace(
-        training_films={"north": Counter(DEFAULT_CLASSES[film.label] for film in site.films("train"))},
+        training_films={"north": Counter(TASK.classes[film.labels[0]] for film in site.films("train"))},
         results=[SimpleNamespace(name="north", films=len(site.films("test")))],
     )
     return SimpleNamespace(run=run, synthetic=False, adaptation=None, provenance=provenance, earlier=())
@@ -61,7 +60,7 @@ def scored(site, record, split="auto"):
 
 
 def with_other_state(folder):
-    return Site(folder, State(folder.parent / "other state"), DEFAULT_CLASSES, None)
+    return load_site(folder, State(folder.parent / "other state"), TASK, None)
 
 
 CHANGES = {
@@ -173,7 +172,7 @@ def test_a_running_client_sees_a_new_opt_out_at_its_next_request(export):
     assert (sizes(context.films(SPEC)), context.films_changed()) == ([30, 0, 10], False)
     (export / "optout.csv").write_text("4100\n4101\n")
     assert context.films_changed()
-    assert context.labelled_patients(DEFAULT_CLASSES).patient_count == COUNT - 2
+    assert context.labelled_patients(TASK).patient_count == COUNT - 2
     assert (sizes(context.films(SPEC)), context.films_changed()) == ([29, 0, 9], False)
     (export / "optout.csv").unlink()
     with pytest.raises(InputError, match="opt-out list cannot be read"):
