@@ -9,11 +9,19 @@ import typer
 from typer import Argument, Option
 
 from cxrfed.client.commands.options import AsJson, Device, ModelFolder, SiteFolder, StateFolder
-from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.errors import Failure, InputError, Problems
 from cxrfed.common.terminal import NOT_A_DEVICE, one_line
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
+
+Thresholds = Annotated[
+    str | None,
+    Option(metavar="P", help="Call a film sick from this probability. For a class or finding, write NAME=0.3."),
+]
+IncludeTrained = Annotated[
+    bool, Option("--include-trained", help="Also use patients that the model has, or may have, seen.")
+]
 
 
 @app.command()
@@ -29,14 +37,18 @@ def predict(
             help="How common the classes or findings are here, as in normal=0.8,pneumonia=0.15, or the disease's share alone.",
         ),
     ] = None,
+    threshold: Thresholds = None,
+    state: StateFolder = None,
     device: Device = "auto",
 ) -> None:
-    """Classify films."""
+    """Classify films. In a site's folder, patients who opted out are left out."""
     from cxrfed.client.inference.heatmaps import HeatmapFolder
     from cxrfed.client.inference.listing import check_csv_target, printed, written
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.predict import predict as classify
     from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence
+    from cxrfed.client.inference.targets import at_thresholds
+    from cxrfed.client.state import State
     from cxrfed.common.figures import describe_decision
 
     if csv:
@@ -44,7 +56,9 @@ def predict(
     network, record = open_model(model, device)
     if prevalence is not None:
         record = at_prevalence(network, record, parse_prevalence(prevalence))
-    rows = classify(network, record, paths, HeatmapFolder(network, heatmaps, paths) if heatmaps else None)
+    if threshold is not None:
+        record = at_thresholds(network, record, threshold)
+    rows = classify(network, record, paths, HeatmapFolder(network, heatmaps, paths) if heatmaps else None, State(state))
     rows = written(rows, record.task.names, csv) if csv else printed(rows, network.calls)
     problems, films, unfamiliar = Problems(), 0, 0
     for row in rows:
@@ -70,6 +84,7 @@ def evaluate(
     ] = None,
     prevalence: Annotated[float | None, Option(min=1e-6, max=0.999, help="The disease's share here.")] = None,
     split: Annotated[str, Option(help="auto, all, train, val or test.")] = "auto",
+    threshold: Thresholds = None,
     state: StateFolder = None,
     device: Device = "auto",
 ) -> None:
@@ -80,10 +95,13 @@ def evaluate(
     from cxrfed.client.inference.evaluate import evaluate_site
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.site_report import check_report_path, write_report
+    from cxrfed.client.inference.targets import at_thresholds
     from cxrfed.client.state import State
     from cxrfed.common.figures import print_findings, print_results
 
     network, record = open_model(model, device)
+    if threshold is not None:
+        record = at_thresholds(network, record, threshold)
     report = report or State(state).report_file(site, record.run)
     check_report_path(report)
     evaluation = evaluate_site(network, record, site, State(state), split)
@@ -100,14 +118,53 @@ def evaluate(
 
 
 @app.command()
+def calibrate(
+    model: ModelFolder,
+    site: SiteFolder,
+    out: Annotated[Path, Option(metavar="NEW_MODEL", help="The new model folder.")],
+    sensitivity: Annotated[
+        float | None, Option(metavar="X", help="Flag at least this share of the patients who have it.")
+    ] = None,
+    specificity: Annotated[
+        float | None, Option(metavar="X", help="Pass at least this share of the patients who do not.")
+    ] = None,
+    flag_rate: Annotated[
+        float | None, Option(metavar="X", help="Flag at most this share of all patients. Needs no labels.")
+    ] = None,
+    finding: Annotated[
+        str | None, Option(metavar="NAME", help="A class or finding. Default: sick against healthy.")
+    ] = None,
+    confidence: Annotated[float, Option(help="How sure the promise must be.")] = 0.9,
+    include_trained: IncludeTrained = False,
+    as_json: AsJson = False,
+    state: StateFolder = None,
+    device: Device = "auto",
+) -> None:
+    """Set this hospital's own cut-off, for a rate that holds on new patients. No weight changes."""
+    from cxrfed.client.inference.calibrate import calibrate as set_cutoff
+    from cxrfed.client.inference.calibrate import describe
+    from cxrfed.client.inference.cutoffs import Promise
+    from cxrfed.client.inference.loading import open_model
+    from cxrfed.client.state import State
+    from cxrfed.common.models.metadata import Rate
+
+    rates: dict[Rate, float | None] = {"sensitivity": sensitivity, "specificity": specificity, "flag rate": flag_rate}
+    promises = [Promise(kind, rate, confidence) for kind, rate in rates.items() if rate is not None]
+    if len(promises) != 1:
+        raise InputError("calibrate: one cut-off keeps one rate. Give --sensitivity, --specificity or --flag-rate.")
+    network, record = open_model(model, device)
+    found = set_cutoff(network, record, site, State(state), out, promises[0], finding, include_trained=include_trained)
+    lines = [json.dumps(found, indent=2)] if as_json else map(one_line, [*describe(found), f"Wrote {out}."])
+    print(*lines, sep="\n")
+
+
+@app.command()
 def adapt(
     model: ModelFolder,
     site: SiteFolder,
     out: Annotated[Path, Option(metavar="DIR", help="The new model folder.")] = Path("adapted-model"),
-    sensitivity: Annotated[float | None, Option(min=0.01, max=1, help="Aim for this, not the best F1.")] = None,
-    include_trained: Annotated[
-        bool, Option("--include-trained", help="Also use patients that the model has, or may have, seen.")
-    ] = False,
+    sensitivity: Annotated[float | None, Option(help="Promise this on new patients, in place of the best F1.")] = None,
+    include_trained: IncludeTrained = False,
     as_json: AsJson = False,
     state: StateFolder = None,
     device: Device = "auto",
@@ -116,19 +173,63 @@ def adapt(
     from cxrfed.client.inference.adapt import adapt as fit
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.state import State
+    from cxrfed.common.figures import with_interval
     from cxrfed.common.storage import to_plain
 
     network, record = open_model(model, device)
-    inherited = record.provenance.threshold_rule if record.provenance else "none"
-    rule = sensitivity or (inherited if inherited != "none" else "f1")
-    found, kept = fit(network, record, site, State(state), out, rule, include_trained=include_trained)
+    inherited = record.provenance.threshold_rule if record.provenance and record.thresholds else "f1"
+    rule = sensitivity if sensitivity is not None else "f1" if isinstance(inherited, str) or inherited == 1 else inherited
+    found, written = fit(network, record, site, State(state), out, rule, include_trained=include_trained)
+    cutoffs = [each for each in written.cutoffs if each not in record.cutoffs] if written else []
     if as_json:
-        print(json.dumps(to_plain(found) | {"kept": kept}, indent=2))
+        print(json.dumps(to_plain(found) | {"kept": bool(written), "cutoffs": list(map(to_plain, cutoffs))}, indent=2))
         return
     gain = f"{found.gain.value:+.2f} ({found.gain.low:+.2f} to {found.gain.high:+.2f})"
     print(f"Cross-validated balanced accuracy on {found.films} films of {found.patients} patients:")
     print(f"{found.before:.2f} as it is, {found.after:.2f} adapted; gain {gain}.")
-    print(one_line(f"Wrote {out}." if kept else "That is no clear gain, so nothing was written."))
+    if not (written and written.adaptation):
+        print(f"That is no clear gain, so {'the weights stay as they are' if written else 'nothing was written'}.")
+    for each in cutoffs:
+        cost = f" The specificity is {with_interval(each.cost)}." if each.cost else ""
+        print(f"The sensitivity for {each.finding} is set to at least {each.rate:g} on new patients.{cost}")
+    if written:
+        print(one_line(f"Wrote {out}."))
+
+
+@app.command()
+def monitor(
+    model: ModelFolder,
+    site: SiteFolder,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Write the page here, not in the state folder.")
+    ] = None,
+    accept: Annotated[
+        bool, Option("--accept", help="The change is understood: compare only with films that come from now on.")
+    ] = False,
+    as_json: AsJson = False,
+    state: StateFolder = None,
+    device: Device = "auto",
+) -> None:
+    """Score the films that are new, and watch for change. Needs no labels, and sends nothing.
+
+    Exits with 1 if a scanner is new, or if the scores or the pictures have shifted.
+    """
+    from cxrfed.client.inference.loading import open_model
+    from cxrfed.client.inference.monitor import monitor as watch
+    from cxrfed.client.inference.monitor_report import TITLE, describe, write_page
+    from cxrfed.client.inference.site_report import check_report_path
+    from cxrfed.client.state import State
+
+    network, record = open_model(model, device)
+    report = report or State(state).report_file(site, "monitor")
+    check_report_path(report, TITLE)
+    trial = watch(network, record, site, State(state), accept=accept)
+    summary = trial.summary() | {"report": str(report)}
+    write_page(summary, record, site, report)
+    print(*([json.dumps(summary, indent=2)] if as_json else map(one_line, describe(summary))), sep="\n")
+    log.info(NOT_A_DEVICE)
+    if summary["alarms"]:
+        raise Failure(*(alarm["text"] for alarm in summary["alarms"]))
 
 
 @app.command()

@@ -11,22 +11,25 @@ from torch import Tensor
 
 from cxrfed.client.device import to_input
 from cxrfed.client.images.film_set import FilmSet
+from cxrfed.client.inference.cutoffs import Promise, with_cut
+from cxrfed.client.inference.loading import check_new_folder
 from cxrfed.client.inference.paired import paired_difference
 from cxrfed.client.inference.scoring import BATCH, scored_films
+from cxrfed.client.inference.targets import Target
 from cxrfed.client.site.held_out_patients import films_to_adapt
-from cxrfed.client.site.site import load_site
+from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
 from cxrfed.client.training.loss import Loss
 from cxrfed.client.training.selection import folds_by_patient
-from cxrfed.common.errors import InputError
+from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.metrics.calibration import base_rates, scaling, verdict_on
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.metrics.thresholds import cuts_for_sensitivity, threshold_at, threshold_for_f1, thresholded_classes
+from cxrfed.common.metrics.thresholds import CONFIDENCE, own_odds, threshold_for_f1, thresholded_classes
 from cxrfed.common.models.folder import save_model
-from cxrfed.common.models.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Verdict
+from cxrfed.common.models.metadata import Adaptation, Cutoff, Judgement, ModelRecord, OperatingPoint, Verdict
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.parts import output_answers
 from cxrfed.common.task.task import UNKNOWN, Task
@@ -95,6 +98,10 @@ class _LastLayers:
     def scored(self, layers: list[Tensor], decision: OperatingPoint, which: np.ndarray) -> ScoredFilms:
         return scored_films(self._model, self._films[which], self._scores(layers, decision, which).numpy())
 
+    def refits(self, answer: str) -> bool:
+        task = self._model.spec.task
+        return bool(task.sides[task.answers.index(answer)] @ self._refitted)
+
     def fit(self, which: np.ndarray, restraint: float) -> list[Tensor]:
         films, task = self._films[which], self._model.spec.task
         criterion, labels = Loss(task.members, task.topic_classes), torch.tensor(films.labels)
@@ -125,47 +132,42 @@ class _LastLayers:
         optimizer.step(objective)
         return [layer.detach() for layer in layers()]
 
-    def decision(
-        self, layers: list[Tensor], aurocs: list[Estimate | None], rule: str | float, which: np.ndarray
-    ) -> OperatingPoint:
+    def decision(self, layers: list[Tensor], aurocs: list[Estimate | None], which: np.ndarray) -> OperatingPoint:
         """Fitted layers carry this site's base rates. `aurocs` is [pair], and decides which are told apart."""
         task, before = self._model.spec.task, self._before
-        refitted = task.sides @ self._refitted  # [answer]
         rates = base_rates(task.count(self._films.labels[which]), task)
         rates = np.where(self._refitted, rates, before.base_rates or rates)
         earlier = before.judgements or [Judgement(Verdict.UNCHECKED)] * len(task.pairs)
         judgements = [
-            Judgement(verdict_on(auroc) if auroc else Verdict.NOT_LEARNT, auroc) if refitted[pair.answers[0]] else kept
+            Judgement(verdict_on(auroc) if auroc else Verdict.NOT_LEARNT, auroc) if self.refits(task.answers[pair.answers[0]]) else kept
             for pair, auroc, kept in zip(task.pairs, aurocs, earlier)
         ]
         scalings = tuple(scaling(task, index, rates, judgements, offsets=None) for index in range(len(task.questions)))
         decision = OperatingPoint(scalings=scalings, base_rates=tuple(rates.tolist()))
         films = self.scored(layers, decision, which)
-        if isinstance(rule, str):
-            histograms = ScoreHistograms.fine(films)
-            found = {task.classes[i]: threshold_for_f1(histograms, i) for i in thresholded_classes(films.calls, rule)}
-        else:
-            cuts = zip(task.answers, cuts_for_sensitivity(films, 1, rule))
-            found = {name: threshold_at(cut) for name, cut in cuts if cut is not None}
-        thresholds = {name: each for name, each in before.thresholds.items() if not refitted[task.answers.index(name)]}
+        histograms = ScoreHistograms.fine(films)
+        found = {task.classes[i]: threshold_for_f1(histograms, i) for i in thresholded_classes(films.calls, "f1")}
+        thresholds = {name: each for name, each in before.thresholds.items() if not self.refits(name)}
         return dataclasses.replace(
             decision, thresholds=thresholds | {name: each for name, each in found.items() if each}
         )
 
 
 def _cross_validate(
-    last: _LastLayers, films: FilmSet, rule: str | float, restraint: float
+    last: _LastLayers, films: FilmSet, restraint: float
 ) -> tuple[list[ScoredFilms], list[Estimate | None]]:
-    """Each repeat's predictions, and each pair's AUROC. Only films of one fold are compared."""
+    """Each repeat's out-of-fold scores and calls, and each pair's AUROC. Only films of one fold are compared."""
     folds = [folds_by_patient(films, _FOLDS, repeat) == fold for repeat in range(_REPEATS) for fold in range(_FOLDS)]
     fits = [last.fit(~held, restraint) for held in folds]
     unseen = [last.scored(layers, OperatingPoint(), held) for layers, held in zip(fits, folds[:_FOLDS])]
     aurocs = Metrics.of_sites([each.tally() for each in unseen], unseen[0].calls).pair_aurocs()
     predictions = np.zeros((_REPEATS, *films.labels.shape), int)
+    scores = np.zeros((_REPEATS, *last.as_it_came.log_probabilities.shape))
     for number, (layers, held) in enumerate(zip(fits, folds)):
-        scored = last.scored(layers, last.decision(layers, aurocs, rule, ~held), held)
+        scored = last.scored(layers, last.decision(layers, aurocs, ~held), held)
         predictions[number // _FOLDS, held] = scored.predictions
-    return [dataclasses.replace(last.as_it_came, calls=scored.calls, predictions=each) for each in predictions], aurocs
+        scores[number // _FOLDS, held] = scored.log_probabilities
+    return [ScoredFilms(scored.calls, films.labels, films.patients, *each) for each in zip(scores, predictions)], aurocs
 
 
 def _with_enough_patients(films: FilmSet, task: Task, folder: Path) -> FilmSet:
@@ -176,11 +178,34 @@ def _with_enough_patients(films: FilmSet, task: Task, folder: Path) -> FilmSet:
     few = f"{folder}: has fewer than {_FOLDS} patients of {' and '.join(np.array(task.classes)[lacking])}"
     if topics.all():
         raise InputError(
-            f"{few} outside its test split that the model has not seen. Label more films, or add --include-trained."
+            f"{few} outside its test split that the model has not seen. Label more films, or add --include-trained. "
+            "`flwr-client calibrate` sets a cut-off without them."
         )
     if topics.any():
         log.info(f"{few}, so the model stays as it is for those findings.")
     return dataclasses.replace(films, labels=np.where(topics, UNKNOWN, films.labels))
+
+
+def _promised(
+    model: Classifier, record: ModelRecord, site: Site, films: FilmSet, scores: np.ndarray, promise: Promise
+) -> ModelRecord:
+    """With thresholds for each singled-out class, from `scores` of a model that was not fitted to these films."""
+    task, too_few, cutoffs = record.task, Problems(), list[Cutoff]()
+    model.decision = record.decision
+    for index in thresholded_classes(model.calls, promise.rate):
+        target = Target(task, task.path(index)[-1])
+        answers, odds = own_odds(scored_films(model, films, scores), index)
+        with too_few:
+            for answer, threshold in zip(answers, promise.thresholds(site, target, odds)):
+                record = with_cut(record, Target(task, answer), threshold)
+            model.decision = record.decision
+            cutoffs.append(promise.cutoff(site, target, answers, scored_films(model, films, scores)))
+    if not cutoffs:
+        too_few.raise_any()
+        raise InputError(f"{site.folder}: even adapted, the model tells nothing apart here. Label more films.")
+    for line in too_few.lines:
+        log.warning(line)
+    return dataclasses.replace(record, cutoffs=(*record.cutoffs, *cutoffs))
 
 
 def adapt(
@@ -192,10 +217,13 @@ def adapt(
     rule: str | float,
     *,
     include_trained: bool = False,
-) -> tuple[Adaptation, bool]:
-    """What cross-validation found, and whether the adapted model was written to `out`."""
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out}: exists, and was kept. Choose another --out.")
+) -> tuple[Adaptation, ModelRecord | None]:
+    """What cross-validation found, and the model that was written to `out`, if any.
+
+    The last layer changes only with a clear gain. A sensitivity as the `rule` gets its thresholds either way.
+    """
+    promise = None if isinstance(rule, str) else Promise("sensitivity", rule, CONFIDENCE)
+    check_new_folder(out)
     if record.adaptation:
         raise InputError("MODEL: has been adapted before, and may have seen these films. Start from the run's model.")
     site = load_site(folder, state, record.task, record.preprocessing)
@@ -203,21 +231,27 @@ def adapt(
     chosen = films_to_adapt(site, record, include_trained=include_trained)
     films = _with_enough_patients(site.film_set(chosen), record.task, folder)
     last, everything = _LastLayers(model, films), np.ones(len(films), bool)
-    trials = {restraint: _cross_validate(last, films, rule, restraint) for restraint in (_FIRM, _LOOSE)}
+    trials = {restraint: _cross_validate(last, films, restraint) for restraint in (_FIRM, _LOOSE)}
     restraint = _LOOSE if paired_difference(trials[_LOOSE][0], trials[_FIRM][0])[2].low > 0 else _FIRM
     adapted, aurocs = trials[restraint]
     after, before, gain = paired_difference(adapted, [last.as_it_came])
-    found = Adaptation(len(films), films.patient_count, before, after, gain, rule)
-    if gain.low <= 0:
-        return found, False
-
-    layers = last.fit(everything, restraint)
-    decision = last.decision(layers, aurocs, rule, everything)
-    with torch.no_grad():
-        for stage, layer in zip(model.stages, layers):
-            stage.head.fc3.weight.copy_(layer[:, :-1])
-            stage.head.fc3.bias.copy_(layer[:, -1])
-    run = f"{record.run}-adapted-{secrets.token_hex(4)}"
-    site.history.note_adaptation(run, chosen)
-    save_model(model, out, dataclasses.replace(record.facts, **vars(decision), run=run, adaptation=found))
-    return found, True
+    found, unseen = Adaptation(len(films), films.patient_count, before, after, gain, rule), last.as_it_came
+    if gain.low > 0:
+        layers, unseen = last.fit(everything, restraint), adapted[0]
+        decision = last.decision(layers, aurocs, everything)
+        with torch.no_grad():
+            for stage, layer in zip(model.stages, layers):
+                stage.head.fc3.weight.copy_(layer[:, :-1])
+                stage.head.fc3.bias.copy_(layer[:, -1])
+        run = f"{record.run}-adapted-{secrets.token_hex(4)}"
+        cutoffs = tuple(each for each in record.cutoffs if not last.refits(each.finding))
+        record = dataclasses.replace(record, **vars(decision), run=run, adaptation=found, cutoffs=cutoffs)
+    elif not promise:
+        return found, None
+    earlier = record.cutoffs
+    if promise:
+        record = _promised(model, record, site, films, unseen.log_probabilities, promise)
+    for name in [record.run] if record.adaptation else [each.id for each in record.cutoffs if each not in earlier]:
+        site.history.note_adaptation(name, chosen)
+    save_model(model, out, record.facts)
+    return found, record

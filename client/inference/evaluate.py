@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from cxrfed.client.images.film_set import FilmSet
+from cxrfed.client.inference.cutoffs import cutoff_patients
 from cxrfed.client.inference.scoring import BATCH, judge, scored_films
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.site.held_out_patients import films_to_score
 from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
+from cxrfed.common.errors import InputError
 from cxrfed.common.figures import describe_limits
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
@@ -107,10 +109,26 @@ class Evaluation:
         }
 
 
+def _films(site: Site, record: ModelRecord, asked: str) -> tuple[str, list[Film]]:
+    """On the patients who chose a cut-off, its rate is reached by construction."""
+    split, films = films_to_score(site, record, asked)
+    chose = cutoff_patients(site, record)
+    others = [film for film in films if film.person not in chose]
+    if not (count := len(films) - len(others)):
+        return split, films
+    if asked not in ("auto", "test"):
+        log.warning(f"The cut-off was set on the patients of {count} of these films, so the figures will flatter it.")
+        return split, films
+    if not others:
+        raise InputError(f"{site.folder}: the cut-off was set on all its patients. Add others, or --split all.")
+    log.info(f"Left out {count} films of patients on whom the cut-off was set. --split all would count them.")
+    return split, others
+
+
 def evaluate_site(model: Classifier, record: ModelRecord, folder: Path, state: State, split: str) -> Evaluation:
     site = load_site(folder, state, record.task, record.preprocessing)
     site.require_usable()
-    split, films = films_to_score(site, record, split)
+    split, films = _films(site, record, split)
     left_out = f" {site.left_out} files were left out." if site.left_out else ""
     log.info(f"Using {len(films)} films ({split}).{left_out}")
     for line in describe_limits(record.task, record):

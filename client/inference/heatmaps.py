@@ -1,5 +1,6 @@
 """Grad-CAM: where in a film the model found its reasons for the class it predicted."""
 
+import io
 import os
 import re
 from collections import defaultdict
@@ -20,7 +21,7 @@ from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.decisions import log_odds
 from cxrfed.common.models.network import Classifier, Stage
-from cxrfed.common.storage import private_folder
+from cxrfed.common.storage import private_folder, write_whole
 
 
 def _maps(stage: Stage, film: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,15 +107,16 @@ class HeatmapFolder:
         source = Path(os.path.abspath(file))
         drive = re.sub(r"\W+", "_", source.anchor).strip("_") if len(self._roots) > 1 else ""
         target = self._folder / drive / source.relative_to(self._roots[source.anchor])
-        target.parent.mkdir(parents=True, exist_ok=True)
+        for folder in reversed(target.relative_to(self._folder).parents):
+            private_folder(self._folder / folder)
         calls = self._model.calls
         task, called = calls.task, calls.asserted(chosen)
         maps = {"": max(called or task.named, key=scores.__getitem__)}
         maps |= {f".{task.classes[index]}": index for index in called if len(task.topics) > 1}
-        pictures: dict[int, Image.Image] = {}
+        pictures: dict[int, io.BytesIO] = {}
         for ending, index in maps.items():
             if index not in pictures:
                 classes = calls.covers[index] if called else task.members[index]
                 heat = on_film(grad_cam(self._model, pixels, classes), grey, self._model.spec.preprocessing)
-                pictures[index] = overlay(grey, heat)
-            pictures[index].save(f"{target}{ending}.png", compress_level=1)
+                overlay(grey, heat).save(pictures.setdefault(index, io.BytesIO()), "PNG", compress_level=1)
+            write_whole(Path(f"{target}{ending}.png"), pictures[index].getvalue(), private=True)

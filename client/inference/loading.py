@@ -1,9 +1,10 @@
-"""Opening a model for a command."""
+"""The model folders that a command reads and writes."""
 
 import logging
 from pathlib import Path
 
 from cxrfed.client.device import choose_device
+from cxrfed.common.errors import InputError
 from cxrfed.common.figures import SYNTHETIC
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.metadata import ModelRecord
@@ -17,3 +18,8 @@ def open_model(folder: Path, device: str) -> tuple[Classifier, ModelRecord]:
     if record.synthetic:
         log.info(SYNTHETIC)
     return model.to(choose_device(device)), record
+
+
+def check_new_folder(out: Path) -> None:
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out}: exists, and was kept. Choose another --out.")

@@ -1,7 +1,8 @@
 """`flwr-client predict`: one row a file, a batch at a time."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,12 +14,18 @@ from PIL import Image
 from cxrfed.client.images import frontal, lungs
 from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
 from cxrfed.client.images.file_tree import list_files
-from cxrfed.client.images.film import Skipped
+from cxrfed.client.images.film import OPTED_OUT, Header, Skipped
 from cxrfed.client.inference.heatmaps import HeatmapFolder
 from cxrfed.client.inference.ood import UNLIKE
+from cxrfed.client.inference.opted_out import OptOuts
 from cxrfed.client.inference.scoring import BATCH, judge
+from cxrfed.client.state import State
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
+
+log = logging.getLogger(__name__)
+
+_File = tuple[str, bool, Callable[[Header], bool] | None]
 
 
 @dataclass(frozen=True)
@@ -32,14 +39,18 @@ class Prediction:
     instance_uid: str = ""
 
 
-def _files(paths: Iterable[str]) -> Iterator[tuple[str, bool] | Prediction]:
-    """Each file, and whether the user named it rather than its folder. A folder that cannot be listed gets a row."""
+def _files(paths: Iterable[str], opt_outs: OptOuts) -> Iterator[_File | Prediction]:
+    """Each file, whether the user named it rather than its folder, and what tells if its patient opted out.
+
+    A folder that cannot be listed gets a row.
+    """
     for path in paths:
         if not os.path.isdir(path):
-            yield path, True
+            yield path, True, opt_outs.test_for(path)
             continue
         tree = list_files(Path(path))
-        yield from ((os.path.join(path, Path(name)), False) for name in tree.names)
+        files = (os.path.join(path, Path(name)) for name in tree.names)
+        yield from ((file, False, opt_outs.test_for(file)) for file in files)
         yield from (Prediction(str(Path(path, folder)), error=why) for folder, why in tree.unreadable.items())
 
 
@@ -51,13 +62,16 @@ class _Film:
 
 
 def predict(
-    model: Classifier, facts: ModelMetadata, paths: Iterable[str], heatmaps: HeatmapFolder | None = None
+    model: Classifier, facts: ModelMetadata, paths: Iterable[str], heatmaps: HeatmapFolder | None = None, state: State | None = None
 ) -> Iterator[Prediction]:
-    def read(item: tuple[str, bool] | Prediction) -> _Film | Prediction | None:
+    def read(item: _File | Prediction) -> _Film | Prediction | None:
         if isinstance(item, Prediction):
             return item
-        file, named = item
-        header, grey = read_film(Path(file))
+        file, named, withhold = item
+        header, grey = read_film(Path(file), withhold)
+        if isinstance(grey, Skipped) and str(grey) == OPTED_OUT:
+            withheld.append(file)
+            return Prediction(file, error="is of a patient who opted out. Leave it out.") if named else None
         row = Prediction(file, accession=header.accession, instance_uid=header.instance_uid)
         if isinstance(grey, Image.Image):
             small = lungs.shrink(grey)
@@ -76,7 +90,8 @@ def predict(
         warning = warning or film.row.warning
         return replace(film.row, prediction=calls.spoken(chosen), probabilities=probabilities, warning=warning)
 
-    files, calls = _files(paths), model.calls
+    files, calls = _files(paths, OptOuts(state or State(None), model.spec.task)), model.calls
+    withheld: list[str] = []
     with ThreadPoolExecutor(READERS) as pool:
         while batch := list(islice(files, BATCH)):
             outcomes = list(pool.map(read, batch))
@@ -84,3 +99,5 @@ def predict(
             judged = zip(*judge(model, facts, np.stack(pixels))) if pixels else iter(())
             for outcome in filter(None, outcomes):
                 yield classified(outcome, *next(judged)) if isinstance(outcome, _Film) else outcome
+    if withheld:
+        log.info(f"Left out {len(withheld)} files of patients who opted out.")

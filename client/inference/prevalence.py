@@ -18,25 +18,29 @@ log = logging.getLogger(__name__)
 
 Prevalence = float | Mapping[str, float]  # one number is the share of the class that the task singles out
 
-_EXAMPLE = "Give shares as NAME=0.8,NAME=0.15, or one number such as 0.05 or 5%."
+_EXAMPLE = "Write NAME=0.8,NAME=0.15, or one number such as 0.05 or 5%."
 _ROUNDING = 0.02  # by which shares such as 0.33, 0.33 and 0.33 may miss 1
 
 
 def parse_prevalence(text: str) -> Prevalence:
+    return parse_shares(text, "--prevalence")
+
+
+def parse_shares(text: str, option: str) -> float | dict[str, float]:
     def number(word: str) -> float:
         try:
             return float(word.strip().removesuffix("%")) / (100 if word.strip().endswith("%") else 1)
         except ValueError:
-            raise InputError(f"--prevalence: {word.strip()!r} is not a number. {_EXAMPLE}") from None
+            raise InputError(f"{option}: {word.strip()!r} is not a number. {_EXAMPLE}") from None
 
     if "=" not in text:
         return number(text)
     pairs = [part.partition("=") for part in text.split(",") if part.strip()]
     if stray := [name for name, equals, _ in pairs if not equals]:
-        raise InputError(f"--prevalence: {stray[0].strip()!r} is not CLASS=SHARE. {_EXAMPLE}")
+        raise InputError(f"{option}: {stray[0].strip()!r} is not CLASS=SHARE. {_EXAMPLE}")
     shares = {name.strip(): number(value) for name, _, value in pairs}
     if len(shares) < len(pairs):
-        raise InputError("--prevalence: names a class twice. Give each once.")
+        raise InputError(f"{option}: names a class twice. Give each once.")
     return shares
 
 
@@ -91,12 +95,12 @@ def at_prevalence(model: Classifier, record: ModelRecord, prevalence: Prevalence
         shares = _completed(prevalence, assumed, task)
         model.prior_shift = tuple(np.log(shares / assumed).tolist())
         log.info(f"Assuming {', '.join(f'{100 * shares[index]:.3g}% {task.classes[index]}' for index in task.named)}.")
-        if record.serves_a_sensitivity:
-            # The threshold moves with the odds, so that a rarer disease is not missed more often.
-            moved = dict(zip(task.answers, logit(task.sides @ shares) - logit(task.sides @ assumed)))
-            thresholds = {
-                name: float(expit(min(logit(value) + moved[name], 15))) for name, value in record.thresholds.items()
-            }
-            record = dataclasses.replace(record, thresholds=thresholds)
+        # Such a threshold moves with the odds, so that a rarer disease is not missed more often.
+        moved = dict(zip(task.answers, logit(task.sides @ shares) - logit(task.sides @ assumed)))
+        thresholds = {
+            name: float(expit(min(logit(value) + moved[name], 15))) if record.serves_a_rate(name) else value
+            for name, value in record.thresholds.items()
+        }
+        record = dataclasses.replace(record, thresholds=thresholds)
     model.decision = record.decision
     return record

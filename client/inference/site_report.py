@@ -15,6 +15,8 @@ from cxrfed.common.pages.render import render
 from cxrfed.common.storage import write_whole
 from cxrfed.common.task.task import UNKNOWN
 
+TITLE = "The model at"
+_OURS = b"default-src 'none'; img-src data:"
 _ERRORS_SHOWN = 12
 
 
@@ -42,9 +44,17 @@ def _confident_errors(evaluation: Evaluation) -> list[dict[str, Any]]:
     return errors
 
 
-def check_report_path(path: Path) -> None:
+def check_report_path(path: Path, title: str = TITLE) -> None:
+    """A file is replaced only if it is a page of the same kind, whose title starts so."""
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path}: --report takes the name of an .html file. Choose another.")
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: its folder does not exist. Make it, or choose another --report.")
+    if path.exists():
+        with path.open("rb") as file:
+            start = file.read(1000)
+        if start and not (_OURS in start and f"<title>{title} ".encode() in start):
+            raise InputError(f"{path}: exists and is no earlier report of this command, so it was kept. Choose another.")
 
 
 def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) -> None:
@@ -52,6 +62,7 @@ def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) ->
     page = render(
         "cxrfed.client.inference",
         "site.html",
+        heading=TITLE,
         site=evaluation.site.folder.resolve().name,
         record=evaluation.record,
         synthetic=evaluation.record.synthetic,

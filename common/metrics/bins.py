@@ -96,16 +96,3 @@ def merged_histogram(
     bins = np.searchsorted(edges, np.arange(BINS), "right")
     counts = np.diff(np.searchsorted(cells, edges), prepend=0, append=len(cells))
     return shape * (counts / np.bincount(bins, shape))[bins]
-
-
-def cut_for_sensitivity(odds: np.ndarray, patients: np.ndarray, min_patients: int, sensitivity: float) -> int:
-    """A round edge that leaves this share of a class's films above it, and is no closer than a merged bin is wide."""
-    order = np.argsort(odds, kind="stable")
-    cells = position_of(odds[order]).astype(int)
-    last = min(int(len(cells) * (1 - sensitivity) + 1e-9), len(cells) - 1)  # the lowest film that must be above
-    under = _places_reaching(patients[order][:last][::-1])
-    if len(under) >= min_patients:
-        lowest = cells[last - 1 - under[min_patients - 1]] + 1
-    else:
-        lowest = cells[last] - (cells[_places_reaching(patients[order])[min_patients - 1]] - cells[0])
-    return roundest(int(np.clip(lowest, 0, cells[last])), int(cells[last]))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from math import comb
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -23,6 +23,8 @@ _MAX_TEXT = 500
 Text = Annotated[str, Field(max_length=_MAX_TEXT)]
 Slope = Annotated[float, Field(gt=0, le=100)]
 Offset = Annotated[float, Field(ge=-100, le=100)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Rate = Literal["sensitivity", "specificity", "flag rate"]
 
 
 def fitting(text: str) -> str:
@@ -69,12 +71,10 @@ class OperatingPoint(Checked):
     """How a network's outputs become probabilities and a prediction."""
 
     # By answer. One that follows another is chosen only if that is.
-    thresholds: Annotated[dict[ClassName, Annotated[float, Field(gt=0, lt=1)]], Field(max_length=MAX_LABELS)] = field(
-        default_factory=dict
-    )
+    thresholds: Annotated[dict[ClassName, Share], Field(max_length=MAX_LABELS)] = field(default_factory=dict)
     calibration: tuple[tuple[Slope, Offset], ...] = ()  # in models of format 1: [class], applied to its log-odds
     scalings: tuple[Scaling, ...] = ()  # [question]
-    base_rates: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()  # [class]: the shares that probabilities assume
+    base_rates: tuple[Share, ...] = ()  # [class]: the shares that probabilities assume
 
     def fits(self, task: Task) -> bool:
         answers = [len(question.answers) for question in task.questions]
@@ -162,6 +162,23 @@ class Adaptation(Checked):
 
 
 @dataclass(frozen=True)
+class Cutoff(Checked):
+    """How a hospital set thresholds of its own."""
+
+    id: Text  # under which its state folder remembers the patients
+    finding: ClassName  # the answer that the rate is about
+    answers: tuple[ClassName, ...]  # whose thresholds were set
+    kind: Rate
+    rate: Share
+    confidence: Share
+    patients: int
+    site: Text
+    date: Text
+    cost: Estimate | None  # the specificity if a sensitivity was promised, and else the sensitivity
+    confirmed: bool = False  # that hospital's films, and not the federation's, showed that the model can tell it
+
+
+@dataclass(frozen=True)
 class ModelMetadata(OperatingPoint):
     run: Annotated[str, Field(pattern=r"^[\w-]{0,100}$")] = ""
     synthetic: bool = False
@@ -171,15 +188,20 @@ class ModelMetadata(OperatingPoint):
     privacy: Guarantee | None = None  # over this run and the `earlier` ones
     provenance: Provenance | None = None
     adaptation: Adaptation | None = None
+    cutoffs: Annotated[tuple[Cutoff, ...], Field(max_length=MAX_LABELS)] = ()
     # For a model that was continued from another: the runs before, oldest first, and what its own run alone spent.
     earlier: Annotated[tuple[Ancestor, ...], Field(max_length=MAX_ANCESTORS)] = ()
     run_privacy: Guarantee | None = None
 
     @property
-    def serves_a_sensitivity(self) -> bool:
-        """Whether the threshold was set for a stated sensitivity, and not for the best F1."""
+    def set_locally(self) -> set[str]:
+        """The answers whose thresholds are those of `cutoffs`."""
+        return {name for each in self.cutoffs for name in each.answers}
+
+    def serves_a_rate(self, answer: str) -> bool:
+        """Whether its threshold was set for a stated rate, and not for the best F1."""
         setter = self.adaptation or self.provenance
-        return setter is not None and not isinstance(setter.threshold_rule, str)
+        return answer in self.set_locally or (setter is not None and not isinstance(setter.threshold_rule, str))
 
     @property
     def decision(self) -> OperatingPoint:

@@ -1,0 +1,100 @@
+"""How often `flwr-client monitor` raises a false alarm, and how soon it catches a switch between two sites' films.
+
+    python -m benchmarks.monitor MODEL FIRST_SITE SECOND_SITE [--splits train,val] [--windows 50,100]
+
+Each film is scored once. A stream is then drawn from one film of each patient: without replacement while they last,
+and for a year with replacement, as from a hospital whose patients are like them.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from cxrfed.client.inference.loading import open_model
+from cxrfed.client.inference.monitor import watched
+from cxrfed.client.inference.scoring import BATCH, judge, scored_films
+from cxrfed.client.inference.shift import LOOKS, Series, find_shifts, looks_of
+from cxrfed.client.site.site import load_site
+from cxrfed.client.state import State
+from cxrfed.common.metrics.intervals import proportion
+from cxrfed.common.metrics.thresholds import one_each
+from cxrfed.common.terminal import print_table
+
+
+def measures(model_folder: Path, folder: Path, splits: list[str], state: State) -> np.ndarray:
+    """[patient, measure]: the scores that `monitor` watches, and then the looks."""
+    model, record = open_model(model_folder, "auto")
+    site = load_site(folder, state, record.task, record.preprocessing)
+    chosen = [film for film in site.films() if film.split in splits]
+    films, rows = site.film_set(chosen), []
+    for start in range(0, len(films), BATCH):
+        batch = films[start : start + BATCH]
+        scored = scored_films(model, batch, judge(model, record, batch.pixels())[0])
+        looks = looks_of(batch.pixels(), [film.entry.size for film in chosen[start : start + BATCH]])
+        rows.append(np.column_stack([*(scored.odds_of(each.classes) for each in watched(model.calls)), looks]))
+    return np.concatenate(rows)[one_each(films.patients, np.ones(len(films), bool))]
+
+
+def alarms(stream: np.ndarray, latest: int, windows: list[int]) -> list[int]:
+    """The measures that have shifted."""
+    series = {index: Series(values, np.arange(len(stream)), latest) for index, values in enumerate(stream.T)}
+    return [index for index, shift in find_shifts(series, windows).items() if shift]
+
+
+def false_alarms(films: np.ndarray, weekly: int, years: int, windows: list[int]) -> str:
+    random, alarmed = np.random.default_rng(0), 0
+    for _ in range(years):
+        stream = random.choice(films, 52 * weekly)
+        alarmed += any(alarms(stream[: week * weekly], weekly, windows) for week in range(1, 53))
+    share = proportion(alarmed / years, years)
+    return f"{alarmed} of {years} ({share.low:.1%} to {share.high:.1%})"
+
+
+def caught(first: np.ndarray, second: np.ndarray, before: int, trials: int, windows: list[int]) -> list[str]:
+    """With a run after every 25 films: the share of switches caught by any measure, and by a score, so many films on."""
+    random, scores = np.random.default_rng(0), first.shape[1] - len(LOOKS)
+    found = np.zeros((trials, 4, 2), bool)
+    for trial in range(trials):
+        stream = np.concatenate([random.permutation(first)[:before], random.permutation(second)[:100]])
+        for step in range(4):
+            shifted = alarms(stream[: len(stream) - 75 + 25 * step], 25, windows)
+            found[trial, step:] |= [bool(shifted), any(index < scores for index in shifted)]
+    return [f"{by_any:.0%} / {by_score:.0%}" for by_any, by_score in found.mean(axis=0)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("sites", type=Path, nargs=2)
+    parser.add_argument("--splits", default="train,val")
+    parser.add_argument("--windows", nargs="+", default=["50,100"])
+    parser.add_argument("--years", type=int, default=200)
+    parser.add_argument("--weekly", type=int, nargs="+", default=[25, 200], help="films a week")
+    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--state", type=Path)
+    given = parser.parse_args()
+    films = {each.name: measures(given.model, each, given.splits.split(","), State(given.state)) for each in given.sites}
+    print(", ".join(f"{name}: {len(each)} patients" for name, each in films.items()))
+    for windows in ([int(size) for size in text.split(",")] for text in given.windows):
+        print(f"Windows of {windows}")
+        print_table(
+            ["caught by any measure / by a score", "films before", "25", "50", "75", "100"],
+            (
+                [f"{one} to {other}", min(size, len(films[one])), *caught(films[one], films[other], size, given.trials, windows)]
+                for one, other in (list(films), list(films)[::-1])
+                for size in (100, 300)
+            ),
+        )
+        if given.years:
+            print_table(
+                ["years with a false alarm", *(f"{weekly} films a week" for weekly in given.weekly)],
+                (
+                    [name, *(false_alarms(each, weekly, given.years, windows) for weekly in given.weekly)]
+                    for name, each in films.items()
+                ),
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""`flwr-client calibrate`: one cut-off from a hospital's own films. No weight and no probability changes."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cxrfed.client.inference.cutoffs import Promise, trained_patients, with_cut
+from cxrfed.client.inference.loading import check_new_folder
+from cxrfed.client.inference.scoring import BATCH, judge, scored_films
+from cxrfed.client.inference.targets import Target, find_target
+from cxrfed.client.inference.unlabelled import with_unlabelled
+from cxrfed.client.labels.inventory import Film
+from cxrfed.client.site.held_out_patients import films_to_adapt
+from cxrfed.client.site.site import Site, load_site
+from cxrfed.client.state import State
+from cxrfed.common.errors import InputError
+from cxrfed.common.figures import with_interval
+from cxrfed.common.metrics.calibration import scaling, verdict_on
+from cxrfed.common.metrics.summary import Metrics
+from cxrfed.common.metrics.tally import ScoredFilms
+from cxrfed.common.metrics.thresholds import one_each
+from cxrfed.common.models.folder import save_model
+from cxrfed.common.models.metadata import Judgement, ModelRecord, Verdict
+from cxrfed.common.models.network import Classifier
+from cxrfed.common.storage import to_plain
+
+log = logging.getLogger(__name__)
+
+_FEWEST_TO_CONFIRM = 5  # patients on each side
+
+
+def _films(site: Site, record: ModelRecord, promise: Promise, *, include_trained: bool) -> tuple[Site, list[Film]]:
+    has_labels = bool(site.inventory.films)
+    if has_labels or promise.kind != "flag rate":
+        site.require_usable(leave_out_bad_rows=promise.kind == "flag rate")
+    if promise.kind == "flag rate":
+        site = with_unlabelled(site)
+    # No run can have used a folder without labels, so there only the record of its patients counts.
+    films = films_to_adapt(site, record, include_trained=include_trained or not has_labels)
+    seen = trained_patients(site, record)
+    unseen = [film for film in films if film.person not in seen]
+    if include_trained and len(unseen) < len(films):
+        log.warning(f"The model has seen the patients of {len(films) - len(unseen)} films, so the promise may not hold.")
+    if not site.knows_patients:
+        log.info("Some films have no patient id. Each of those counts as a patient.")
+    return site, films if include_trained else unseen
+
+
+def _confirmed(record: ModelRecord, target: Target, films: ScoredFilms, folder: Path) -> ModelRecord:
+    """A cut-off would make the model assert an answer that it left open, so these films must show that it can tell."""
+    task, judgements = record.task, record.judgements
+    aurocs = Metrics(films.tally(), films.calls).pair_aurocs()
+    for pair in target.untold(films.calls):
+        fewest = min(len(one_each(films.patients, side)) for side in films.contrast_sides(pair))
+        auroc = aurocs[pair] if fewest >= _FEWEST_TO_CONFIRM else None
+        if verdict_on(auroc) is not Verdict.SUPPORTED:
+            sides = " and of ".join(map(task.spelt, task.pairs[pair].answers))
+            cause = (
+                f"these films do not show it either: their AUROC is {with_interval(auroc)}. Label more films, or try "
+                "`flwr-client adapt`."
+                if auroc
+                else f"these films are too few to confirm it. Label at least {_FEWEST_TO_CONFIRM} patients of {sides}."
+            )
+            raise InputError(f"{folder}: the model is not shown to recognise {target.name}, and {cause}")
+        assert auroc
+        log.info(f"These films confirm {task.pairs[pair].title}, with an AUROC of {with_interval(auroc)}.")
+        judgements[pair] = Judgement(Verdict.SUPPORTED, auroc)
+    scalings = list(record.scalings)
+    judged = scaling(task, target.question, np.ones(len(task.classes)), judgements)
+    scalings[target.question] = dataclasses.replace(
+        scalings[target.question], verdict=judged.verdict, auroc=judged.auroc, pairs=judged.pairs
+    )
+    return dataclasses.replace(record, scalings=tuple(scalings))
+
+
+def _odds(site: Site, target: Target, promise: Promise, films: ScoredFilms) -> np.ndarray:
+    """[patient]. A film that an earlier question turns away is missed at any threshold."""
+    own = one_each(films.patients, promise.patients(target, films.labels))
+    odds, task = films.odds_of(target.classes)[own], target.task
+    if promise.kind == "sensitivity" and (given := task.questions[target.question].given):
+        lost = ~Target(task, task.answers.index(given)).flagged(films)[own]
+        if lost.sum() >= promise.rank(site, target, len(own)):
+            raise InputError(
+                f"{site.folder}: {lost.sum()} of these {len(own)} patients with {target.name} are not called {given}, "
+                f"and no cut-off for {target.name} overrules that. First run calibrate with --finding {given} and a "
+                "higher --sensitivity, then this command on the model that it writes."
+            )
+        odds[lost] = -np.inf
+    return odds
+
+
+def calibrate(
+    model: Classifier,
+    record: ModelRecord,
+    folder: Path,
+    state: State,
+    out: Path,
+    promise: Promise,
+    finding: str | None = None,
+    *,
+    include_trained: bool = False,
+) -> dict[str, Any]:
+    """Writes the model to `out`, and returns what `--json` prints."""
+    target = find_target(record.task, finding, "--finding")
+    check_new_folder(out)
+    site = load_site(folder, state, record.task, record.preprocessing)
+    site, chosen = _films(site, record, promise, include_trained=include_trained)
+    films = site.film_set(chosen)
+    used = promise.patients(target, films.labels)
+    promise.rank(site, target, films[used].patient_count)  # before the slow part
+    scores = np.concatenate([judge(model, record, batch.pixels())[0] for batch in films.batches(BATCH)])
+    before = scored_films(model, films, scores)
+
+    is_untold = bool(target.untold(model.calls))
+    confirmed = is_untold or any(each.confirmed for each in record.cutoffs if each.finding == target.name)
+    if is_untold:
+        record = _confirmed(record, target, before, folder)
+    (threshold,) = promise.thresholds(site, target, _odds(site, target, promise, before)[:, None])
+    record = with_cut(record, target, threshold)
+    model.decision = record.decision
+    after = scored_films(model, films, scores)
+    cutoff = dataclasses.replace(promise.cutoff(site, target, [target.answer], after), confirmed=confirmed)
+
+    if is_untold or promise.kind != "flag rate":
+        site.history.note_adaptation(cutoff.id, [film for film, own in zip(chosen, used) if own or is_untold])
+    save_model(model, out, dataclasses.replace(record.facts, cutoffs=(*record.cutoffs, cutoff)))
+    return to_plain(cutoff) | {
+        "threshold": threshold,
+        "before": None if is_untold else target.rates(before),
+        "after": target.rates(after),
+    }
+
+
+def describe(found: dict[str, Any]) -> Iterator[str]:
+    name, bound = found["finding"], "at most" if found["kind"] == "flag rate" else "at least"
+    yield f"A film is now called {name} from a probability of {found['threshold']:.6g}."
+    yield (
+        f"With {100 * found['confidence']:g}% confidence, the {found['kind']} on new patients like these "
+        f"{found['patients']:,} is {bound} {found['rate']:g}."
+    )
+    for key, now in found["after"].items():
+        if now:
+            earlier = f"; it was {found['before'][key]['value']:.2f}" if found["before"] else ""
+            interval = f"{now['value']:.2f} ({now['low']:.2f}–{now['high']:.2f})"
+            yield f"  {key}: {interval} on {now['patients']:,} patients{earlier}"
+        else:
+            yield f"  {key}: not known, since no film has a label for it"
