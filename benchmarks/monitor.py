@@ -74,14 +74,20 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--state", type=Path)
     given = parser.parse_args()
-    films = {each.name: measures(given.model, each, given.splits.split(","), State(given.state)) for each in given.sites}
+    films = {
+        each.name: measures(given.model, each, given.splits.split(","), State(given.state)) for each in given.sites
+    }
     print(", ".join(f"{name}: {len(each)} patients" for name, each in films.items()))
     for windows in ([int(size) for size in text.split(",")] for text in given.windows):
         print(f"Windows of {windows}")
         print_table(
             ["caught by any measure / by a score", "films before", "25", "50", "75", "100"],
             (
-                [f"{one} to {other}", min(size, len(films[one])), *caught(films[one], films[other], size, given.trials, windows)]
+                [
+                    f"{one} to {other}",
+                    min(size, len(films[one])),
+                    *caught(films[one], films[other], size, given.trials, windows),
+                ]
                 for one, other in (list(films), list(films)[::-1])
                 for size in (100, 300)
             ),

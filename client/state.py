@@ -1,13 +1,17 @@
 """The state folder: all that a hospital's client writes, private to its user."""
 
 import hashlib
+import logging
 import os
 import re
+import shutil
 from pathlib import Path
 
 import platformdirs
 
 from cxrfed.common.storage import private_folder
+
+log = logging.getLogger(__name__)
 
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.(films(-journal)?|png)")
 
@@ -28,6 +32,14 @@ class State:
 
     def cache_file(self, site: Path) -> Path:
         return self._inside("cache") / f"{site_key(site)}.films"
+
+    def cache_files(self) -> list[Path]:
+        """Of every site."""
+        return [file for file in (self.folder / "cache").glob("*.films") if _CACHE_FILE.fullmatch(file.name)]
+
+    def pulled_elsewhere(self, site: Path) -> list[Path]:
+        """The folders that were pulled for other sites, or for this one before it was moved."""
+        return [folder for folder in (self.folder / "pulled").glob("*/") if folder.name != site_key(site)]
 
     def run_folder(self, site: Path, run: str) -> Path:
         return self._inside("runs") / f"{run}-{site_key(site)[:8]}"
@@ -54,6 +66,17 @@ class State:
     @property
     def audit_log(self) -> Path:
         return private_folder(self.folder) / "audit.jsonl"
+
+    def erase_pages(self) -> None:
+        """Erase all in `reports/`, and every contact sheet. They show films, and nothing records whose."""
+        reports = list((self.folder / "reports").glob("*"))
+        for path in (*reports, *(self.folder / "cache").glob("*.png*")):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        if reports:
+            log.info(f"Emptied {self.folder / 'reports'}, which may have shown patients who opted out.")
 
     def erase_cache(self) -> int:
         """Returns the bytes erased."""

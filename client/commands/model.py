@@ -178,7 +178,9 @@ def adapt(
 
     network, record = open_model(model, device)
     inherited = record.provenance.threshold_rule if record.provenance and record.thresholds else "f1"
-    rule = sensitivity if sensitivity is not None else "f1" if isinstance(inherited, str) or inherited == 1 else inherited
+    rule = (
+        sensitivity if sensitivity is not None else "f1" if isinstance(inherited, str) or inherited == 1 else inherited
+    )
     found, written = fit(network, record, site, State(state), out, rule, include_trained=include_trained)
     cutoffs = [each for each in written.cutoffs if each not in record.cutoffs] if written else []
     if as_json:

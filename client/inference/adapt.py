@@ -139,7 +139,9 @@ class _LastLayers:
         rates = np.where(self._refitted, rates, before.base_rates or rates)
         earlier = before.judgements or [Judgement(Verdict.UNCHECKED)] * len(task.pairs)
         judgements = [
-            Judgement(verdict_on(auroc) if auroc else Verdict.NOT_LEARNT, auroc) if self.refits(task.answers[pair.answers[0]]) else kept
+            Judgement(verdict_on(auroc) if auroc else Verdict.NOT_LEARNT, auroc)
+            if self.refits(task.answers[pair.answers[0]])
+            else kept
             for pair, auroc, kept in zip(task.pairs, aurocs, earlier)
         ]
         scalings = tuple(scaling(task, index, rates, judgements, offsets=None) for index in range(len(task.questions)))

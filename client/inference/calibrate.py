@@ -11,7 +11,7 @@ import numpy as np
 from cxrfed.client.inference.cutoffs import Promise, trained_patients, with_cut
 from cxrfed.client.inference.loading import check_new_folder
 from cxrfed.client.inference.scoring import BATCH, judge, scored_films
-from cxrfed.client.inference.targets import Target, find_target
+from cxrfed.client.inference.targets import Target, describe_rates, find_target
 from cxrfed.client.inference.unlabelled import with_unlabelled
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.site.held_out_patients import films_to_adapt
@@ -39,12 +39,16 @@ def _films(site: Site, record: ModelRecord, promise: Promise, *, include_trained
         site.require_usable(leave_out_bad_rows=promise.kind == "flag rate")
     if promise.kind == "flag rate":
         site = with_unlabelled(site)
+    if not site.inventory.films:
+        raise InputError(f"{site.root}: holds no frontal chest film. `flwr-client check` says what it holds.")
     # No run can have used a folder without labels, so there only the record of its patients counts.
     films = films_to_adapt(site, record, include_trained=include_trained or not has_labels)
     seen = trained_patients(site, record)
     unseen = [film for film in films if film.person not in seen]
     if include_trained and len(unseen) < len(films):
-        log.warning(f"The model has seen the patients of {len(films) - len(unseen)} films, so the promise may not hold.")
+        log.warning(
+            f"The model has seen the patients of {len(films) - len(unseen)} films, so the promise may not hold."
+        )
     if not site.knows_patients:
         log.info("Some films have no patient id. Each of those counts as a patient.")
     return site, films if include_trained else unseen
@@ -142,10 +146,4 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
         f"With {100 * found['confidence']:g}% confidence, the {found['kind']} on new patients like these "
         f"{found['patients']:,} is {bound} {found['rate']:g}."
     )
-    for key, now in found["after"].items():
-        if now:
-            earlier = f"; it was {found['before'][key]['value']:.2f}" if found["before"] else ""
-            interval = f"{now['value']:.2f} ({now['low']:.2f}–{now['high']:.2f})"
-            yield f"  {key}: {interval} on {now['patients']:,} patients{earlier}"
-        else:
-            yield f"  {key}: not known, since no film has a label for it"
+    yield from describe_rates(found["after"], found["before"])

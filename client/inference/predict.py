@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from cxrfed.client.images import frontal, lungs
+from cxrfed.client.images.archives import is_archive
 from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
 from cxrfed.client.images.file_tree import list_files
 from cxrfed.client.images.film import OPTED_OUT, Header, Skipped
@@ -45,7 +46,7 @@ def _files(paths: Iterable[str], opt_outs: OptOuts) -> Iterator[_File | Predicti
     A folder that cannot be listed gets a row.
     """
     for path in paths:
-        if not os.path.isdir(path):
+        if not os.path.isdir(path) and not is_archive(path):
             yield path, True, opt_outs.test_for(path)
             continue
         tree = list_files(Path(path))
@@ -62,7 +63,11 @@ class _Film:
 
 
 def predict(
-    model: Classifier, facts: ModelMetadata, paths: Iterable[str], heatmaps: HeatmapFolder | None = None, state: State | None = None
+    model: Classifier,
+    facts: ModelMetadata,
+    paths: Iterable[str],
+    heatmaps: HeatmapFolder | None = None,
+    state: State | None = None,
 ) -> Iterator[Prediction]:
     def read(item: _File | Prediction) -> _Film | Prediction | None:
         if isinstance(item, Prediction):

@@ -5,11 +5,14 @@ Bonferroni's rule divides a year's chance of a false alarm among its weekly runs
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from scipy.stats import ks_2samp
 
 from cxrfed.common.metrics.thresholds import one_each
+
+Key = TypeVar("Key")
 
 LOOKS = ("brightness", "contrast", "fine detail", "shape")
 _FALSE_ALARMS_A_RUN = 0.05 / 52
@@ -56,7 +59,7 @@ def _comparisons(series: Series, windows: Sequence[int]) -> Iterator[tuple[np.nd
             yield series.values[earlier], series.values[recent]
 
 
-def find_shifts[Key](watched: Mapping[Key, Series], windows: Sequence[int] = _WINDOWS) -> dict[Key, Shift | None]:
+def find_shifts(watched: Mapping[Key, Series], windows: Sequence[int] = _WINDOWS) -> dict[Key, Shift | None]:
     """For each series that is long enough to test: its clearest shift, or None."""
     tests = [(key, *sides) for key, series in watched.items() for sides in _comparisons(series, windows)]
     found: dict[Key, Shift | None] = {key: None for key, _, _ in tests}

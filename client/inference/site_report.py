@@ -54,7 +54,9 @@ def check_report_path(path: Path, title: str = TITLE) -> None:
         with path.open("rb") as file:
             start = file.read(1000)
         if start and not (_OURS in start and f"<title>{title} ".encode() in start):
-            raise InputError(f"{path}: exists and is no earlier report of this command, so it was kept. Choose another.")
+            raise InputError(
+                f"{path}: exists and is no earlier report of this command, so it was kept. Choose another."
+            )
 
 
 def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) -> None:

@@ -1,6 +1,7 @@
 """What a film can be flagged for, and `--threshold`."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.calls import Calls
-from cxrfed.common.task.task import Task, having, squash
+from cxrfed.common.task.task import Task, having
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,16 @@ class Target:
         return found
 
 
+def describe_rates(rates: dict[str, Any], before: dict[str, Any] | None = None) -> Iterator[str]:
+    for name in ("flagged", "sensitivity", "specificity"):
+        if now := rates[name]:
+            earlier = f"; it was {before[name]['value']:.2f}" if before else ""
+            interval = f"{now['value']:.2f} ({now['low']:.2f}–{now['high']:.2f})"
+            yield f"  {name}: {interval} on {now['patients']:,} patients{earlier}"
+        else:
+            yield f"  {name}: not known without labelled films {'of' if name == 'sensitivity' else 'free of'} it"
+
+
 def targets(task: Task) -> list[Target]:
     """Every answer but the healthy one and a finding's absence."""
     wrong = np.isin(np.arange(len(task.classes)), [index for index in task.named if index != task.healthy])
@@ -74,8 +85,8 @@ def find_target(task: Task, name: str | None, option: str) -> Target:
     known, label = targets(task), task.find_label(name or "")
     if name is None and task.healthy is not None:
         return known[0]
-    for target in known if name else ():
-        if squash(target.name) == squash(name or "") or label == task.label_allowing(target.classes) is not None:
+    for target in known:
+        if label is not None and (task.members[label] == target.classes).all():
             return target
     cause = "this model has no one cut-off between healthy and sick" if name is None else f"{name!r} cannot be flagged"
     raise InputError(f"{option}: {cause}. Name {listed([each.name for each in known], 'or')}.")

@@ -2,10 +2,11 @@
 
 import json
 import sqlite3
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from cxrfed.client.database import transaction
 from cxrfed.client.patients.history import name_key
@@ -14,28 +15,32 @@ from cxrfed.client.state import State, site_key
 _VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS scores (
-    site TEXT, model TEXT, picture BLOB, name INTEGER, patient INTEGER, batch INTEGER, day TEXT, is_study_date INTEGER,
-    scanner TEXT, trained INTEGER, accepted INTEGER, ids TEXT, labels TEXT, scores TEXT, looks TEXT,
+    site TEXT, model TEXT, picture BLOB, batch INTEGER, day TEXT, is_study_date INTEGER, scanner TEXT, scores TEXT,
+    looks TEXT, name INTEGER, patient INTEGER, ids TEXT, labels TEXT, trained INTEGER, accepted INTEGER,
     PRIMARY KEY (site, picture, model));
 """
-_LISTS = 4  # the last columns hold JSON
+_AS_JSON = ("scores", "looks", "ids", "labels", "trained", "accepted")
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class KeptScore:
     picture: bytes  # the hash of its pixels
-    name: int  # a hash, as is the next
-    patient: int
     batch: int  # the run of `monitor` that first scored it
     day: str
     is_study_date: bool  # and not the file's date
     scanner: str
-    trained: bool  # the model has seen its patient
-    accepted: bool  # from before a change that was accepted
-    ids: list[str]  # all that its patient goes by, so that an opt-out finds it after the file has gone
-    labels: list[int]
     scores: list[float]  # log-probabilities by class
     looks: list[float]  # see `inference.shift`
+    name: int = 0  # a hash, as is the next
+    patient: int = 0
+    ids: Sequence[str] = ()  # all that its patient goes by, so that an opt-out finds it after the file has gone
+    labels: Sequence[int] = ()
+    trained: bool = False  # the model has seen its patient
+    accepted: bool = False  # from before a change that was accepted
+
+
+def _converted(values: Iterable[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    return [convert(value) if each.name in _AS_JSON else value for each, value in zip(fields(KeptScore), values)]
 
 
 class KeptScores:
@@ -48,7 +53,7 @@ class KeptScores:
     def read(self, model: str) -> list[KeptScore]:
         with self._open() as database:
             rows = database.execute("SELECT * FROM scores WHERE site = ? AND model = ?", (self._site, model))
-            return [KeptScore(*row[2:-_LISTS], *map(json.loads, row[-_LISTS:])) for row in rows]
+            return [KeptScore(*_converted(row[2:], json.loads)) for row in rows]
 
     def scanners(self) -> set[str]:
         """Those that any model has met here."""
@@ -56,13 +61,13 @@ class KeptScores:
             return {name for (name,) in database.execute("SELECT scanner FROM scores WHERE site = ?", (self._site,))}
 
     def write(self, model: str, films: Iterable[KeptScore]) -> None:
-        rows = ((self._site, model, *row[:-_LISTS], *map(json.dumps, row[-_LISTS:])) for row in map(astuple, films))
+        rows = ((self._site, model, *_converted(vars(film).values(), json.dumps)) for film in films)
         with self._open() as database:
             database.executemany(f"INSERT OR REPLACE INTO scores VALUES ({', '.join('?' * 15)})", rows)
 
-    def erase(self, listed: Container[str], names: Iterable[str] = (), aliases: Container[str] = ()) -> None:
+    def erase(self, listed: Container[str], names: Collection[str] = ()) -> None:
         """The patients with these ids, under every model and every path that the site has had; and these files'."""
-        if not self._file.exists():
+        if not (listed or names) or not self._file.exists():
             return
         keys = set(map(name_key, names))
         with self._open() as database:
@@ -70,11 +75,14 @@ class KeptScores:
             theirs = [
                 (site, patient, picture)
                 for site, patient, name, picture, ids in rows
-                if (site == self._site and name in keys)
-                or any(each in listed or each in aliases for each in json.loads(ids))
+                if (site == self._site and name in keys) or any(each in listed for each in json.loads(ids))
             ]
             patients, pictures = {row[:2] for row in theirs}, {row[2] for row in theirs}
             database.executemany(
                 "DELETE FROM scores WHERE site = ? AND patient = ? AND picture = ?",
-                ((site, patient, picture) for site, patient, _, picture, _ in rows if (site, patient) in patients or picture in pictures),
+                (
+                    (site, patient, picture)
+                    for site, patient, _, picture, _ in rows
+                    if (site, patient) in patients or picture in pictures
+                ),
             )

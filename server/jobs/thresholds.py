@@ -8,7 +8,14 @@ import numpy as np
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import listed
-from cxrfed.common.metrics.thresholds import CONFIDENCE, answers_to_cut, patients_needed, threshold_at, threshold_for_f1, thresholded_classes
+from cxrfed.common.metrics.thresholds import (
+    CONFIDENCE,
+    answers_to_cut,
+    patients_needed,
+    threshold_at,
+    threshold_for_f1,
+    thresholded_classes,
+)
 from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.protocol.messages import BinScores, Evaluate, Request, Weights
 from cxrfed.common.task.calls import Calls

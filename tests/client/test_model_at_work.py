@@ -116,22 +116,36 @@ def test_onnx_matches_predict_at_any_batch_size(learnt_run, tmp_path, tmp_path_f
         assert [model.classes[index] for index in chosen] == [row.prediction for row in rows[:size]]
 
 
-def test_a_stated_sensitivity_is_stored_and_used_everywhere(sites, tmp_path):
-    run = simulate(tmp_path / "run", *TINY, "rounds=1", "threshold=1", "calibrate=false", data=sites)
-    model, record = load_model(run / "model")
-    threshold = record.thresholds["covid-19"]
-    assert metrics(run)["thresholds"] == {"covid-19": threshold}
-    for name in ("north", "west"):
-        assert evaluate_site(model, record, sites / name, State(None), "val").metrics().sensitivity(2).value == 1
-    rows = cxrfed.load_model(run / "model").predict(sites / "north")
-    assert min(row.probabilities["covid-19"] for row in rows) < 2 * threshold
-    assert all((row.prediction == "covid-19") == (row.probabilities["covid-19"] >= threshold) for row in rows)
-
-
 @pytest.fixture(scope="module")
-def unshrunk_run(sites, tmp_path_factory):
+def unshrunk_run(teachers, tmp_path_factory):
     """Calibration would leave a model this poor with the same answer for every film."""
-    return simulate(tmp_path_factory.mktemp("unshrunk") / "run", *TINY, "rounds=1", "calibrate=false", data=sites)
+    return simulate(tmp_path_factory.mktemp("unshrunk") / "run", *TINY, "rounds=1", "calibrate=false", data=teachers)
+
+
+def test_a_stated_sensitivity_is_stored_and_used_everywhere(tmp_path):
+    site = write_site(tmp_path / "north", PhantomSite((25, 25, 150)))
+    run = simulate(tmp_path / "run", *TINY, "rounds=1", "threshold=0.5", "calibrate=false", data=site)
+    model, record = load_model(run / "model")
+    assert list(record.thresholds) == ["sick", "covid-19"]
+    assert metrics(run)["thresholds"] == record.thresholds
+    # Of 30 patients, 12 may lie at or under the two cuts. Each cut is blurred over 5 of them.
+    assert 20 / 30 <= evaluate_site(model, record, site, State(None), "val").metrics().sensitivity(2).value < 1
+    rows, (sick, covid) = cxrfed.load_model(run / "model").predict(site), record.thresholds.values()
+    for row in rows:
+        is_sick = 1 - row.probabilities["normal"] >= sick
+        assert (
+            row.prediction
+            == ("normal", "pneumonia", "covid-19")[is_sick * (1 + (row.probabilities["covid-19"] >= covid))]
+        )
+    assert {"normal", "covid-19"} <= {row.prediction for row in rows}
+
+
+@pytest.mark.parametrize(("rule", "cause"), [(0.95, "needs 282 validation patients"), (1, "no number of patients")])
+def test_a_sensitivity_that_the_films_cannot_support_sets_no_threshold(sites, tmp_path, rule, cause):
+    words = ["rounds=1", f"threshold={rule}", "calibrate=false"]
+    found = metrics(simulate(tmp_path / "run", *TINY, *words, data=sites / "north"))
+    assert found["thresholds"] == {}
+    assert [note for note in found["notes"] if cause in note and "flwr-client calibrate" in note]
 
 
 def test_a_hospitals_own_report(unshrunk_run, tmp_path, open_page):
@@ -206,7 +220,7 @@ def test_adapting_is_kept_only_when_it_helps(learnt_run, tmp_path):
     # At this hospital, what the federation calls pneumonia counts as normal, and the other way round.
     (site / "site.yaml").write_text("labels: {normal: pneumonia, pneumonia: normal}")
     found, kept = adapt(*load_model(learnt_run / "model"), site, state, tmp_path / "new", "f1", include_trained=True)
-    assert (kept, found.films) == (True, 36)
+    assert (kept.adaptation, found.films) == (found, 36)
     before, after = (
         evaluate_site(*load_model(folder), site, state, "auto") for folder in (learnt_run / "model", tmp_path / "new")
     )

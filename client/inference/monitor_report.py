@@ -1,0 +1,79 @@
+"""The page and the lines that `monitor` writes. They show no film and no patient."""
+
+import datetime
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+from cxrfed.client.inference.shift import FEWEST
+from cxrfed.client.inference.targets import describe_rates
+from cxrfed.common.figures import describe_limits
+from cxrfed.common.models.metadata import ModelRecord
+from cxrfed.common.pages import plots
+from cxrfed.common.pages.render import render
+from cxrfed.common.storage import write_whole
+
+TITLE = "The silent trial at"
+_WEEKS_SHOWN = 104
+
+
+def _notes(summary: dict[str, Any]) -> Iterator[str]:
+    for name, scanner in summary["scanners"].items():
+        if not scanner["tested"]:
+            yield f"{name}: not tested for a shift yet. That needs {FEWEST} patients, and {FEWEST} more in a later run."
+    if summary["unreadable"]:
+        yield f"{summary['unreadable']:,} files cannot be read. `flwr-client check` lists them."
+
+
+def describe(summary: dict[str, Any]) -> Iterator[str]:
+    yield f"Scored {summary['new']:,} new films; {summary['films']:,} in all."
+    for name, rates in summary["findings"].items():
+        yield f"{name}:"
+        yield from describe_rates(rates)
+    yield from _notes(summary)
+    yield f"Report: {summary['report']}"
+
+
+def _by_week(weeks: list[dict[str, Any]], finding: str) -> str:
+    scanners, lines = sorted({row["scanner"] for row in weeks}), []
+    with plots.two_panels() as plot:
+        flagged, scores = plot.panels
+        for number, scanner in enumerate(scanners):
+            own = [row for row in weeks if row["scanner"] == scanner]
+            days = np.array([row["week"] for row in own], "datetime64[D]")
+            shares = [[row["findings"][finding]["flagged"][end] for end in ("low", "value", "high")] for row in own]
+            for panel, values in ((flagged, shares), (scores, [row["findings"][finding]["quartiles"] for row in own])):
+                low, middle, high = np.transpose(values)
+                panel.vlines(days, low, high, f"C{number}", alpha=0.3, linewidth=4)
+                (line,) = panel.plot(days, middle, marker="os^D"[number // 6 % 4], markersize=4, color=f"C{number}")
+            lines.append(line)
+        ends = np.array([weeks[0]["week"], weeks[-1]["week"]], "datetime64[D]") + np.array([-4, 4])
+        for panel, title in ((flagged, "share flagged"), (scores, f"probability of {finding}")):
+            panel.set(title=title, xlim=ends, ylim=(-0.03, 1.03))
+            panel.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=7))
+            panel.xaxis.set_major_formatter(ConciseDateFormatter(dates))
+        flagged.figure.set_figheight(3.2 + 0.12 * len(lines))
+        flagged.figure.legend(lines, [name[:50] for name in scanners], loc="outside lower center", ncols=2)
+    return plot.address
+
+
+def write_page(summary: dict[str, Any], record: ModelRecord, site: Path, path: Path) -> None:
+    shown = sorted({row["week"] for row in summary["weeks"]})[-_WEEKS_SHOWN:]
+    weeks = [row for row in summary["weeks"] if row["week"] >= shown[0]]
+    page = render(
+        "cxrfed.client.inference",
+        "monitor.html",
+        heading=TITLE,
+        site=site.resolve().name,
+        today=datetime.date.today().isoformat(),
+        synthetic=record.synthetic,
+        record=record,
+        summary=summary,
+        weeks=weeks,
+        notes=[*_notes(summary), *describe_limits(record.task, record)],
+        charts={finding: _by_week(weeks, finding) for finding in summary["findings"]},
+    )
+    write_whole(path, page, private=True)
