@@ -2,8 +2,8 @@
 
     python -m benchmarks.monitor MODEL FIRST_SITE SECOND_SITE [--splits train,val] [--windows 50,100]
 
-Each film is scored once. A stream is then drawn from one film of each patient: without replacement while they last,
-and for a year with replacement, as from a hospital whose patients are like them.
+Each film is scored once, and streams are drawn from one film of each patient. A year is drawn with replacement, as
+from a hospital whose patients are like them.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def false_alarms(films: np.ndarray, weekly: int, years: int, windows: list[int])
 
 
 def caught(first: np.ndarray, second: np.ndarray, before: int, trials: int, windows: list[int]) -> list[str]:
-    """With a run after every 25 films: the share of switches caught by any measure, and by a score, so many films on."""
+    """With a run after every 25 films: the share of switches caught so far by any measure, and by a score."""
     random, scores = np.random.default_rng(0), first.shape[1] - len(LOOKS)
     found = np.zeros((trials, 4, 2), bool)
     for trial in range(trials):

@@ -34,7 +34,7 @@ def predict(
         str | None,
         Option(
             metavar="SHARES",
-            help="How common the classes or findings are here, as in normal=0.8,pneumonia=0.15, or the disease's share alone.",
+            help="How common each is here, as in normal=0.8,pneumonia=0.15; or the disease's share alone.",
         ),
     ] = None,
     threshold: Thresholds = None,

@@ -102,7 +102,7 @@ class HeatmapFolder:
     def write(self, file: str, grey: Image.Image, pixels: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
         """As DIR/<the file's path below what all the given paths share>.png, with a folder for each Windows drive.
 
-        That shows the call or, among findings, the likeliest. Each finding that is called also has <path>.<finding>.png.
+        That shows the call or, among findings, the likeliest. Each called finding also has <path>.<finding>.png.
         """
         source = Path(os.path.abspath(file))
         drive = re.sub(r"\W+", "_", source.anchor).strip("_") if len(self._roots) > 1 else ""

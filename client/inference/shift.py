@@ -1,4 +1,4 @@
-"""Whether one scanner's latest patients differ from its earlier ones, by two-sample Kolmogorov–Smirnov tests.
+"""Whether one scanner's latest patients differ from its earlier ones, by two-sample Kolmogorov-Smirnov tests.
 
 Bonferroni's rule divides a year's chance of a false alarm among its weekly runs, and a run's among its tests.
 """

@@ -10,13 +10,18 @@ from cxrfed.client.labels.sheets import Row, open_sheet
 from cxrfed.client.labels.sources import find_sheets
 from cxrfed.client.patients.identity import Headers
 from cxrfed.client.site.site import Site
+from cxrfed.common.errors import InputError
 from cxrfed.common.task.task import UNKNOWN
 
 
 def require_sheets(site: Site) -> None:
     """Labels may be missing or wrong. But a sheet that cannot be read may be what ties a film to an opt-out."""
     if not site.labels_were_read:
-        site.require_usable()
+        try:
+            site.require_usable()
+        except InputError as error:
+            hint = f"{site.folder}: no labels are needed, but a sheet must be readable. Its label column may be empty."
+            raise InputError(*error.lines, hint) from error
 
 
 def _rows(site: Site) -> dict[str, Row]:

@@ -10,8 +10,11 @@ from scipy.stats import norm
 import cxrfed
 from cxrfed.client.inference.cutoffs import Promise
 from cxrfed.client.inference.targets import find_target
+from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import cuts_for_sensitivity, patients_needed, rank_for, threshold_at
 from cxrfed.common.models.folder import load_model
+from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.catalogue import task_of_findings
 from tests.client.fitted import COVID, FINDINGS, fitted_model, phantom_site
 from tests.support import command
 
@@ -71,10 +74,6 @@ def test_the_patients_needed_are_just_enough(rate, rank, needed):
 
 
 def test_a_sites_cut_for_the_federation_keeps_the_promise_and_never_lies_under_every_film():
-    from cxrfed.common.metrics.tally import ScoredFilms
-    from cxrfed.common.task.calls import Calls
-    from cxrfed.common.task.catalogue import task_of_findings
-
     random, kept = np.random.default_rng(0), []
 
     def cut(odds):
@@ -116,13 +115,14 @@ def test_a_sensitivity_shows_its_cost_and_evaluate_leaves_out_its_patients(model
     assert json.loads(command("flwr-client", "evaluate", tmp_path / "new", site, "--json").stdout)["n"] == 30
 
 
-@pytest.mark.parametrize("sheet", [None, "file,label,patient_id\n", "file,patient_id\n"])
+@pytest.mark.parametrize("sheet", [None, "file,label,patient_id\n"])
 def test_a_flag_rate_needs_no_label_and_counts_each_patient_once(tmp_path, sheet):
     model = fitted_model(tmp_path / "model", shift=6, synthetic=False)
     films = phantom_site(tmp_path / "films", (20, 5, 5), task=None)
     if sheet:
-        blank = "," * sheet.count("label")
-        (films / "labels.csv").write_text(sheet + "".join(f"{n}.png,{blank}p{n // 2}\n" for n in range(30)))
+        (films / "labels.csv").write_text("file,patient_id\n0.png,p0")
+        assert "column may be empty" in refusal(model, films, tmp_path / "new", "--flag-rate", 0.3)
+        (films / "labels.csv").write_text(sheet + "".join(f"{n}.png,,p{n // 2}\n" for n in range(30)))
     found = calibrated(model, films, tmp_path / "new", "--flag-rate", 0.3)
     assert (found["patients"], found["after"]["flagged"]["value"]) == ((15, 1 / 15) if sheet else (30, 5 / 30))
     assert sheet or (calls(tmp_path / "new", films) != "normal").sum() == 5
