@@ -2,8 +2,8 @@
 
     python -m benchmarks.monitor MODEL FIRST_SITE SECOND_SITE [--splits train,val] [--windows 50,100]
 
-Each film is scored once, and streams are drawn from one film of each patient. A year is drawn with replacement, as
-from a hospital whose patients are like them.
+Each film is scored once. A switch is drawn from the films as they are. A year is drawn with replacement from one film
+of each patient, as from a hospital whose patients are like them.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from cxrfed.common.terminal import print_table
 
 
 def measures(model_folder: Path, folder: Path, splits: list[str], state: State) -> np.ndarray:
-    """[patient, measure]: the scores that `monitor` watches, and then the looks."""
+    """[film, column]: its patient, the scores that `monitor` watches, and then the looks."""
     model, record = open_model(model_folder, "auto")
     site = load_site(folder, state, record.task, record.preprocessing)
     chosen = [film for film in site.films() if film.split in splits]
@@ -32,20 +32,24 @@ def measures(model_folder: Path, folder: Path, splits: list[str], state: State) 
         batch = films[start : start + BATCH]
         scored = scored_films(model, batch, judge(model, record, batch.pixels())[0])
         looks = looks_of(batch.pixels(), [film.entry.size for film in chosen[start : start + BATCH]])
-        rows.append(np.column_stack([*(scored.odds_of(each.classes) for each in watched(model.calls)), looks]))
-    return np.concatenate(rows)[one_each(films.patients, np.ones(len(films), bool))]
+        rows.append(
+            np.column_stack([batch.patients, *(scored.odds_of(each.classes) for each in watched(model.calls)), looks])
+        )
+    return np.concatenate(rows)
 
 
 def alarms(stream: np.ndarray, latest: int, windows: list[int]) -> list[int]:
-    """The measures that have shifted."""
-    series = {index: Series(values, np.arange(len(stream)), latest) for index, values in enumerate(stream.T)}
+    """What has shifted: 0 for the looks, and from 1 the scores."""
+    columns = [stream[:, -len(LOOKS) :], *stream[:, 1 : -len(LOOKS)].T]
+    series = {index: Series(values, stream[:, 0], latest) for index, values in enumerate(columns)}
     return [index for index, shift in find_shifts(series, windows).items() if shift]
 
 
 def false_alarms(films: np.ndarray, weekly: int, years: int, windows: list[int]) -> str:
     random, alarmed = np.random.default_rng(0), 0
     for _ in range(years):
-        stream = random.choice(films, 52 * weekly)
+        stream = random.choice(films[one_each(films[:, 0], np.ones(len(films), bool))], 52 * weekly)
+        stream[:, 0] = np.arange(len(stream))
         alarmed += any(alarms(stream[: week * weekly], weekly, windows) for week in range(1, 53))
     share = proportion(alarmed / years, years)
     return f"{alarmed} of {years} ({share.low:.1%} to {share.high:.1%})"
@@ -53,13 +57,14 @@ def false_alarms(films: np.ndarray, weekly: int, years: int, windows: list[int])
 
 def caught(first: np.ndarray, second: np.ndarray, before: int, trials: int, windows: list[int]) -> list[str]:
     """With a run after every 25 films: the share of switches caught so far by any measure, and by a score."""
-    random, scores = np.random.default_rng(0), first.shape[1] - len(LOOKS)
+    random = np.random.default_rng(0)
     found = np.zeros((trials, 4, 2), bool)
     for trial in range(trials):
         stream = np.concatenate([random.permutation(first)[:before], random.permutation(second)[:100]])
+        stream[-100:, 0] += len(first)  # other patients
         for step in range(4):
             shifted = alarms(stream[: len(stream) - 75 + 25 * step], 25, windows)
-            found[trial, step:] |= [bool(shifted), any(index < scores for index in shifted)]
+            found[trial, step:] |= [bool(shifted), any(shifted)]
     return [f"{by_any:.0%} / {by_score:.0%}" for by_any, by_score in found.mean(axis=0)]
 
 
@@ -77,7 +82,7 @@ def main() -> None:
     films = {
         each.name: measures(given.model, each, given.splits.split(","), State(given.state)) for each in given.sites
     }
-    print(", ".join(f"{name}: {len(each)} patients" for name, each in films.items()))
+    print(", ".join(f"{name}: {len(each)} films" for name, each in films.items()))
     for windows in ([int(size) for size in text.split(",")] for text in given.windows):
         print(f"Windows of {windows}")
         print_table(

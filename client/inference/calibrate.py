@@ -35,10 +35,12 @@ _FEWEST_TO_CONFIRM = 5  # patients on each side
 
 def _films(site: Site, record: ModelRecord, promise: Promise, *, include_trained: bool) -> tuple[Site, list[Film]]:
     has_labels = bool(site.inventory.films)
-    if has_labels or promise.kind != "flag rate":
-        site.require_usable(leave_out_bad_rows=promise.kind == "flag rate")
     if promise.kind == "flag rate":
         site = with_unlabelled(site)
+    else:
+        # A few labelled films are enough, so the sheet need not be finished.
+        causes = {problem.cause for problem in site.inventory.problems if problem.stops_training}
+        site.require_usable(leave_out_bad_rows=causes == {"empty label"})
     if not site.inventory.films:
         raise InputError(f"{site.root}: holds no frontal chest film. `flwr-client check` says what it holds.")
     # No run can have used a folder without labels, so there only the record of its patients counts.

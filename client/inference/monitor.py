@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from cxrfed.client.images.film import Header
 from cxrfed.client.images.library_warnings import quiet_decoders
 from cxrfed.client.inference.cutoffs import cutoff_patients, trained_patients
 from cxrfed.client.inference.scoring import BATCH, judge
-from cxrfed.client.inference.shift import LOOKS, Series, Shift, find_shifts, looks_of
+from cxrfed.client.inference.shift import Series, Shift, find_shifts, looks_of
 from cxrfed.client.inference.targets import Target, targets
 from cxrfed.client.inference.unlabelled import with_unlabelled
 from cxrfed.client.labels.dates import read_date
@@ -32,7 +33,6 @@ from cxrfed.client.patients.opt_out import read_opt_out
 from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
-from cxrfed.common.figures import listed
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
@@ -123,34 +123,54 @@ class Trial:
     def _column(self, name: str) -> np.ndarray:
         return np.array([getattr(row, name) for row in self.rows])
 
+    def _series(self, scanner: str, cause: str) -> np.ndarray:
+        """The places of the rows to test. Patients that the model has seen get surer scores than new ones will."""
+        return np.flatnonzero(
+            [
+                each.scanner == scanner and not (each.accepted or (each.trained and cause == "scores"))
+                for each in self.rows
+            ]
+        )
+
     @cached_property
     def _shifts(self) -> dict[tuple[str, str, str], Shift | None]:
-        """By scanner, cause and measure. Patients that the model has seen get surer scores than any new ones will."""
-        scanners, batches, current = self._column("scanner"), self._column("batch"), ~self._column("accepted")
-        unseen = current & ~self._column("trained")
-        measures = {("scores", each.name): self._films.odds_of(each.classes) for each in watched(self.model.calls)}
-        measures |= {("pictures", name): values for name, values in zip(LOOKS, self._column("looks").T)}
-        series = {}
-        for scanner in np.unique(scanners).tolist():
-            for (cause, name), values in measures.items():
-                if (own := (scanners == scanner) & (unseen if cause == "scores" else current)).any():
-                    latest = int((batches[own] == batches[own][-1]).sum())
-                    series[scanner, cause, name] = Series(values[own], self._films.patients[own], latest)
+        """By scanner, cause and measure."""
+        batches, shifted, series = self._column("batch"), self._column("shifted"), {}
+        measures = {
+            "scores": {each.name: self._films.odds_of(each.classes) for each in watched(self.model.calls)},
+            "pictures": {"": self._column("looks")},
+        }
+        for scanner, cause in product(sorted({row.scanner for row in self.rows}), measures):
+            if len(own := self._series(scanner, cause)):
+                latest = int((batches[own] == batches[own][-1]).sum())
+                steady = int(shifted[own].argmax()) if shifted[own].any() else None
+                for name, values in measures[cause].items():
+                    series[scanner, cause, name] = Series(values[own], self._films.patients[own], latest, steady)
         return find_shifts(series)
+
+    def shifted_rows(self) -> list[KeptScore]:
+        """For each scanner with a shift: the films that show it most clearly."""
+        found = sorted((shift.chance, shift.films, *key[:2]) for key, shift in self._shifts.items() if shift)
+        clearest = {scanner: self._series(scanner, cause)[-films:] for _, films, scanner, cause in reversed(found)}
+        return [self.rows[place] for places in clearest.values() for place in places]
 
     def _alarms(self) -> Iterator[dict[str, str]]:
         for scanner in self.new_scanners:
             text = f"A scanner is new: {scanner}. Check the model on its films with `flwr-client evaluate`."
             yield {"cause": "new scanner", "scanner": scanner, "text": text}
-        changes = defaultdict(list)
         for (scanner, cause, name), shift in self._shifts.items():
-            if shift:
-                before, now = expit([shift.before, shift.now]) if cause == "scores" else (shift.before, shift.now)
-                measure = f"probability of {name}" if cause == "scores" else name
-                changes[scanner, cause].append(f"{measure} from {before:.3g} to {now:.3g}")
-        for (scanner, cause), each in changes.items():
+            if not shift:
+                continue
             where = "" if scanner == UNNAMED else f" of {scanner}"
-            text = f"The {cause}{where} have shifted. The latest films' median went: {listed(each)}. {_REMEDY}"
+            if cause == "scores":
+                before, now = (
+                    "{:.2f} to {:.2f}".format(*expit(np.quantile(each, [0.25, 0.75])))
+                    for each in (shift.earlier, shift.recent)
+                )
+                how = f"the middle half of the probabilities of {name} was {before}, and is now {now}"
+            else:
+                how = f"the latest differ most in their {shift.look}"
+            text = f"The {cause}{where} have shifted: {how}. {_REMEDY}"
             yield {"cause": f"{cause} shifted", "scanner": scanner, "text": text}
 
     def _figures(self, which: np.ndarray) -> dict[str, Any]:
@@ -208,4 +228,6 @@ def monitor(model: Classifier, record: ModelRecord, folder: Path, state: State, 
     # A file's own date may only tell in which order folders were copied, so it orders nothing.
     rows = sorted(kept.values(), key=lambda row: (row.batch, row.day * row.is_study_date, row.picture))
     new_scanners = sorted({row.scanner for row in new} - known) if known and not accept else []
-    return Trial(model, record, rows, len(new), new_scanners, sum(bool(entry.refused) for entry in site.entries))
+    trial = Trial(model, record, rows, len(new), new_scanners, sum(bool(entry.refused) for entry in site.entries))
+    store.write(key, (dataclasses.replace(row, shifted=True) for row in trial.shifted_rows()))
+    return trial

@@ -17,9 +17,9 @@ _SCHEMA = """
 CREATE TABLE IF NOT EXISTS scores (
     site TEXT, model TEXT, picture BLOB, batch INTEGER, day TEXT, is_study_date INTEGER, scanner TEXT, scores TEXT,
     looks TEXT, name INTEGER, patient INTEGER, ids TEXT, labels TEXT, trained INTEGER, accepted INTEGER,
-    PRIMARY KEY (site, picture, model));
+    shifted INTEGER, PRIMARY KEY (site, picture, model));
 """
-_AS_JSON = ("scores", "looks", "ids", "labels", "trained", "accepted")
+_AS_JSON = ("scores", "looks", "ids", "labels", "trained", "accepted", "shifted")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class KeptScore:
     labels: Sequence[int] = ()
     trained: bool = False  # the model has seen its patient
     accepted: bool = False  # from before a change that was accepted
+    shifted: bool = False  # among the latest films when a shift was found
 
 
 def _converted(values: Iterable[Any], convert: Callable[[Any], Any]) -> list[Any]:
@@ -63,7 +64,9 @@ class KeptScores:
     def write(self, model: str, films: Iterable[KeptScore]) -> None:
         rows = ((self._site, model, *_converted(vars(film).values(), json.dumps)) for film in films)
         with self._open() as database:
-            database.executemany(f"INSERT OR REPLACE INTO scores VALUES ({', '.join('?' * 15)})", rows)
+            database.executemany(
+                f"INSERT OR REPLACE INTO scores VALUES ({', '.join('?' * (2 + len(fields(KeptScore))))})", rows
+            )
 
     def erase(self, listed: Container[str], names: Collection[str] = ()) -> None:
         """The patients with these ids, under every model and every path that the site has had; and these files'."""

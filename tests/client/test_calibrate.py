@@ -92,9 +92,11 @@ def test_a_sites_cut_for_the_federation_keeps_the_promise_and_never_lies_under_e
 
 def test_healthy_films_alone_set_a_specificity(model, site, tmp_path):
     healthy, out = phantom_site(tmp_path / "the <ward>", (30, 0, 0), first=200), tmp_path / "new"
+    with (healthy / "labels.csv").open("a") as sheet:
+        sheet.write(f"{shutil.copy(site / '59.png', healthy / '99.png').name},,not read yet\n")
     found = calibrated(model, healthy, out, "--specificity", 0.8)
     # Of 30, the third highest is the first that is passed.
-    assert (found["patients"], found["cost"], (calls(out, healthy) != "normal").sum()) == (30, None, 2)
+    assert (found["patients"], found["cost"], (calls(out, healthy)[1:] != "normal").sum()) == (30, None, 2)
     assert (out / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
     before, after = (calls(each, site) == "normal" for each in (model, out))
     assert before[:30].mean() < 0.2 < 0.8 <= after[:30].mean()
@@ -104,6 +106,7 @@ def test_healthy_films_alone_set_a_specificity(model, site, tmp_path):
     assert one.probabilities == other.probabilities
     card = (out / "MODEL_CARD.md").read_text()
     assert f"The cut-off for sick was set at the \\<ward\\> on {found['date']},** from 30 patients" in card
+    (phantom_site(healthy, (30, 0, 0), first=200) / "99.png").unlink()
     assert "set on all its patients" in command("flwr-client", "evaluate", out, healthy, status=2).stderr
 
 

@@ -6,6 +6,7 @@ import sqlite3
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from cxrfed.client.inference.shift import Series, find_shifts
 from tests.client.fitted import FINDINGS, fitted_model, phantom, phantom_site
@@ -41,6 +42,14 @@ def test_a_shift_in_the_scores_is_named_until_it_is_accepted(model, folder):
         found = monitor(model, folder, status=1)
         assert (found["new"], found["alarms"][0]["cause"]) == (new, "scores shifted")
     assert monitor(model, folder, "--accept")["alarms"] == monitor(model, folder)["alarms"] == []
+
+
+def test_pictures_that_change_are_named_too(model, folder):
+    monitor(model, phantom_site(folder, (40, 0, 0), task=None))
+    for n in range(200, 230):
+        Image.fromarray(phantom(n, 0)).resize((120, 128)).save(folder / f"{n}.png")
+    alarm = monitor(model, folder, status=1)["alarms"][-1]
+    assert (alarm["cause"], "differ most in their shape" in alarm["text"]) == ("pictures shifted", True)
 
 
 def test_scanners_weeks_and_labels_as_they_arrive(model, folder, open_page):
@@ -95,10 +104,17 @@ def test_many_films_of_one_patient_are_no_shift():
         assert bool(find_shifts({0: Series(values, patients, 45)})[0]) == is_shift
 
 
-def test_few_steady_years_have_an_alarm():
-    years = np.random.default_rng(0).normal(size=(20, 52 * 20))
+def test_a_shift_does_not_become_the_norm():
+    values = np.random.default_rng(0).normal(size=1500) + 2 * (np.arange(1500) >= 60)
+    found = find_shifts({steady: Series(values, np.arange(1500), 25, steady) for steady in (None, 60)})
+    assert (found[None], found[60].recent.mean() - found[60].earlier.mean()) == (None, pytest.approx(2, abs=0.4))
+
+
+@pytest.mark.parametrize("looks", [(), (13,)])
+def test_few_steady_years_have_an_alarm(looks):
+    years = np.random.default_rng(0).exponential(size=(20, 52 * 10, *looks))
     alarms = [
-        any(find_shifts({0: Series(year[:end], np.arange(end), 20)})[0] for end in range(80, len(year) + 1, 20))
+        any(find_shifts({0: Series(year[:end], np.arange(end), 10)})[0] for end in range(80, len(year) + 1, 10))
         for year in years
     ]
     assert sum(alarms) <= 1
