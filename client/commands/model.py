@@ -177,7 +177,7 @@ def adapt(
     from cxrfed.common.storage import to_plain
 
     network, record = open_model(model, device)
-    inherited = record.provenance.threshold_rule if record.provenance and record.thresholds else "f1"
+    inherited = record.provenance.threshold_rule if record.provenance and record.thresholds.keys() - record.set_locally else "f1"
     rule = (
         sensitivity if sensitivity is not None else "f1" if isinstance(inherited, str) or inherited == 1 else inherited
     )

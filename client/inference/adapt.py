@@ -247,6 +247,8 @@ def adapt(
                 stage.head.fc3.bias.copy_(layer[:, -1])
         run = f"{record.run}-adapted-{secrets.token_hex(4)}"
         cutoffs = tuple(each for each in record.cutoffs if not last.refits(each.finding))
+        if cutoffs != record.cutoffs:
+            log.info("The new last layer replaces this hospital's earlier cut-offs. Run calibrate on the new model.")
         record = dataclasses.replace(record, **vars(decision), run=run, adaptation=found, cutoffs=cutoffs)
     elif not promise:
         return found, None
