@@ -177,7 +177,11 @@ def adapt(
     from cxrfed.common.storage import to_plain
 
     network, record = open_model(model, device)
-    inherited = record.provenance.threshold_rule if record.provenance and record.thresholds.keys() - record.set_locally else "f1"
+    inherited = (
+        record.provenance.threshold_rule
+        if record.provenance and record.thresholds.keys() - record.set_locally
+        else "f1"
+    )
     rule = (
         sensitivity if sensitivity is not None else "f1" if isinstance(inherited, str) or inherited == 1 else inherited
     )
@@ -226,7 +230,7 @@ def monitor(
     report = report or State(state).report_file(site, "monitor")
     check_report_path(report, TITLE)
     trial = watch(network, record, site, State(state), accept=accept)
-    summary = trial.summary() | {"report": str(report)}
+    summary: dict[str, Any] = trial.summary() | {"report": str(report)}
     write_page(summary, record, site, report)
     print(*([json.dumps(summary, indent=2)] if as_json else map(one_line, describe(summary))), sep="\n")
     log.info(NOT_A_DEVICE)

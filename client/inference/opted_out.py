@@ -1,6 +1,7 @@
 """Which of the files given to `predict` lie in a site's folder and are of a patient who opted out."""
 
 import os
+import re
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
@@ -12,6 +13,15 @@ from cxrfed.client.patients.opt_out import read_opt_out
 from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
 from cxrfed.common.task.task import Task
+
+
+def _may_name_a_list(folder: Path) -> bool:
+    """Other programs have files named site.yaml too, and those must not stop `predict`."""
+    # A folder that may be entered but not listed can still be asked for the usual name.
+    file = find_site_file(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else folder / "site.yaml"
+    if not (file and os.path.isfile(file)):
+        return False
+    return bool(re.search(rb"opt.?out", file.read_bytes().replace(b"\0", b""), re.IGNORECASE))
 
 
 class OptOuts:
@@ -29,11 +39,7 @@ class OptOuts:
         return site, {os.path.realpath(site.root / name) for name in site.opted_out.names}
 
     def _look_up(self, folder: str) -> list[tuple[Site, set[str]]]:
-        # A folder that may be entered but not listed can still be asked for the usual name.
-        is_site = os.path.isfile(os.path.join(folder, "site.yaml")) or (
-            os.path.isdir(folder) and os.access(folder, os.R_OK) and find_site_file(Path(folder))
-        )
-        own, parent = is_site and self._site_at(Path(folder).resolve()), os.path.dirname(folder)
+        own, parent = _may_name_a_list(Path(folder)) and self._site_at(Path(folder).resolve()), os.path.dirname(folder)
         return [*([own] if own else []), *(self._sites_above(parent) if parent != folder else [])]
 
     def test_for(self, file: str) -> Callable[[Header], bool] | None:

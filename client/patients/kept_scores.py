@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 from cxrfed.client.database import transaction
 from cxrfed.client.patients.history import name_key
+from cxrfed.client.patients.opt_out import OptOutList
 from cxrfed.client.state import State, site_key
 
 _VERSION = 1
@@ -68,7 +69,7 @@ class KeptScores:
                 f"INSERT OR REPLACE INTO scores VALUES ({', '.join('?' * (2 + len(fields(KeptScore))))})", rows
             )
 
-    def erase(self, listed: Container[str], names: Collection[str] = ()) -> None:
+    def erase(self, listed: OptOutList | Collection[str], names: Collection[str] = ()) -> None:
         """The patients with these ids, under every model and every path that the site has had; and these files'."""
         if not (listed or names) or not self._file.exists():
             return

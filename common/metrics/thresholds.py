@@ -67,16 +67,21 @@ def own_odds(films: ScoredFilms, index: int) -> tuple[list[int], np.ndarray]:
 
 
 def cuts_for_sensitivity(films: ScoredFilms, min_patients: int, sensitivity: float) -> list[int | None]:
-    """[answer]: edges that together promise this sensitivity for each singled-out class; None with too few patients.
+    """[answer]: edges that together promise this sensitivity for each singled-out class; None where the films cannot.
 
     An edge leaves the site, so it is the roundest among the scores of `min_patients` patients.
     """
     cuts: list[int | None] = [None] * len(films.task.answers)
     for index in thresholded_classes(films.calls, sensitivity):
         answers, odds = own_odds(films, index)
-        if (rank := rank_for(len(odds), sensitivity, CONFIDENCE)) >= min_patients * len(answers):
-            for answer, block in zip(answers, lowest_blocks(odds, rank)):
-                cuts[answer] = roundest(*position_of(block[[-min_patients, -1]]).astype(int).tolist())
+        rank, cells = rank_for(len(odds), sensitivity, CONFIDENCE), position_of(odds).astype(int)
+        if rank < min_patients * len(answers):
+            continue
+        blocks = list(lowest_blocks(cells, rank))
+        # Where half of the films share the cut's fixed bin, an edge cannot divide them, and would call every film.
+        if ((cells == [block[-1] for block in blocks]).mean(axis=0) < 0.5).all():
+            for answer, block in zip(answers, blocks):
+                cuts[answer] = roundest(int(block[-min_patients]), int(block[-1]))
     return cuts
 
 

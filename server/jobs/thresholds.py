@@ -44,8 +44,8 @@ def _too_few(calls: Calls, index: int, sensitivity: float) -> str:
     if needed:
         cause = (
             f"to promise a sensitivity of {sensitivity:g} without giving away one patient's score, a site needs "
-            f"{needed:,} validation patients with it (at a policy.min_patients of {_USUAL_FLOOR}), and none that "
-            "answered has enough"
+            f"{needed:,} validation patients with it (at a policy.min_patients of {_USUAL_FLOOR}), whose scores "
+            "differ. No site that answered has them"
         )
     return (
         f"No threshold is set for {calls.task.classes[index]}: {cause}. "
@@ -71,7 +71,7 @@ def find_thresholds(
         return {name: value for name, value in best.items() if value}, [note] if unset else []
 
     replies = ask(Evaluate(plan, kept, "val", decision=decision, sensitivity=rule), trainers)
-    thresholds, notes = {}, []
+    thresholds, notes = dict[str, float](), list[str]()
     for index in classes:
         answers = answers_to_cut(calls, index)
         cuts = {name: [reply.cuts[answer] for answer in answers] for name, reply in replies.items() if reply.cuts}

@@ -81,7 +81,7 @@ def test_a_sites_cut_for_the_federation_keeps_the_promise_and_never_lies_under_e
         films = ScoredFilms(Calls(task_of_findings(["mass"])), labels, np.arange(len(odds)), scores, labels)
         return cuts_for_sensitivity(films, 5, 0.9)[1]
 
-    assert cut(random.normal(size=77)) is None
+    assert cut(random.normal(size=77)) is cut(random.normal(size=500) * 1e-5 + 1) is None
     for odds in random.normal(size=(100, 78)):
         threshold = threshold_at(cut(odds))
         edge = np.log(threshold / (1 - threshold))

@@ -25,6 +25,7 @@ from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.folder import load_model, save_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, draw, write_site
+from tests.client.fitted import fitted_model
 from tests.support import TINY, command, film, metrics, save_film, simulate
 
 ONLY = np.eye(3, dtype=bool)  # each class by itself
@@ -124,7 +125,8 @@ def unshrunk_run(teachers, tmp_path_factory):
 
 def test_a_stated_sensitivity_is_stored_and_used_everywhere(tmp_path):
     site = write_site(tmp_path / "north", PhantomSite((25, 25, 150)))
-    run = simulate(tmp_path / "run", *TINY, "rounds=1", "threshold=0.5", "calibrate=false", data=site)
+    words = ["rounds=1", "recipe=fedavg", "recipe.learning_rate=1e-6", "threshold=0.5"]
+    run = simulate(tmp_path / "run", *words, init=fitted_model(tmp_path / "start"), data=site)
     model, record = load_model(run / "model")
     assert list(record.thresholds) == ["sick", "covid-19"]
     assert metrics(run)["thresholds"] == record.thresholds

@@ -30,6 +30,7 @@ def site(folder):
 
 def test_predict_scores_nobody_who_opted_out_by_any_way_to_the_films(model, site, tmp_path):
     (tmp_path / "link").symlink_to(site / "2026/films")
+    (tmp_path / "site.yml").write_text("- hosts: all")  # another program's
 
     def scored(path):
         return sorted(row.file.rpartition("/")[2] for row in cxrfed.load_model(model).predict(path))
