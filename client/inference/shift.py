@@ -16,9 +16,10 @@ from cxrfed.common.metrics.thresholds import one_each
 Key = TypeVar("Key")
 
 LOOKS = ("brightness", "contrast", "shape", *["fine detail"] * 2, *["layout"] * 8)
-_FALSE_ALARMS_A_RUN = 0.05 / 52
 FEWEST = 30  # patients on each side of a test
-# Chosen on training and validation films, with benchmarks/monitor.py.
+_FEWEST_UNLIKE = 20
+# Chosen with benchmarks/monitor.py. The aim is under 5% a year, and the test of the looks is only approximate.
+_FALSE_ALARMS_A_RUN = 0.01 / 52
 _WINDOWS = (50, 100)
 _MOST = 1000  # on each side. The earliest are kept, so that a slow drift shows too.
 
@@ -61,7 +62,9 @@ class Shift:
 
 def _centred_ranks(earlier: np.ndarray, recent: np.ndarray) -> np.ndarray:
     ranks = rankdata(np.concatenate([earlier, recent]), axis=0)
-    return ranks - ranks.mean(axis=0)
+    # A look that nearly all films share, as shape may be, would let two odd films raise an alarm.
+    varies = (ranks != np.median(ranks, axis=0)).sum(axis=0) >= _FEWEST_UNLIKE
+    return (ranks - ranks.mean(axis=0)) * varies
 
 
 def _chance(earlier: np.ndarray, recent: np.ndarray) -> float:

@@ -104,6 +104,11 @@ def test_many_films_of_one_patient_are_no_shift():
         assert bool(find_shifts({0: Series(values, patients, 45)})[0]) == is_shift
 
 
+def test_two_odd_films_are_no_shift():
+    looks = np.column_stack([np.random.default_rng(0).normal(size=1050), np.arange(1050) >= 1048])
+    assert find_shifts({0: Series(looks, np.arange(1050), 30)}) == {0: None}
+
+
 def test_a_shift_does_not_become_the_norm():
     values = np.random.default_rng(0).normal(size=1500) + 2 * (np.arange(1500) >= 60)
     found = find_shifts({steady: Series(values, np.arange(1500), 25, steady) for steady in (None, 60)})
