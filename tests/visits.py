@@ -11,7 +11,20 @@ from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.vector import Layout, to_vector
 from cxrfed.common.protocol.messages import Plan, Train, Weights
 from cxrfed.server.jobs.pretrained import starting_model
-from tests.support import TINY
+from tests.scored import FINDINGS
+from tests.support import TINY, save_film
+
+WITH_FINDINGS = f"findings=[{','.join(FINDINGS.findings)}]"
+
+
+def write_findings(folder, marks, patients=None):
+    """A site of training films. `marks` is [film, finding]: 1 for present, 0 for absent and -1 for unknown."""
+    rows = [["file", "patient_id", "split", *FINDINGS.findings]]
+    for number, own in enumerate(marks):
+        patient = number if patients is None else patients[number]
+        rows.append([save_film(folder / f"{number}.png", number).name, f"p{patient}", "train", *map(str, own)])
+    (folder / "labels.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    return folder
 
 
 class Given(SiteFolder):
@@ -51,13 +64,14 @@ class Visit:
             settings.rounds,
             settings.privacy,
             secure,
+            min_contributors=3 if secure else 1,
         )
         self.weights = Weights(self.layout.digest, to_vector(self.model))
         self.answer = hospital_at(folder, state, policy, settings.device).answer
         self.ledger = Ledger(state / f"{folder.name}.ledger")
 
     def training(self, number=1):
-        return Train(self.plan, self.weights, number, 1e-3, (1.0,) * 6)
+        return Train(self.plan, self.weights, number, 1e-3, (1.0,) * len(self.plan.model.task.labels))
 
     def train(self, number=1):
         return self.answer(self.training(number))

@@ -13,12 +13,15 @@ KEPT = frozenset(
     {
         # Whose film it is, and when. The birth date gives the age, and tells apart people who share an id.
         *("SpecificCharacterSet", "PatientID", "PatientSex", "PatientAge", "PatientBirthDate", "AccessionNumber"),
-        *("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"),
+        *("IssuerOfPatientID", "SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"),
         *(f"{event}Date" for event in ("Study", "Series", "Acquisition", "Content")),
         # What it shows.
         *("Modality", "BodyPartExamined", "ViewPosition", "PatientOrientation", "SeriesDescription"),
         *("ViewCodeSequence", "AnatomicRegionSequence", "CodeValue", "CodingSchemeDesignator", "CodeMeaning"),
         *("PresentationIntentType", "QualityControlImage", "QualityControlSubject"),
+        # Whether it was made from another image.
+        *("ImageType", "ConversionType", "DerivationDescription", "DerivationCodeSequence"),
+        *("SourceImageSequence", "ReferencedSOPInstanceUID"),
         # Its pixels.
         *("Rows", "Columns", "SamplesPerPixel", "PlanarConfiguration", "PhotometricInterpretation", "NumberOfFrames"),
         *("BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation", "PixelData"),
