@@ -25,7 +25,10 @@ from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.folder import load_model, save_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, draw, write_site
+from tests.client.fitted import fitted_model
 from tests.support import TINY, command, film, metrics, save_film, simulate
+
+ONLY = np.eye(3, dtype=bool)  # each class by itself
 
 
 def test_unfamiliar_pictures_keep_their_prediction_and_get_a_warning(learnt_run, tmp_path):
@@ -47,11 +50,12 @@ def test_unfamiliar_pictures_keep_their_prediction_and_get_a_warning(learnt_run,
 
 def test_heatmaps_find_the_lesion(learnt_run):
     model, heats = load_model(learnt_run / "model")[0], []
+    preprocessing = model.spec.preprocessing
     for seed in range(12):
         pixels, lesion = draw(1, Scanner(), np.random.default_rng(seed))
         # Not square, so that a swapped or stretched axis would show.
         grey, lesion = Image.fromarray(pixels).resize((300, 200)), np.array(Image.fromarray(lesion).resize((300, 200)))
-        heat = on_film(grad_cam(model, prepare(grey, model.spec.preprocessing), 1), grey, model.spec.preprocessing)
+        heat = on_film(grad_cam(model, prepare(grey, preprocessing), ONLY[1]), grey, preprocessing)
         heats.append([heat[lesion].mean(), heat[lesion[:, ::-1]].mean(), heat.mean()])
     on_lesion, other_lung, anywhere = np.transpose(heats)
     assert (on_lesion > np.maximum(other_lung, 2 * anywhere)).sum() >= 11
@@ -62,7 +66,7 @@ def test_heatmaps_find_the_lesion(learnt_run):
 def test_other_backbones_have_heatmaps_of_16_pixels_a_cell(backbone):
     torch.manual_seed(0)
     model = Classifier(ModelSpec(backbone, preprocessing=Preprocessing(128)))
-    maps = np.array([[grad_cam(model, film(seed), index) for index in range(3)] for seed in (0, 1)])
+    maps = np.array([[grad_cam(model, film(seed), classes) for classes in ONLY] for seed in (0, 1)])
     assert maps.shape == (2, 3, 8, 8)
     # An untrained network knows no lesion, but it has evidence for some class, which follows the film and the class.
     assert maps.std(axis=(2, 3)).max(axis=1).min() > 0.05
@@ -113,22 +117,37 @@ def test_onnx_matches_predict_at_any_batch_size(learnt_run, tmp_path, tmp_path_f
         assert [model.classes[index] for index in chosen] == [row.prediction for row in rows[:size]]
 
 
-def test_a_stated_sensitivity_is_stored_and_used_everywhere(sites, tmp_path):
-    run = simulate(tmp_path / "run", *TINY, "rounds=1", "threshold=1", "calibrate=false", data=sites)
-    model, record = load_model(run / "model")
-    threshold = record.thresholds["covid-19"]
-    assert metrics(run)["thresholds"] == {"covid-19": threshold}
-    for name in ("north", "west"):
-        assert evaluate_site(model, record, sites / name, State(None), "val").metrics().sensitivity(2).value == 1
-    rows = cxrfed.load_model(run / "model").predict(sites / "north")
-    assert min(row.probabilities["covid-19"] for row in rows) < 2 * threshold
-    assert all((row.prediction == "covid-19") == (row.probabilities["covid-19"] >= threshold) for row in rows)
-
-
 @pytest.fixture(scope="module")
-def unshrunk_run(sites, tmp_path_factory):
+def unshrunk_run(teachers, tmp_path_factory):
     """Calibration would leave a model this poor with the same answer for every film."""
-    return simulate(tmp_path_factory.mktemp("unshrunk") / "run", *TINY, "rounds=1", "calibrate=false", data=sites)
+    return simulate(tmp_path_factory.mktemp("unshrunk") / "run", *TINY, "rounds=1", "calibrate=false", data=teachers)
+
+
+def test_a_stated_sensitivity_is_stored_and_used_everywhere(tmp_path):
+    site = write_site(tmp_path / "north", PhantomSite((25, 25, 150)))
+    words = ["rounds=1", "recipe=fedavg", "recipe.learning_rate=1e-6", "threshold=0.5"]
+    run = simulate(tmp_path / "run", *words, init=fitted_model(tmp_path / "start"), data=site)
+    model, record = load_model(run / "model")
+    assert list(record.thresholds) == ["sick", "covid-19"]
+    assert metrics(run)["thresholds"] == record.thresholds
+    # Of 30 patients, 12 may lie at or under the two cuts. Each cut is blurred over 5 of them.
+    assert 20 / 30 <= evaluate_site(model, record, site, State(None), "val").metrics().sensitivity(2).value < 1
+    rows, (sick, covid) = cxrfed.load_model(run / "model").predict(site), record.thresholds.values()
+    for row in rows:
+        is_sick = 1 - row.probabilities["normal"] >= sick
+        assert (
+            row.prediction
+            == ("normal", "pneumonia", "covid-19")[is_sick * (1 + (row.probabilities["covid-19"] >= covid))]
+        )
+    assert {"normal", "covid-19"} <= {row.prediction for row in rows}
+
+
+@pytest.mark.parametrize(("rule", "cause"), [(0.95, "needs 282 validation patients"), (1, "no number of patients")])
+def test_a_sensitivity_that_the_films_cannot_support_sets_no_threshold(sites, tmp_path, rule, cause):
+    words = ["rounds=1", f"threshold={rule}", "calibrate=false"]
+    found = metrics(simulate(tmp_path / "run", *TINY, *words, data=sites / "north"))
+    assert found["thresholds"] == {}
+    assert [note for note in found["notes"] if cause in note and "flwr-client calibrate" in note]
 
 
 def test_a_hospitals_own_report(unshrunk_run, tmp_path, open_page):
@@ -164,12 +183,12 @@ def test_predict_says_what_the_model_cannot_tell_and_takes_a_prevalence(sites, t
     file, odds = save_film(tmp_path / "film.png", 0), []
     for words in ([], ["--prevalence", "normal=0.9,pneumonia=0.04"]):
         done = command("flwr-client", "predict", model, file, "--csv", tmp_path / "out.csv", *words)
-        assert "can't tell pneumonia and covid-19 apart: no site could teach it" in done.stderr
+        assert "can't tell pneumonia from covid-19: no site had enough patients of both" in done.stderr
         (row,) = csv.DictReader((tmp_path / "out.csv").open())
         odds.append(float(row["normal"]) / float(row["pneumonia"]))
     assert odds[1] / odds[0] == pytest.approx(0.9 / 0.04, rel=1e-3)
     assert float(row["covid-19"]) / float(row["pneumonia"]) == pytest.approx(0.06 / 0.04, rel=1e-3)
-    assert "can't tell pneumonia and covid-19 apart" in (model / "MODEL_CARD.md").read_text()
+    assert "can't tell pneumonia from covid-19" in (model / "MODEL_CARD.md").read_text()
 
 
 @pytest.mark.slow
@@ -203,7 +222,7 @@ def test_adapting_is_kept_only_when_it_helps(learnt_run, tmp_path):
     # At this hospital, what the federation calls pneumonia counts as normal, and the other way round.
     (site / "site.yaml").write_text("labels: {normal: pneumonia, pneumonia: normal}")
     found, kept = adapt(*load_model(learnt_run / "model"), site, state, tmp_path / "new", "f1", include_trained=True)
-    assert (kept, found.films) == (True, 36)
+    assert (kept.adaptation, found.films) == (found, 36)
     before, after = (
         evaluate_site(*load_model(folder), site, state, "auto") for folder in (learnt_run / "model", tmp_path / "new")
     )
