@@ -2,7 +2,8 @@
 
 python -m benchmarks.findings FINDINGS OUT [SETTING=VALUE ...]
 
-FINDINGS holds sites/ and boxes.csv. Every model is scored within sites, on all parts' test films. The same command resumes.
+FINDINGS holds sites/ and boxes.csv. Every model is scored within sites, on all parts' test films.
+The same command resumes.
 """
 
 import csv
@@ -57,9 +58,8 @@ def pointing(model: Classifier, root: Path, sites: list[Path]) -> None:
             box = np.array([float(row[edge]) for edge in ("left", "top", "right", "bottom")])
             boxes[row["finding"].casefold()][Path(row["file"]).name].append(box)
     task, preprocessing = model.spec.task, model.spec.preprocessing
-    print(
-        "| finding | boxed test films | the heatmap's peak | a fixed guess | box centre inside the crop |\n|---|---|---|---|---|"
-    )
+    print("| finding | boxed test films | the heatmap's peak | a fixed guess | box centre inside the crop |")
+    print("|---|---|---|---|---|")
     for name in NAMES:
         others = [each for film, each in boxes[name].items() if films[film][1] != "test"]
         guess, hits = _GRID[np.sum([_inside(_GRID, each) for each in others], axis=0).argmax()], []

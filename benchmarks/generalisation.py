@@ -97,7 +97,7 @@ def _balanced_accuracy(called: np.ndarray, is_sick: np.ndarray) -> float:
 
 
 def _calibrated(odds: np.ndarray, is_sick: np.ndarray, patients: np.ndarray) -> tuple[float, float]:
-    """On the other patients, after drawing the healthy ones: the mean balanced accuracy, and the share of promises kept."""
+    """On the patients who were not drawn: the mean balanced accuracy, and the share of promises kept."""
     random, healthy, found = np.random.default_rng(0), one_each(patients, ~is_sick), []
     for _ in range(DRAWS):
         drawn = random.choice(healthy, HEALTHY_FILMS, replace=False)

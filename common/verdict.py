@@ -1,11 +1,10 @@
 """What a clinician should know of a model in a minute. The terminal, the card and the reports all show this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from cxrfed.common.config.fields import Checked
 from cxrfed.common.figures import figure, lead_figure, listed, rated_calls
+from cxrfed.common.models.metadata import Brief
 from cxrfed.common.task.calls import UNDECIDED
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.task.task import Task
@@ -14,15 +13,6 @@ from cxrfed.common.terminal import one_line, print_table
 Summary = Mapping[str, Any]  # one entry of metrics.json
 
 COLUMNS = ("of 100 with it, found", "of 100 without it, cleared")
-
-
-@dataclass(frozen=True)
-class Verdict(Checked):
-    answers: str
-    warnings: tuple[str, ...]
-    rates: tuple[tuple[str, str, str], ...]  # what is looked for, and the two `COLUMNS`
-    rates_of: str
-    elsewhere: tuple[str, ...]  # where it does worst, and whether it was tested outside
 
 
 def _answers(task: Task, summary: Summary) -> str:
@@ -65,7 +55,7 @@ def _guessing(task: Task, sites: Mapping[str, Summary]) -> list[str]:
 
 def of_sites(
     task: Task, together: Summary, inside: Mapping[str, Summary], external: Mapping[str, Summary], warnings: list[str]
-) -> Verdict:
+) -> Brief:
     """`together` is of the sites `inside`, which trained the model."""
     sites, (key, title) = {**inside, **external}, lead_figure(task)
     rates = _rates(task, together) if inside else []
@@ -88,27 +78,27 @@ def of_sites(
         elsewhere.append("It has not been tested at a hospital that did not train it, and may do much worse there.")
     of = "Patients' test films at the training sites, unless a row names one" if inside else "Patients' films"
     answers = _answers(task, together if inside else next(iter(external.values()), together))
-    return Verdict(answers, (*warnings, *_guessing(task, sites)), tuple(rates), of, tuple(elsewhere))
+    return Brief(answers, (*warnings, *_guessing(task, sites)), tuple(rates), of, tuple(elsewhere))
 
 
-def of_run(metrics: Mapping[str, Any]) -> Verdict:
+def of_run(metrics: Mapping[str, Any]) -> Brief:
     """From metrics.json."""
     test, warnings = metrics["test"], [*metrics.get("limits", ()), *(metrics["shortcut"] or {}).get("findings", ())]
     if metrics.get("pooled_sources"):
         warnings.append(
-            "A site in this run holds films from several sources, so recognising the source can raise every figure, "
-            "also those within sites."
+            "This run's sites were made by pooling or dealing out films. Where those come from several hospitals, "
+            "recognising the hospital can raise every figure, also those within sites."
         )
     return of_sites(task_of(metrics), test["all"], test["sites"], test["external"], warnings)
 
 
-def of_hospital(task: Task, name: str, summary: Summary) -> Verdict:
+def of_hospital(task: Task, name: str, summary: Summary) -> Brief:
     """From `flwr-client evaluate`."""
     warnings = (*summary["limits"], *_guessing(task, {name: summary}))
-    return Verdict(_answers(task, summary), warnings, tuple(_rates(task, summary)), "This hospital's films", ())
+    return Brief(_answers(task, summary), warnings, tuple(_rates(task, summary)), "This hospital's films", ())
 
 
-def print_verdict(verdict: Verdict) -> None:
+def print_verdict(verdict: Brief) -> None:
     for line in (verdict.answers, *verdict.warnings):
         print(one_line(line))
     if verdict.rates:

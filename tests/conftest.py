@@ -113,6 +113,7 @@ def open_page(browser):
         assert [each for each in trouble if not each.startswith("data:")] == []
         assert page.locator("script").count() == 0
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         text = page.inner_text("body")
         page.close()
         return text

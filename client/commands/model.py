@@ -98,6 +98,7 @@ def evaluate(
     from cxrfed.client.inference.targets import at_thresholds
     from cxrfed.client.state import State
     from cxrfed.common.figures import print_findings, print_results
+    from cxrfed.common.verdict import of_hospital, print_verdict
 
     network, record = open_model(model, device)
     if threshold is not None:
@@ -110,6 +111,7 @@ def evaluate(
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
+        print_verdict(of_hospital(record.task, site.resolve().name, summary | {"limits": ()}))  # those were logged
         groups = [(f"{kind}: {name}", row) for kind, rows in summary["by"].items() for name, row in rows.items()]
         print_results([(site.resolve().name, summary), *groups], record.task)
         print_findings(site.resolve().name, summary, record.task)

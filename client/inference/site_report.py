@@ -14,6 +14,7 @@ from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
 from cxrfed.common.storage import write_whole
 from cxrfed.common.task.task import UNKNOWN
+from cxrfed.common.verdict import of_hospital
 
 TITLE = "The model at"
 _OURS = b"default-src 'none'; img-src data:"
@@ -69,6 +70,7 @@ def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) ->
         record=evaluation.record,
         synthetic=evaluation.record.synthetic,
         summary=summary,
+        verdict=of_hospital(evaluation.record.task, evaluation.site.folder.resolve().name, summary),
         curves=plots.curves(histograms, evaluation.record.task.classes),
         reliability=plots.reliability(histograms, evaluation.record.task.classes),
         errors=_confident_errors(evaluation),

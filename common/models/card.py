@@ -9,6 +9,7 @@ from cxrfed.common.figures import SYNTHETIC, describe_limits, listed
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.terminal import NOT_A_DEVICE, printable
+from cxrfed.common.verdict import COLUMNS
 
 
 def _as_text(value: object) -> str:
@@ -27,5 +28,5 @@ def render_card(spec: ModelSpec, facts: ModelMetadata) -> str:
     pages = Environment(
         loader=PackageLoader("cxrfed.common.models"), finalize=_as_text, undefined=StrictUndefined, trim_blocks=True
     )
-    pages.globals.update(NOT_A_DEVICE=NOT_A_DEVICE, SYNTHETIC=SYNTHETIC, listed=listed)
+    pages.globals.update(NOT_A_DEVICE=NOT_A_DEVICE, SYNTHETIC=SYNTHETIC, VERDICT_COLUMNS=COLUMNS, listed=listed)
     return pages.get_template("card.md").render(spec=spec, facts=facts, limits=describe_limits(spec.task, facts))

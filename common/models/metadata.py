@@ -127,6 +127,17 @@ class Contribution(Checked):
 
 
 @dataclass(frozen=True)
+class Brief(Checked):
+    """The verdict that a report, the card and the terminal open with."""
+
+    answers: str
+    warnings: tuple[str, ...]
+    rates: tuple[tuple[str, str, str], ...]  # what is looked for; of 100 with it, found; of 100 without it, cleared
+    rates_of: str
+    elsewhere: tuple[str, ...]  # where it does worst, and whether it was tested outside
+
+
+@dataclass(frozen=True)
 class Provenance(Checked):
     """The run that made a model, as far as its card tells it."""
 
@@ -149,6 +160,8 @@ class Provenance(Checked):
     contributions: dict[Text, Contribution] = field(default_factory=dict)
     notes: tuple[Text, ...] = ()  # on what the results leave out
     exposures: tuple[Text, ...] = ()  # on who could work out whose update
+    verdict: Brief | None = None
+    pooled_sources: bool = False  # its sites were made by pooling or dealing out films
 
 
 @dataclass(frozen=True)

@@ -77,10 +77,11 @@ def exposures(plan: Plan, trained: list[dict[str, list[str]]]) -> list[str]:
                 title = task.title(task.question_of[task.answers.index(answer)])
                 questions.setdefault(tuple(names), {})[f'"{title}"'] = None
     return [
-        f"Just {listed(names)} contribute to {listed(list(titles))}, so each can work out the other's update, as in any "
-        "federation of two. The coordinator sees only their sum."
+        f"Just {listed(names)} contribute to {listed(list(titles))}, so each can work out the other's update, as in "
+        "any federation of two. The coordinator sees only their sum."
         if len(names) == 2
-        else f"Only {names[0]} contributes to {listed(list(titles))}, and its policy lets the coordinator see that update."
+        else f"Only {names[0]} contributes to {listed(list(titles))}, "
+        "and its policy lets the coordinator see that update."
         for names, titles in questions.items()
     ]
 

@@ -40,6 +40,7 @@ class Calibrator:
         self._settings, self._kept, self._federation, self._history = settings, kept, federation, history
         self._plan, self._task = federation.plan, settings.task
         self._rates = calibration.base_rates(federation.roster.training_films(), self._task)
+        self._learns_by_part = self._plan.recipe.within_site or len(self._task.topics) > 1
         self._absent: dict[str, str] = {}
         self.notes: list[str] = []  # on what had to be left undone
 
@@ -104,7 +105,7 @@ class Calibrator:
         for pair, (held_by, trained_by) in enumerate(zip(*pair_contributors(self._federation, self._history))):
             was_learnt = inherited and inherited[pair].verdict not in (Verdict.NOT_LEARNT, Verdict.WITHHELD)
             # A private run writes its own last layer over that of the model that it starts from.
-            if plan.recipe.within_site and not trained_by and not (was_learnt and not plan.privacy.on):
+            if self._learns_by_part and not trained_by and not (was_learnt and not plan.privacy.on):
                 is_withheld = held_by and plan.min_contributors > 1
                 found.append((Judgement(Verdict.WITHHELD if is_withheld else Verdict.NOT_LEARNT), None))
             elif not self._settings.calibrate or (plan.privacy.on and not plan.recipe.validate):
@@ -134,7 +135,7 @@ class Calibrator:
 
     def _scaled(self) -> OperatingPoint:
         task, within_site = self._task, self._plan.recipe.within_site
-        if not (self._settings.calibrate or within_site):
+        if not (self._settings.calibrate or self._learns_by_part):
             return OperatingPoint()
         judgements, splits = zip(*self._judgements())
         fits = {split: self._fit(split) for split in ("val", "train") if split in splits}

@@ -8,6 +8,7 @@ from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.lineage import composed
 from cxrfed.common.models.metadata import Guarantee, ModelMetadata, Provenance, Tested, fitting
 from cxrfed.common.task.task import Task
+from cxrfed.common.verdict import of_run
 from cxrfed.server.report.contributions import contributions
 from cxrfed.server.report.results import Results
 
@@ -57,6 +58,9 @@ def model_metadata(results: Results) -> ModelMetadata:
         contributions=parts,
         notes=tuple(map(fitting, metrics["notes"])),
         exposures=tuple(map(fitting, metrics["exposures"])),
+        # The card tells the limits as they now stand, since a hospital's own films can lift one.
+        verdict=of_run({**metrics, "limits": ()}),
+        pooled_sources=metrics["pooled_sources"],
     )
     own, earlier = results.guarantee, tuple(results.history.earlier)
     return ModelMetadata(

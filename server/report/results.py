@@ -10,7 +10,7 @@ import numpy as np
 
 import cxrfed
 from cxrfed.common.config.fields import SPLITS
-from cxrfed.common.config.settings import Settings
+from cxrfed.common.config.settings import Settings, Simulation
 from cxrfed.common.figures import describe_limits
 from cxrfed.common.models.metadata import Guarantee, ModelRecord, OperatingPoint
 from cxrfed.common.protocol.messages import Description, Evaluate, Plan
@@ -86,6 +86,7 @@ class Results:
             "thresholds": self.decision.thresholds,
             "calibrated": self.decision.calibrated,
             "synthetic": self.synthetic,
+            "pooled_sources": isinstance(settings, Simulation) and settings.partition.by not in ("folder", "column"),
             "secure_aggregation": self.plan.secure,
             "privacy": self.guarantee and to_plain(self.guarantee),
             "distinctions": [] if self.evaluated else self._pairs(),

@@ -16,7 +16,7 @@ from pydicom import uid
 
 from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.images.decode import read_film
-from cxrfed.client.images.film import LATERAL, OPTED_OUT, Refused, Skipped
+from cxrfed.client.images.film import OPTED_OUT, Refused, Skipped
 from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError

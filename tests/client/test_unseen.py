@@ -172,7 +172,7 @@ def test_a_running_client_sees_a_new_opt_out_at_its_next_request(export):
     assert (sizes(context.films(SPEC)), context.films_changed()) == ([30, 0, 10], False)
     (export / "optout.csv").write_text("4100\n4101\n")
     assert context.films_changed()
-    assert context.labelled_patients(TASK).patient_count == COUNT - 2
+    assert sum(sizes(context.films_to_count(TASK))) == COUNT - 2
     assert (sizes(context.films(SPEC)), context.films_changed()) == ([29, 0, 9], False)
     (export / "optout.csv").unlink()
     with pytest.raises(InputError, match="opt-out list cannot be read"):

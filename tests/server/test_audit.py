@@ -126,6 +126,5 @@ def test_reports_lead_with_figures_within_sites(tiny_run, open_page):
     assert json.loads((tiny_run / "model/model.json").read_text())["format"] == 3
 
 
-@pytest.mark.xfail(strict=True, reason="the card does not have the report's verdict")
 def test_the_card_names_the_worst_site(tiny_run):
     assert "It ranks films worst at" in (tiny_run / "model/MODEL_CARD.md").read_text()
