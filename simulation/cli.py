@@ -20,7 +20,7 @@ def run(words: Words = None) -> None:
     external=DIR    sites that are only tested on
     out=RUN         where results go; the same command resumes a stopped run
     task=covid|tuberculosis|nih14|chexpert|FILE  or  classes=[a,b]  or  findings=[a,b]
-    model=b0  model.side=224  hierarchy=flat|hierarchical  rounds=8  seed=0
+    model=b0  model.side=128  hierarchy=flat|hierarchical  rounds=16  seed=0
     recipe=default|fedavg|paper  device=auto  backend=local|ray
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=true
     threshold=f1|none|0.95  partition=pooled|even|dirichlet|column  partition.sites=4

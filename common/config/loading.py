@@ -31,7 +31,7 @@ S = TypeVar("S", bound=Settings)
 CONFIGS = Path(configs.__file__).parent
 # Taken as typed: Hydra's grammar would stumble over the commas, brackets and accents of real paths and names.
 _AS_TYPED = ("data", "external", "out", "state", "init", "model.weights", "partition.column", "study", "purpose")
-# Of the default recipe, unless a model is named. Cut to the lungs, films of this side did as well as those of 224.
+# Of the default recipe, unless a model is named. Its films are cut to the lungs, and twice the steps fit in the time.
 _DEFAULT_SIDE = 128
 TASK_WORDS = ("task", "classes", "findings", "healthy")
 # Private training has a schedule and rates of its own. Of the recipe it uses only these.

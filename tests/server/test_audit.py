@@ -7,6 +7,7 @@ import pytest
 from scipy.special import log_expit
 
 from benchmarks.audit import CASES, alarm_rate, trials
+from cxrfed.common.verdict import of_run, print_verdict
 from cxrfed.server.jobs.model_selection import within_sites
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation
 from tests.support import TINY, command, metrics, rounds, simulate
@@ -126,5 +127,32 @@ def test_reports_lead_with_figures_within_sites(tiny_run, open_page):
     assert json.loads((tiny_run / "model/model.json").read_text())["format"] == 3
 
 
-def test_the_card_names_the_worst_site(tiny_run):
-    assert "It ranks films worst at" in (tiny_run / "model/MODEL_CARD.md").read_text()
+def test_the_terminal_the_card_and_the_page_give_one_verdict(tiny_run, open_page, capsys):
+    verdict = of_run(metrics(tiny_run))
+    assert verdict.rates
+    assert "abroad, which did not train it" in verdict.elsewhere[-1]
+    print_verdict(verdict)
+    card = (tiny_run / "model/MODEL_CARD.md").read_text()
+    for text in (capsys.readouterr().out, card, open_page(tiny_run / "report.html")):
+        for part in (verdict.answers, *verdict.warnings, *verdict.elsewhere, *verdict.rates[0]):
+            assert part in text
+
+
+@pytest.mark.parametrize(("width", "media"), [(375, "screen"), (700, "print")])
+def test_a_report_fits_a_phone_and_paper(tiny_run, browser, width, media):
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    page.goto((tiny_run / "report.html").as_uri())
+    page.emulate_media(media=media)
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    too_wide = "[...document.querySelectorAll('html, table')].filter(e => e.scrollWidth > e.clientWidth + 1).length"
+    assert page.evaluate(too_wide) == 0
+    targets = page.evaluate("[...document.querySelectorAll('nav a')].map(a => !!document.querySelector(a.hash))")
+    assert targets == [True] * page.locator("h2").count()
+    page.close()
+
+
+def test_a_pooled_run_claims_no_protection_from_comparing_within_sites(sites, tmp_path, open_page):
+    run = simulate(tmp_path / "run", *TINY, "rounds=1", "partition=pooled", data=sites)
+    for text in (open_page(run / "report.html"), (run / "model/MODEL_CARD.md").read_text()):
+        assert "can raise every figure" in text
+        assert "cannot raise" not in text
