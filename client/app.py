@@ -8,7 +8,7 @@ import traceback
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from cxrfed.client.device import is_out_of_memory
+from cxrfed.client.device import check_gpus, is_out_of_memory
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.labels.vocabulary import LabelsDoNotFit
 from cxrfed.client.patients.opt_out import OptOutError
@@ -57,6 +57,8 @@ def make_client_app(hospital: Hospital) -> ClientApp:
             code, detail = _diagnose(error)
             if code is not Code.UNKNOWN_WEIGHTS:
                 log.info(f"{hospital.name} declined a request: {MEANINGS[code]}.\n{detail}".strip())
+            if code in (Code.INTERNAL, Code.OUT_OF_MEMORY):
+                check_gpus()  # ends the client with no reply, so that it is asked again once it has restarted
             if code in (Code.DATA, Code.LABELS):
                 hospital.forget_films()
             reply = Refusal(code)

@@ -4,21 +4,24 @@ import ctypes
 import logging
 import os
 import platform
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cxrfed.common.errors import InputError
+from cxrfed.common.errors import Failure, InputError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia")
+_NO_ENGINE = "unable to find an engine"
 # Only CUDA's own allocator raises torch.OutOfMemoryError. All the others raise a plain RuntimeError.
 _OUT_OF_MEMORY = (
     "can't allocate memory",  # the CPU, on Linux and macOS
@@ -29,7 +32,12 @@ _OUT_OF_MEMORY = (
     "Invalid buffer size",  # MPS, for one tensor that is too large
     "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
     "_ALLOCATION_FAILED",  # cuDNN 9
+    _NO_ENGINE,  # cuDNN, when there is no room for the workspace of any of them
+    "Unable to find a valid cuDNN algorithm",
 )
+# The trial step needs next to no workspace, so there a missing engine means a GPU that cuDNN does not support.
+_NO_KERNELS = ("no kernel image", "_STATUS_ARCH_MISMATCH", "not compatible with devices", _NO_ENGINE)
+_GPUS_IN_USE: set[torch.device] = set()
 _KEPT: WeakKeyDictionary[object, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
@@ -65,28 +73,79 @@ def _why_no_cuda() -> str:
 
 
 @cache
-def _note_unused_gpu() -> None:
-    if _NVIDIA_DRIVER.exists():
-        log.info(f"This machine has an NVIDIA driver, but the CPU is used. {_why_no_cuda()}")
+def _log_once(message: str) -> None:
+    log.info(message)
 
 
-def choose_device(name: str) -> torch.device:
-    _reuse_freed_memory()
-    # So that a round can be repeated on a GPU too.
-    torch.backends.cudnn.deterministic = True
+def present_devices() -> list[str]:
+    """The last is the best. Asking starts CUDA's driver, which a forked process then cannot use."""
     present = ["cpu"]
     if torch.backends.mps.is_available():
         present.append("mps")
     if torch.cuda.is_available():
         present += [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cuda"]
-    if name == "auto":
-        name = present[-1]
-        if name == "cpu":
-            _note_unused_gpu()
-    if name not in present:
+    return present
+
+
+@torch.enable_grad()
+def _failure_of_a_step(device: torch.device) -> RuntimeError | None:
+    """Tries PyTorch's own kernels, cuDNN's and cuBLAS's, and draws no random number."""
+    try:
+        weight = torch.ones(4, 4, 3, 3, device=device, requires_grad=True)
+        maps = torch.nn.functional.conv2d(torch.ones(2, 4, 8, 8, device=device), weight).flatten(1)
+        torch.autograd.grad((maps @ maps.T).sum(), weight)[0].sum().item()
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def _first_line(error: RuntimeError) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
+
+
+def choose_device(name: str) -> torch.device:
+    _reuse_freed_memory()
+    if name == "cpu":
+        return torch.device(name)
+    # So that a round can be repeated on a GPU too.
+    torch.backends.cudnn.deterministic = True
+    present = present_devices()
+    if name not in (*present, "auto"):
         cause = f" {_why_no_cuda()}" if name.startswith("cuda") and "cuda" not in present else ""
         raise InputError(f"device {name}: is not on this machine.{cause} Choose auto, {', '.join(present)}.")
-    return torch.device(name)
+    device = torch.device(present[-1] if name == "auto" else name)
+    if device.type == "cpu":
+        if _NVIDIA_DRIVER.exists():
+            _log_once(f"This machine has an NVIDIA driver, but the CPU is used. {_why_no_cuda()}")
+        return device
+    error = _failure_of_a_step(device)
+    if error and any(words in str(error) for words in _NO_KERNELS):
+        cause = (
+            f"PyTorch {torch.__version__} has no kernels for this GPU ({_first_line(error)}). Install a build that "
+            "supports it (pytorch.org/get-started); an older GPU, such as a V100 or P100, needs one for CUDA 12.6."
+        )
+        if name != "auto":
+            raise InputError(f"device {name}: {cause} Or choose the device cpu.")
+        _log_once(f"The CPU is used. {cause}")
+        return torch.device("cpu")
+    # A GPU that another program fills for now may have room by the first request.
+    if error and not is_out_of_memory(error):
+        raise Failure(
+            f"device {device}: failed a trial step ({_first_line(error)}). "
+            "Check the GPU with `nvidia-smi`, or choose the device cpu."
+        )
+    _GPUS_IN_USE.add(device)
+    return device
+
+
+def check_gpus() -> None:
+    """After an error. A fatal one, whatever its words, makes CUDA fail all further work of this process."""
+    for device in _GPUS_IN_USE:
+        if (error := _failure_of_a_step(device)) and not is_out_of_memory(error):
+            raise Failure(
+                f"device {device}: has stopped working ({_first_line(error)}). Start the same command again; a "
+                "service does so by itself. If this happens again, check the GPU with `nvidia-smi`."
+            )
 
 
 def describe_device(device: torch.device) -> str:
@@ -110,3 +169,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def in_batches_that_fit(work: Callable[[int], T], size: int) -> T:
+    """`work(size)`, begun again with half the batch size whenever memory runs out."""
+    while True:
+        try:
+            return work(size)
+        except (RuntimeError, MemoryError) as error:
+            if size == 1 or not is_out_of_memory(error):
+                raise
+        size //= 2
+        release_freed_memory()
+        _log_once(f"Memory ran out, so films are now taken {size} at a time.")

@@ -138,7 +138,8 @@ class RayGrid(_SimulatedGrid):
 
 def _division(sites: Sequence[SimulatedSite], settings: Simulation) -> Division:
     cores = torch.get_num_threads()
-    if settings.threads or cores == 1 or choose_device(settings.device).type != "cpu":
+    # Once CUDA has started, as it may have in an earlier run of this process, a fork cannot train even on the CPU.
+    if settings.threads or cores == 1 or choose_device(settings.device).type != "cpu" or torch.cuda.is_initialized():
         return Division(settings.threads or cores, (0,) * len(sites))
     return divide([len(site.read_films(settings, settings.spec).splits["train"]) for site in sites], cores)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import multiprocessing
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -58,6 +59,8 @@ def _serve(connection: Connection, start: Callable[[], Callable[[Any], Any]]) ->
     # The parent ends this process, even by being killed: the run folder's lock is inherited, and must not outlive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # PyTorch's optimisers start CUDA wherever they see a GPU, even to train on the CPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # OpenMP's threads did not survive the fork, and the main thread would wait for them. A new one starts its own.
     ThreadPoolExecutor(1).submit(_answer_all, connection, start).result()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cxrfed.client.config.policy import Policy
-from cxrfed.client.device import to_input
+from cxrfed.client.device import in_batches_that_fit, to_input
 from cxrfed.client.images.film_set import SiteFilms
 from cxrfed.client.inference.scoring import BATCH, score, scored_films
 from cxrfed.client.privacy.dp_budget import RunBudget
@@ -127,12 +127,14 @@ class DPHandler:
 
     def _frozen_features(self, request: Orient | DPGradientRequest, model: Classifier) -> Tensor:
         key, stage = request.weights.fingerprint(), model.stages[0]
+
+        @torch.no_grad()
+        def features(size: int) -> Tensor:
+            batches = [stage.features(to_input(each.pixels(), model.device)) for each in self._training.batches(size)]
+            return torch.cat([torch.empty(0, stage.width, device=model.device), *batches])
+
         if self._features is None or self._features[0] != key:
-            with torch.no_grad():
-                batches = [
-                    stage.features(to_input(each.pixels(), model.device)) for each in self._training.batches(BATCH)
-                ]
-            self._features = key, torch.cat([torch.empty(0, stage.width, device=model.device), *batches])
+            self._features = key, in_batches_that_fit(features, BATCH)
         return self._features[1]
 
     def orient(self, request: Orient, model: Classifier) -> NoisySum:
@@ -180,16 +182,20 @@ class DPHandler:
         people = np.unique(films.patients[usable])
         sampled = usable[np.isin(films.patients[usable], people[uniform(len(people)) < sample_rate])]
 
-        with per_sample_gradients(nn.ModuleList([probe, stage]), layers) as gradients:
+        def total(size: int) -> np.ndarray:
+            with per_sample_gradients(nn.ModuleList([probe, stage]), layers) as gradients:
 
-            def of_films(positions: np.ndarray) -> Tensor:
-                at = sampled[positions]
-                features = stage.features(to_input(films[at].pixels(), device)) if frozen is None else frozen[at]
-                labels = torch.tensor(known[at]).to(device)
-                return gradients(loss.weighted(loss(probe(features), labels), labels)) / _CLIPPING_BOUND
+                def of_films(positions: np.ndarray) -> Tensor:
+                    at = sampled[positions]
+                    features = stage.features(to_input(films[at].pixels(), device)) if frozen is None else frozen[at]
+                    labels = torch.tensor(known[at]).to(device)
+                    return gradients(loss.weighted(loss(probe(features), labels), labels)) / _CLIPPING_BOUND
 
-            width = sum(parameter.numel() for parameter in parameters_of(layers))
-            return clipped_sum(films.patients[sampled], of_films, width, _BACKBONE_BATCH if tuning else 256)
+                width = sum(parameter.numel() for parameter in parameters_of(layers))
+                return clipped_sum(films.patients[sampled], of_films, width, size)
+
+        # Every attempt takes the same sample: drawing again until one fits would break the accounting.
+        return in_batches_that_fit(total, _BACKBONE_BATCH if tuning else 256)
 
     def _check(self, request: DPGradientRequest, model: Classifier) -> None:
         spec, width = self._plan.model, model.stages[0].width

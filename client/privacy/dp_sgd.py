@@ -71,4 +71,8 @@ def per_sample_gradients(network: nn.Module, layers: list[nn.Module]) -> Iterato
         yield gradients
     finally:
         hooked.to_standard_module()
+        # Opacus keeps these from a pass that failed, and would size the next batch's gradients by them.
+        for layer in layers:
+            vars(layer).pop("activations", None)
+            vars(layer).pop("max_batch_len", None)
         network.eval()
