@@ -73,7 +73,7 @@ def _why_no_cuda() -> str:
 
 
 @cache
-def _log_once(message: str) -> None:
+def log_once(message: str) -> None:
     log.info(message)
 
 
@@ -116,7 +116,7 @@ def choose_device(name: str) -> torch.device:
     device = torch.device(present[-1] if name == "auto" else name)
     if device.type == "cpu":
         if _NVIDIA_DRIVER.exists():
-            _log_once(f"This machine has an NVIDIA driver, but the CPU is used. {_why_no_cuda()}")
+            log_once(f"This machine has an NVIDIA driver, but the CPU is used. {_why_no_cuda()}")
         return device
     error = _failure_of_a_step(device)
     if error and any(words in str(error) for words in _NO_KERNELS):
@@ -126,7 +126,7 @@ def choose_device(name: str) -> torch.device:
         )
         if name != "auto":
             raise InputError(f"device {name}: {cause} Or choose the device cpu.")
-        _log_once(f"The CPU is used. {cause}")
+        log_once(f"The CPU is used. {cause}")
         return torch.device("cpu")
     # A GPU that another program fills for now may have room by the first request.
     if error and not is_out_of_memory(error):
@@ -181,4 +181,4 @@ def in_batches_that_fit(work: Callable[[int], T], size: int) -> T:
                 raise
         size //= 2
         release_freed_memory()
-        _log_once(f"Memory ran out, so films are now taken {size} at a time.")
+        log_once(f"Memory ran out, so films are now taken {size} at a time.")

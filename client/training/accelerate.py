@@ -5,12 +5,13 @@ paths, and `compile` to add torch.compile to those. The last two have yet to pas
 """
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from cxrfed.client.device import kept_on_device
+from cxrfed.client.device import kept_on_device, log_once
 from cxrfed.client.training.fused import Forwards, fused_blocks, swish_without_copies
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier, Stage
@@ -43,6 +44,14 @@ def _replaced(forwards: Forwards) -> Iterator[None]:
             del vars(module)["forward"]
 
 
+def _can_compile(device: torch.device) -> bool:
+    compiler = os.environ.get("CXX", "g++")
+    if device.type == "cpu" and not shutil.which(compiler):
+        log_once(f"{SWITCH}=compile: training goes on without it, since {compiler} is missing. Install it, or set CXX.")
+        return False
+    return device.type in ("cpu", "cuda")
+
+
 def _compiled(stage: Stage) -> Forwards:
     kept = kept_on_device(stage)
     if "compiled" not in kept:
@@ -51,7 +60,7 @@ def _compiled(stage: Stage) -> Forwards:
 
 
 def for_training(stage: Stage) -> AbstractContextManager[None]:
-    if level() == "compile" and stage.mean.is_cuda:
+    if level() == "compile" and _can_compile(stage.mean.device):
         return _replaced(_compiled(stage))
     forwards = swish_without_copies(stage.backbone)
     if stage.mean.is_cpu:
