@@ -109,6 +109,7 @@ class Train(Checked):
     resample_ratios: tuple[ResampleRatio, ...] = ()  # [label]: films to train on for each held
     contributors: ByPart = ()  # how many sites have each part; a site leaves alone those with too few for it
     retry: Annotated[int, Field(ge=0)] = 0  # how often this round was given up; each retry has a seed of its own
+    restart: Annotated[int, Field(ge=0)] = 0  # the rounds before an extension, which has a schedule of its own
 
 
 @dataclass(frozen=True)
@@ -232,7 +233,7 @@ class Description(Checked):
 
     films: tuple[tuple[Count, ...], ...]  # [train, val or test; label]
     patients: tuple[Count, ...]  # [train, val or test]
-    left_out: Count  # bad rows, repeats and films without a label
+    left_out: Count  # bad rows, repeats and films without a label, rounded up to a multiple of that
     trains: bool
     weights: PartWeights = ()  # the site's in each average; 0 where it cannot contribute
     min_contributors: MinContributors = 1  # that it demands of a part with its own update in it
