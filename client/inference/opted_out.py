@@ -34,7 +34,7 @@ class OptOuts:
         """With the real paths of its listed patients' files. None if nobody is listed."""
         if not read_opt_out(folder, read_site_file(folder), self._state):
             return None
-        site = load_site(folder, self._state, self._task, None, decode=False)
+        site = load_site(folder, self._state, self._task, None)
         require_sheets(site)
         return site, {os.path.realpath(site.root / name) for name in site.opted_out.names}
 
