@@ -19,6 +19,8 @@ KEPT = frozenset(
         *("Modality", "BodyPartExamined", "ViewPosition", "PatientOrientation", "SeriesDescription"),
         *("ViewCodeSequence", "AnatomicRegionSequence", "CodeValue", "CodingSchemeDesignator", "CodeMeaning"),
         *("PresentationIntentType", "QualityControlImage", "QualityControlSubject"),
+        # Its scanner, for `monitor`.
+        *("Manufacturer", "ManufacturerModelName", "DeviceSerialNumber", "StationName"),
         # Whether it was made from another image.
         *("ImageType", "ConversionType", "DerivationDescription", "DerivationCodeSequence"),
         *("SourceImageSequence", "ReferencedSOPInstanceUID"),

@@ -24,6 +24,7 @@ from cxrfed.client.labels.words import quoted
 from cxrfed.client.pacs.store import PulledFilms
 from cxrfed.client.patients.history import History, cohort_splits, picture_key
 from cxrfed.client.patients.identity import Headers, identify_patients
+from cxrfed.client.patients.kept_scores import KeptScores
 from cxrfed.client.patients.migrations import OlderRuns
 from cxrfed.client.patients.opt_out import OptedOut, OptOutList, read_opt_out
 from cxrfed.client.patients.splits import assign_splits, remove_leaks
@@ -169,6 +170,7 @@ def load_site(
         site_file = replace(site_file, columns=site_file.columns | {"group": group_column})
     opt_out_list, pulled = read_opt_out(folder, site_file, state), PulledFilms(state, folder)
     pulled.erase_patients(opt_out_list.ids)
+    KeptScores(state, folder).erase(opt_out_list)
     files = SiteFiles(folder, films_root(folder, site_file, pulled), site_file, state)
 
     # Labels, as the sheets give them.
@@ -184,6 +186,7 @@ def load_site(
     cache, names = FilmCache(state, folder, preprocessing), files.names(rows, [*sheets, *split_files], inventory)
     entries, opted_out = files.read(names, rows, opt_out_list, cache, has_all_rows=not unreadable.lines)
     opt_out_list.require_settled(opted_out.ids_by_file)
+    KeptScores(state, folder).erase(opted_out.ids, opted_out.names)
     if site_file.pacs:
         pulled.erase_files(opted_out.names)
     if not sheets and not unreadable.lines:

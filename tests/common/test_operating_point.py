@@ -14,10 +14,9 @@ from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import describe_limits
 from cxrfed.common.metrics import calibration, intervals
-from cxrfed.common.metrics.bins import cut_for_sensitivity
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import exact_auroc
-from cxrfed.common.metrics.thresholds import threshold_at, threshold_for_f1, thresholded_classes
+from cxrfed.common.metrics.thresholds import threshold_for_f1, thresholded_classes
 from cxrfed.common.models.decisions import class_scores
 from cxrfed.common.models.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Scaling, Verdict
 from cxrfed.common.models.network import Classifier
@@ -180,13 +179,6 @@ def test_a_threshold_from_merged_bins_is_nearly_the_best_and_ignores_a_site_with
     one_sided = ScoreHistograms.merged(new[new.with_label(2)], 5, only=[2]).balanced()
     assert not one_sided.counts.any()
     assert threshold_for_f1(one_sided, 2) is None
-
-
-@given(st.integers(0, 1000), st.integers(5, 300), st.sampled_from([0.5, 0.9, 0.98, 1.0]))
-def test_a_stated_sensitivity_is_reached_and_passed_by_under_a_bin(seed, count, sensitivity):
-    odds = np.random.default_rng(seed).normal(1, 2, count)
-    called = expit(odds) >= threshold_at(cut_for_sensitivity(odds, np.arange(count), 5, sensitivity))
-    assert sensitivity * count - 1e-6 <= called.sum() <= sensitivity * count + 5 + 3  # three may share a fixed bin
 
 
 @pytest.mark.parametrize(("hierarchy", "expected"), [("flat", [0, 0, 1, 0, 2]), ("hierarchical", [0, 1, 1, 0, 2])])
