@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cxrfed.common.config.settings import Settings
+from cxrfed.common.config.training import PLAIN_FEDAVG
 from cxrfed.common.models.parts import Parts
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.migrations import task_of
@@ -13,10 +14,11 @@ from cxrfed.server.jobs.round_lines import taught_keys
 
 
 def upgrade_queued(settings: dict[str, Any]) -> dict[str, Any]:
-    """Before 0.4 a job named only its classes."""
+    """Before 0.4 a job named only its classes, and its recipe had fewer settings."""
     if "classes" not in settings:
         return settings
-    return {key: value for key, value in settings.items() if key != "classes"} | {"task": to_plain(task_of(settings))}
+    kept = {key: value for key, value in settings.items() if key != "classes"}
+    return kept | {"task": to_plain(task_of(settings)), "recipe": to_plain(PLAIN_FEDAVG) | settings["recipe"]}
 
 
 def upgrade_round(line: dict[str, Any], task: Task) -> dict[str, Any]:

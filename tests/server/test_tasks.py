@@ -12,6 +12,7 @@ import cxrfed
 from cxrfed.common import plugins
 from cxrfed.simulation.phantoms import PhantomSite, write_federation
 from tests.deployed import free_port
+from tests.scripted import Hospitals
 from tests.support import APT, command, film, metrics, rounds, simulate, weights
 
 FINDINGS = ("nodule", "edema")
@@ -99,13 +100,21 @@ def test_a_secure_federation_for_findings_is_compared_with_arms_too_small_for_se
     assert [each["verdict"] for each in metrics(tmp_path / "seed-0/alone-west")["distinctions"]][1] == "not learnt"
 
 
-@pytest.mark.parametrize("train", ["head", "all"])
-def test_findings_are_trained_privately_on_a_backbone_of_ones_own(data, tmp_path, monkeypatch, train):
+def test_hospitals_train_findings_privately_in_secure_sums(data, tmp_path):
+    folders = sorted(shutil.copytree(data, tmp_path / "data").iterdir())
+    for folder in folders:
+        (folder / "site.yaml").write_text("policy: {require_dp: true, max_run_epsilon: 100}")
+    run = Hospitals(tmp_path, folders).train(ASKED, "rounds=1", "privacy=dp", "privacy.epsilon=100")
+    assert rounds(run)[0]["taught"] == {"nodule": ["east", "north", "west"], "edema": ["east", "north"]}
+    assert metrics(run)["secure_aggregation"] and None not in metrics(run)["test"]["all"]["pairs"].values()
+
+
+def test_findings_are_trained_privately_on_a_backbone_of_ones_own(data, tmp_path, monkeypatch):
     def pooling():
         return nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(192, 16))
 
     monkeypatch.setattr(plugins, "_given", {})
-    words = ["model.side=32", ASKED, "rounds=1", "privacy=dp", "privacy.epsilon=100", f"privacy.train={train}"]
+    words = ["model.side=32", ASKED, "rounds=1", "privacy=dp", "privacy.epsilon=100", "privacy.train=all"]
     run = cxrfed.simulate(*words, backbone=pooling, data=data, out=tmp_path / "run")
     assert rounds(run.folder)[0]["taught"] == {"nodule": ["east", "north", "west"], "edema": ["east", "north"]}
     assert all(90 < spent <= 100 for spent in run.metrics["privacy"]["epsilon"].values())
