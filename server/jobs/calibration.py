@@ -82,7 +82,8 @@ class Calibrator:
         earlier = history.inherited[pair] if history.inherited else None
         if auroc and earlier and earlier.auroc and not earlier.verdict.unsupported and auroc.high >= earlier.auroc.low:
             # These films are too few to confirm what the starting model had shown, and do not contradict it.
-            return Judgement(Verdict.UNCONFIRMED, auroc), "val"
+            # A scale that was fitted to them would flatten the model until it gave every film one answer.
+            return Judgement(Verdict.UNCONFIRMED, auroc), "train"
         held = self._federation.roster.films_by_site("val").values()
         rarer = sum((self._task.contrast_labels[pair] @ films).min() for films in held)
         if auroc and (rarer >= _FEWEST_TO_JUDGE or auroc.value <= 0.5):
