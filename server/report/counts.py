@@ -33,7 +33,6 @@ def print_counts(counts: dict[str, Any]) -> None:
             if len(names) == 1:
                 line += " Secure aggregation needs a second site."
             lines.append(line)
-        lines.append("A run may find fewer, once it has decoded the films and left out the bad and the repeated.")
     lines += [f"{name} was not counted: {why}." for name, why in counts["uncounted"].items()]
     for line in lines:
         print(one_line(line))

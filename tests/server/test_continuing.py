@@ -14,7 +14,7 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.lineage import Ancestor, composed
 from cxrfed.common.models.vector import to_vector
-from cxrfed.common.protocol.messages import CountPatients, Evaluate, Study, Train
+from cxrfed.common.protocol.messages import CountPatients, Describe, Evaluate, Study, Train
 from cxrfed.server.jobs import conclusion
 from cxrfed.server.jobs.continuation import initial_model
 from tests.released.archives import assert_holds
@@ -113,13 +113,14 @@ def test_a_site_that_lost_its_records_still_tests_only_its_test_patients(sites, 
     assert (tested("north").sum(), tested("east").sum()) == (15, 75)
 
 
-def test_a_count_decodes_no_film(sites, tmp_path):
+def test_a_count_covers_the_films_that_a_run_would(sites, tmp_path):
     site = shutil.copytree(sites / "north", tmp_path / "north")
-    for film in (site / "images").iterdir():
-        film.write_bytes(film.read_bytes()[:200])
+    (site / "site.yaml").write_text("leave_out_bad_rows: true")
+    film = site / "images/p00000.png"
+    film.write_bytes(film.read_bytes()[:200])
     visit = Visit(site, state=tmp_path)
     counts = visit.answer(CountPatients(dataclasses.replace(visit.plan, study=Study(job="count"))))
-    assert counts.patients[:3] == (25, 25, 25)
+    assert counts.patients[:3] == (24, 25, 25) == tuple(np.sum(visit.answer(Describe(visit.plan)).films, axis=0)[:3])
 
 
 def test_compare_shows_what_differs_and_overwrites_no_other_file(tiny_run, teachers_run, tmp_path, open_page):
