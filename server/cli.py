@@ -14,11 +14,11 @@ from cxrfed.common.errors import Failure, Problems
 from cxrfed.common.notify import NotifyCommand
 from cxrfed.common.storage import read_record
 from cxrfed.common.terminal import Command, printable
-from cxrfed.server.jobs.queue import JobQueue
-from cxrfed.server.transport.invitations import FederationFolder
 
 if TYPE_CHECKING:
     from cxrfed.common.config.settings import Deployment
+    from cxrfed.server.jobs.queue import JobQueue
+    from cxrfed.server.transport.invitations import FederationFolder
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,18 @@ Words = Annotated[list[str] | None, Argument(metavar="out=RUN [SETTING=VALUE]...
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, Option("--detach", help="Only queue the job, for `flwr-server serve`.")]
 HealthPort = Annotated[int | None, Option(min=1, max=65535, metavar="N", help="Serve gRPC health checks on loopback.")]
+
+
+def _folder(fed: Path) -> "FederationFolder":
+    from cxrfed.server.transport.invitations import FederationFolder
+
+    return FederationFolder(fed)
+
+
+def _queue(fed: Path) -> "JobQueue":
+    from cxrfed.server.jobs.queue import JobQueue
+
+    return JobQueue(_folder(fed))
 
 
 @app.command()
@@ -46,7 +58,7 @@ def init(
     """Make a federation and its certificates."""
     from cxrfed.common.task.catalogue import choose_task
 
-    FederationFolder(fed).create(host, port, bind, choose_task(task) if task else None)
+    _folder(fed).create(host, port, bind, choose_task(task) if task else None)
     print(printable(f"Made {fed}. Keep it private, and back it up. Next: flwr-server invite"))
 
 
@@ -59,7 +71,7 @@ def invite(
     public_key: Annotated[Path | None, Option(metavar="FILE", help="The hospital's own public key.")] = None,
 ) -> None:
     """Write the kit with which a hospital joins."""
-    FederationFolder(fed).invite(site, out, evaluate_only=evaluate_only, public_key=public_key)
+    _folder(fed).invite(site, out, evaluate_only=evaluate_only, public_key=public_key)
     advice = "It holds no secret." if public_key else "It holds the site's key: send it privately, then delete it."
     print(printable(f"Wrote {out} for {site}. {advice}"))
 
@@ -67,14 +79,14 @@ def invite(
 @app.command()
 def revoke(fed: Fed, site: SiteName) -> None:
     """Shut a site out at once, also during a run."""
-    FederationFolder(fed).revoke(site)
+    _folder(fed).revoke(site)
     print(printable(f"Revoked {site}."))
 
 
 @app.command()
 def renew(fed: Fed) -> None:
     """Replace the server's key and certificate. Kits stay valid, and a running server takes it up."""
-    FederationFolder(fed).renew()
+    _folder(fed).renew()
     print("Renewed the certificate.")
 
 
@@ -91,7 +103,7 @@ def serve(
 
     The events for --notify are a job that ends, fails or starts to wait for someone.
     """
-    queue = JobQueue(FederationFolder(fed))
+    queue = _queue(fed)
     try:
         with queue.serving():
             from cxrfed.server import service
@@ -102,7 +114,7 @@ def serve(
 
 
 def _submit(
-    queue: JobQueue, settings: "Deployment", problems: Problems, detach: bool, health_port: int | None = None
+    queue: "JobQueue", settings: "Deployment", problems: Problems, detach: bool, health_port: int | None = None
 ) -> None:
     from cxrfed.server import submission
     from cxrfed.server.jobs.kinds import entry_for
@@ -120,7 +132,7 @@ def _submit(
 
 
 @contextlib.contextmanager
-def _interruptible(queue: JobQueue, alone: str) -> Iterator[None]:
+def _interruptible(queue: "JobQueue", alone: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -150,7 +162,7 @@ def run(
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=auto|true|false
     threshold=f1|none|0.95  wire_bits=32|16  sites=[a,b]  study="Title"  purpose="Text"
     """
-    queue = JobQueue(FederationFolder(fed))
+    queue = _queue(fed)
     advice = (
         "Stopped before the run ended. The same command resumes it; "
         "`flwr-server cancel FED RUN` keeps its best round as a finished model."
@@ -178,7 +190,7 @@ def evaluate(
     \b
     sites=[a,b]  study="Title"  purpose="Text"  deadline=3600  privacy=off|dp  privacy.epsilon=2
     """
-    queue = JobQueue(FederationFolder(fed))
+    queue = _queue(fed)
     with _interruptible(queue, "Stopped before the test ended. The same command starts it again."):
         from cxrfed.server.jobs.kinds import evaluation_settings
 
@@ -198,7 +210,7 @@ def count(
     task=covid|tuberculosis|nih14|chexpert  or  classes=[a,b]  or  findings=[a,b]
     sites=[a,b]  study="Title"  purpose="Text"  deadline=300
     """
-    queue = JobQueue(FederationFolder(fed))
+    queue = _queue(fed)
     with _interruptible(queue, "Stopped before the count ended."):
         from cxrfed.server import submission
         from cxrfed.server.jobs.kinds import counting_settings, entry_for
@@ -223,7 +235,7 @@ def cancel(
     pause: Annotated[bool, Option("--pause", help="Only stop it, so that its command can resume it.")] = False,
 ) -> None:
     """Stop a run, and keep its best round as a finished model. A job that has not begun leaves the queue."""
-    queue = JobQueue(FederationFolder(fed))
+    queue = _queue(fed)
     with _interruptible(queue, "Stopped before the model was written. The same command goes on with it."):
         from cxrfed.server import submission
 
@@ -261,7 +273,7 @@ def status(fed: Fed, as_json: AsJson = False) -> None:
     """Show each site's state, last contact, version and device, the queue, and whom the job waits for."""
     from cxrfed.server.status import print_status, read_status
 
-    found = read_status(FederationFolder(fed))
+    found = read_status(_folder(fed))
     if as_json:
         print(json.dumps(found, indent=2))
     else:

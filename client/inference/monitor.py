@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from cxrfed.client.config.site_file import read_site_file
 from cxrfed.client.images import archives, dicom, tags
 from cxrfed.client.images.film import Header
 from cxrfed.client.images.library_warnings import quiet_decoders
@@ -29,7 +28,6 @@ from cxrfed.client.labels.inventory import Film
 from cxrfed.client.patients.history import name_key, patient_key
 from cxrfed.client.patients.identity import Headers
 from cxrfed.client.patients.kept_scores import KeptScore, KeptScores
-from cxrfed.client.patients.opt_out import read_opt_out
 from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
@@ -205,14 +203,11 @@ class Trial:
 
 
 def monitor(model: Classifier, record: ModelRecord, folder: Path, state: State, *, accept: bool = False) -> Trial:
-    # Erasure comes first, so that no later error keeps a patient who opted out.
-    store, key = KeptScores(state, folder), _model_key(record)
-    store.erase(read_opt_out(folder, read_site_file(folder), state))
+    # First, since reading the site erases the rows of patients who opted out.
+    site = load_site(folder, state, record.task, record.preprocessing)
     if not watched(model.calls):
         raise InputError('MODEL: answers "undecided" for every film, so there is nothing to watch. Give another.')
-    site = load_site(folder, state, record.task, record.preprocessing)
-    store.erase(site.opted_out.ids, site.opted_out.names)
-    site = with_unlabelled(site)
+    site, store, key = with_unlabelled(site), KeptScores(state, folder), _model_key(record)
 
     stored, known = {row.picture: row for row in store.read(key)}, store.scanners()
     batch = 1 + max((row.batch for row in stored.values()), default=0)
