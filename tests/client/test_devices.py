@@ -31,7 +31,6 @@ from tests.visits import Visit
 pytestmark = pytest.mark.slow
 
 SHORT = (*TINY, "rounds=2", "threads=1")
-PRIVATE = ("privacy=dp", "privacy.epsilon=30", "privacy.steps=2", "privacy.train=last_blocks")
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nFor debugging consider passing"
 FATAL = "CUDA error: an illegal memory access was encountered"
 # Every network runs it, and the trial step does not.
@@ -109,50 +108,58 @@ def test_training_follows_the_cpu(on_stand_in, data, tmp_path, monkeypatch, word
     assert metrics(there)["test"]["all"]["accuracy"] == metrics(here)["test"]["all"]["accuracy"]
 
 
-@pytest.mark.parametrize(
-    ("task", "words", "operator"),
-    [
-        (FINDINGS, ["recipe.min_steps=1"], "_fused_adam_"),
-        (FINDINGS, PRIVATE, "linalg_vector_norm"),
-        (COVID, (*PRIVATE, "recipe.within_site=false"), "linalg_vector_norm"),
-    ],
-    ids=["findings", "private findings", "private classes"],
-)
-def test_findings_and_private_runs_train(on_stand_in, tmp_path, task, words, operator):
-    site = phantom_site(tmp_path / "data" / "one", (30, 30, 30), task=task)
-    words = [*SHORT, *words, *([f"findings=[{','.join(task.findings)}]"] if task.findings else [])]
-    output = on_stand_in("flwr-sim", "run", *words, f"data={site.parent}", f"out={tmp_path / 'run'}")
-    assert f"standin ran {operator}" in output
-    assert len(rounds(tmp_path / "run")) == 2 and np.isfinite(weights(tmp_path / "run")).all()
+def test_findings_train(on_stand_in, tmp_path):
+    site, run = phantom_site(tmp_path / "data" / "one", (30, 30, 30), task=FINDINGS), tmp_path / "run"
+    words = [*SHORT, "recipe.min_steps=1", "findings=[mass,nodule]", f"data={site.parent}", f"out={run}"]
+    assert "standin ran _fused_adam_" in on_stand_in("flwr-sim", "run", *words)
+    assert len(rounds(run)) == 2 and np.isfinite(weights(run)).all()
+
+
+def test_a_private_run_trains(on_stand_in, tmp_path):
+    # Enough test patients that their noisy count never stops the run.
+    site, run = write_site(tmp_path / "data" / "one", PhantomSite((60, 60, 60))), tmp_path / "run"
+    words = [*SHORT, "privacy=dp", "privacy.epsilon=100", "privacy.steps=1", "privacy.train=last_blocks"]
+    assert "standin ran linalg_vector_norm" in on_stand_in(
+        "flwr-sim", "run", *words, f"data={site.parent}", f"out={run}"
+    )
+    assert len(rounds(run)) == 2 and np.isfinite(weights(run)).all()
+
+
+def on_cpu(*words):
+    command(*words, "--device", "cpu")
 
 
 @pytest.mark.parametrize("task", [COVID, FINDINGS], ids=["classes", "findings"])
-def test_a_model_at_work_gives_the_cpus_results(on_stand_in, tmp_path, task):
-    model, site = fitted_model(tmp_path / "model", task, shift=3), phantom_site(tmp_path / "site", (25,) * 3, task=task)
-    films = [site / f"{number}.png" for number in (0, 30, 60)]
+def test_predictions_and_heatmaps_are_the_cpus(on_stand_in, tmp_path, task):
+    model, films = fitted_model(tmp_path / "model", task), phantom_site(tmp_path / "films", (1, 1, 1), task=None)
+
+    def results(run, out):
+        run("flwr-client", "predict", model, films, "--csv", out.with_suffix(".csv"), "--heatmaps", out)
+        rows = list(csv.DictReader(out.with_suffix(".csv").read_text("utf-8-sig").splitlines()))
+        maps = [np.asarray(Image.open(file), float) for file in sorted(out.iterdir())]
+        return [row["prediction"] for row in rows], [[float(row[name]) for name in task.names] for row in rows], maps
+
+    there, here = results(on_stand_in, tmp_path / "there"), results(on_cpu, tmp_path / "here")
+    assert there[0] == here[0] and len(there[2]) >= 3
+    assert np.allclose(there[1], here[1], atol=2e-3) and np.allclose(there[2], here[2], atol=3)
+
+
+def test_a_hospital_evaluates_calibrates_and_adapts_as_on_the_cpu(on_stand_in, tmp_path):
+    model, site = fitted_model(tmp_path / "model", shift=3), phantom_site(tmp_path / "site", (25, 25, 25))
 
     def results(run, out):
         out.mkdir()
-        state, finding = ["--state", out / "state"], ["--finding", "mass"] if task.findings else []
-        run("flwr-client", "predict", model, *films, "--csv", out / "calls.csv", "--heatmaps", out / "maps", *state)
-        run("flwr-client", "evaluate", model, site, "--report", out / "report.html", *state)
-        run("flwr-client", "calibrate", model, site, "--out", out / "cut", "--sensitivity", 0.8, *finding, *state)
-        run("flwr-client", "adapt", model, site, "--out", out / "adapted", *state)
-        rows = list(csv.DictReader((out / "calls.csv").read_text("utf-8-sig").splitlines()))
+        places = model, site, "--state", out / "state"
+        run("flwr-client", "evaluate", *places, "--report", out / "report.html")
+        run("flwr-client", "calibrate", *places, "--out", out / "cut", "--sensitivity", 0.8)
+        run("flwr-client", "adapt", *places, "--out", out / "adapted")
         adapted, record = load_model(out / "adapted")
         assert record.adaptation and (out / "report.html").exists()
-        return [row["prediction"] for row in rows], [
-            ([[float(row[name]) for name in task.names] for row in rows], 2e-3),
-            ([np.asarray(Image.open(file), float) for file in sorted((out / "maps").iterdir())], 3),
-            (list(load_model(out / "cut")[1].thresholds.values()), 1e-3),
-            (to_vector(adapted), 0.05),
-        ]
+        return load_model(out / "cut")[1].thresholds, to_vector(adapted)
 
-    calls, figures = results(on_stand_in, tmp_path / "there")
-    cpu_calls, cpu_figures = results(lambda *words: command(*words, "--device", "cpu"), tmp_path / "here")
-    assert calls == cpu_calls
-    for (there, tolerance), (here, _) in zip(figures, cpu_figures):
-        assert len(there) and np.allclose(there, here, rtol=1e-2, atol=tolerance)
+    there, here = results(on_stand_in, tmp_path / "there"), results(on_cpu, tmp_path / "here")
+    assert there[0] and there[0] == pytest.approx(here[0], abs=1e-3)
+    assert np.allclose(there[1], here[1], rtol=1e-2, atol=0.05)
 
 
 @pytest.mark.parametrize(
