@@ -22,28 +22,33 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-app = Command("Coordinate a federation of hospitals.")
+app = Command("Coordinate a federation of hospitals. Start with init, then invite, then run.")
 
-Fed = Annotated[Path, Argument(metavar="FED", help="The federation's folder.")]
-SiteName = Annotated[str, Argument(metavar="SITE_NAME")]
+Fed = Annotated[Path, Argument(metavar="FED", help="The federation's folder, which `init` makes.")]
+SiteName = Annotated[str, Argument(metavar="SITE_NAME", help="Your name for the hospital, such as north.")]
 Words = Annotated[list[str] | None, Argument(metavar="out=RUN [SETTING=VALUE]...")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Detach = Annotated[bool, Option("--detach", help="Only queue the job, for `flwr-server serve`.")]
-HealthPort = Annotated[int | None, Option(min=1, max=65535, metavar="N", help="Serve gRPC health checks on loopback.")]
+Detach = Annotated[bool, Option("--detach", help="Queue the job and return at once. `flwr-server serve` runs it.")]
+HealthPort = Annotated[
+    int | None,
+    Option(min=1, max=65535, metavar="N", help="Answer gRPC health checks on this port, to this machine only."),
+]
 
 
 @app.command()
 def init(
     fed: Fed,
-    host: Annotated[str, Option(metavar="NAME", help="The name or address that hospitals will dial.")],
-    port: Annotated[int, Option(min=1, max=65535, metavar="N")],
-    bind: Annotated[str | None, Option(metavar="ADDRESS", help="Listen here, not on every interface.")] = None,
+    host: Annotated[str, Option(metavar="NAME", help="This machine's name or address, as hospitals reach it.")],
+    port: Annotated[int, Option(min=1, max=65535, metavar="N", help="The TCP port that hospitals connect to.")],
+    bind: Annotated[str | None, Option(metavar="ADDRESS", help="Listen only on this network address.")] = None,
     task: Annotated[
         str | None,
-        Option(metavar="NAME", help="What to predict: a task's name or YAML file. It goes into the kits."),
+        Option(
+            metavar="NAME", help="What to predict: covid (the default), tuberculosis, nih14, chexpert or a YAML file."
+        ),
     ] = None,
 ) -> None:
-    """Make a federation and its certificates."""
+    """Make a federation: a folder with the list of hospitals, and the server's certificates."""
     from cxrfed.common.task.catalogue import choose_task
 
     FederationFolder(fed).create(host, port, bind, choose_task(task) if task else None)
@@ -55,10 +60,14 @@ def invite(
     fed: Fed,
     site: SiteName,
     out: Annotated[Path, Option(metavar="KIT", help="The kit file to write.")],
-    evaluate_only: Annotated[bool, Option("--evaluate-only", help="The site is tested on, and never trains.")] = False,
-    public_key: Annotated[Path | None, Option(metavar="FILE", help="The hospital's own public key.")] = None,
+    evaluate_only: Annotated[
+        bool, Option("--evaluate-only", help="Test models at this hospital, but never train there.")
+    ] = False,
+    public_key: Annotated[
+        Path | None, Option(metavar="FILE", help="The .pub file, if the hospital made its own key.")
+    ] = None,
 ) -> None:
-    """Write the kit with which a hospital joins."""
+    """Invite a hospital. This writes its kit, the file that it needs to connect."""
     FederationFolder(fed).invite(site, out, evaluate_only=evaluate_only, public_key=public_key)
     advice = "It holds no secret." if public_key else "It holds the site's key: send it privately, then delete it."
     print(printable(f"Wrote {out} for {site}. {advice}"))
@@ -66,14 +75,14 @@ def invite(
 
 @app.command()
 def revoke(fed: Fed, site: SiteName) -> None:
-    """Shut a site out at once, also during a run."""
+    """Cancel a hospital's invitation. Its kit stops working at once, even during a run."""
     FederationFolder(fed).revoke(site)
     print(printable(f"Revoked {site}."))
 
 
 @app.command()
 def renew(fed: Fed) -> None:
-    """Replace the server's key and certificate. Kits stay valid, and a running server takes it up."""
+    """Replace the server's key and certificate. Kits stay valid, and the server needs no restart."""
     FederationFolder(fed).renew()
     print("Renewed the certificate.")
 
@@ -82,14 +91,14 @@ def renew(fed: Fed) -> None:
 def serve(
     fed: Fed,
     console_port: Annotated[
-        int | None, Option(min=1, max=65535, metavar="N", help="Serve a read-only page on loopback.")
+        int | None, Option(min=1, max=65535, metavar="N", help="Show a status page on this port, to this machine only.")
     ] = None,
     health_port: HealthPort = None,
     notify: NotifyCommand = None,
 ) -> None:
     """Stay up, and run the queued jobs one after another.
 
-    The events for --notify are a job that ends, fails or starts to wait for someone.
+    With --notify, your command runs whenever a job ends, fails or starts to wait for someone.
     """
     queue = JobQueue(FederationFolder(fed))
     try:
@@ -139,9 +148,10 @@ def run(
         bool, Option("--keep-best", help="Let Ctrl-C end the run with its best round as a finished model.")
     ] = False,
 ) -> None:
-    """Wait for the sites, and train. The same command resumes, and a higher `rounds` extends.
+    """Train a model with the hospitals. Example: flwr-server run fed out=runs/first
 
-    If FED is being served, the job is queued and followed.
+    The same command resumes a stopped run. With a higher `rounds`, it adds rounds to a finished one. If `serve` is
+    running, the job joins its queue. These are the main settings, which docs/settings.md explains:
 
     \b
     task=covid|tuberculosis|nih14|chexpert  or  classes=[a,b]  or  findings=[a,b]
@@ -173,7 +183,7 @@ def evaluate(
     words: Words = None,
     detach: Detach = False,
 ) -> None:
-    """Test a model at the sites, without training. A site that trained it uses only its test patients.
+    """Test a model at the hospitals, without training. A hospital that trained it uses only its test patients.
 
     \b
     sites=[a,b]  study="Title"  purpose="Text"  deadline=3600  privacy=off|dp  privacy.epsilon=2
@@ -192,7 +202,7 @@ def count(
     words: Annotated[list[str] | None, Argument(metavar="[SETTING=VALUE]...")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Ask each site for its patients by class, and show who could teach what. Small counts stay hidden.
+    """Count each hospital's patients by class, and show what could be learnt from whom. Small counts stay hidden.
 
     \b
     task=covid|tuberculosis|nih14|chexpert  or  classes=[a,b]  or  findings=[a,b]
@@ -258,7 +268,7 @@ def compare(
 
 @app.command()
 def status(fed: Fed, as_json: AsJson = False) -> None:
-    """Show each site's state, last contact, version and device, the queue, and whom the job waits for."""
+    """Show which hospitals are connected, which jobs are queued, and whom the running job waits for."""
     from cxrfed.server.status import print_status, read_status
 
     found = read_status(FederationFolder(fed))

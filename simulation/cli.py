@@ -13,11 +13,13 @@ Words = Annotated[list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...",
 
 @app.command()
 def run(words: Words = None) -> None:
-    """Train one model across sites, and test it.
+    """Train one model across simulated hospitals, and test it. Example: flwr-sim run data=SITES out=runs/first
+
+    These are the main settings, which docs/settings.md explains:
 
     \b
-    data=DIR        one folder a site; without it, synthetic phantoms
-    external=DIR    sites that are only tested on
+    data=DIR        holds one folder of films for each hospital. Default: drawn practice films
+    external=DIR    the same, for hospitals where the model is only tested
     out=RUN         where results go; the same command resumes a stopped run
     task=covid|tuberculosis|nih14|chexpert|FILE  or  classes=[a,b]  or  findings=[a,b]
     model=b0  model.side=128  hierarchy=flat|hierarchical  rounds=16  seed=0
@@ -36,9 +38,10 @@ def run(words: Words = None) -> None:
 
 @app.command()
 def compare(words: Words = None) -> None:
-    """Did joining help? Train each site alone, the federation, all films pooled, and each site left out.
+    """Find out whether training together helps.
 
-    Takes the settings of `run`, and seeds=[0,1,2]. The same command resumes.
+    It trains each hospital alone, all as a federation, all films in one place, and the federation without each
+    hospital. It takes the settings of `run`, and seeds=[0,1,2]. The same command resumes.
     """
     from cxrfed.common.config.loading import parse_settings
     from cxrfed.common.config.settings import Comparison
@@ -50,13 +53,13 @@ def compare(words: Words = None) -> None:
 
 @app.command()
 def reproduce(words: Words = None) -> None:
-    """Run a paper's experiment, and set its figures beside ours. The same command resumes.
+    """Repeat a paper's experiment, and show its figures beside the new ones. The same command resumes.
 
     \b
     paper=efficientnet-x table=4|5|6|7|8|ablation  or  paper=imbalance
     data=DIR external=DIR out=DIR seeds=[0,1,2]  rows=[b0,b3]
-    partition=folder   train the sites as a federation, not pooled
-    Any setting of `run` overrides the paper's, and is listed as a departure.
+    partition=folder   train as a federation. Default: all films in one place
+    Any setting of `run` overrides the paper's, and the results list that difference.
     """
     from cxrfed.simulation.experiments.papers.reproduce import reproduce as run_paper
 
@@ -65,7 +68,9 @@ def reproduce(words: Words = None) -> None:
 
 @app.command()
 def tune(words: Words = None) -> None:
-    """Search for settings by cross-validated AU-PRC, train with them, and test once. The same command resumes.
+    """Search for the best settings, train with them, and test once. The same command resumes.
+
+    Settings are compared by cross-validation, on the area under the precision-recall curve (AU-PRC).
 
     \b
     Takes the settings of `run`, with recipe=imbalance unless set, and

@@ -15,19 +15,25 @@ app = typer.Typer()
 @app.command()
 def check(
     site: SiteFolder,
-    kit: Annotated[Path | None, Option(help="Check against the kit's task, and test the connection.")] = None,
+    kit: Annotated[Path | None, Option(help="The coordinator's kit. Use its task, and test the connection.")] = None,
     as_json: AsJson = False,
-    previews: Annotated[Path | None, Option(metavar="DIR", help="Write each film as it was decoded.")] = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="The study's task: a name, or a YAML file.")] = None,
+    previews: Annotated[Path | None, Option(metavar="DIR", help="Save each film here, as cxrfed reads it.")] = None,
+    task: Annotated[
+        str | None,
+        Option(metavar="NAME", help="What the study predicts: covid, tuberculosis, nih14, chexpert or a YAML file."),
+    ] = None,
     classes: Annotated[str | None, Option(metavar="A,B", help="The study's classes, of which a film has one.")] = None,
-    healthy: Annotated[str | None, Option(metavar="A", help="Which of those classes is healthy, or none.")] = None,
+    healthy: Annotated[str | None, Option(metavar="A", help="The healthy one of --classes, or `none`.")] = None,
     findings: Annotated[
         str | None, Option(metavar="A,B", help="The study's findings; a film may have several.")
     ] = None,
     key: OwnKey = None,
     state: StateFolder = None,
 ) -> None:
-    """Count the films, and list everything that is wrong with them."""
+    """Count the films, and list each problem with its remedy. Run this first.
+
+    Exits with 2 if there are problems, and with 1 if only the connection failed.
+    """
     from cxrfed.client.site.check import check_site
     from cxrfed.client.site.check_text import print_summary
     from cxrfed.client.site.tasks import expected_task

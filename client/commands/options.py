@@ -6,10 +6,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 SiteFolder = Annotated[Path, Argument(metavar="SITE", help="The folder with the films and their labels.")]
-ModelFolder = Annotated[Path, Argument(metavar="MODEL", help="The `model` folder of a run.")]
+ModelFolder = Annotated[Path, Argument(metavar="MODEL", help="A model's folder, such as runs/first/model.")]
 StateFolder = Annotated[
-    Path | None, Option("--state", metavar="DIR", envvar="CXRFED_STATE", help="Where the cache, logs and models go.")
+    Path | None,
+    Option(
+        "--state",
+        metavar="DIR",
+        envvar="CXRFED_STATE",
+        help="The folder for the client's cache, logs and models. Give every command the same one.",
+    ),
 ]
-OwnKey = Annotated[Path | None, Option("--key", metavar="KEY", help="Your own key, if the kit holds none.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+OwnKey = Annotated[Path | None, Option("--key", metavar="KEY", help="The private key that `keygen` made.")]
+Device = Annotated[str, Option(help="Where to compute: auto (a GPU if there is one), cpu, cuda, cuda:N or mps.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -13,12 +13,12 @@ from cxrfed.common.terminal import one_line
 
 app = typer.Typer()
 
-StudyId = Annotated[str, Argument(metavar="ID", help="As `flwr-client studies` lists it.")]
+StudyId = Annotated[str, Argument(metavar="ID", help="The study's id, from `flwr-client studies`.")]
 
 
 @app.command()
 def studies(
-    study: Annotated[str | None, Argument(metavar="[ID]", help="Show this one in full.")] = None,
+    study: Annotated[str | None, Argument(metavar="[ID]", help="Show all settings of this study.")] = None,
     state: StateFolder = None,
     as_json: AsJson = False,
 ) -> None:
@@ -70,10 +70,11 @@ def refuse(study: StudyId, state: StateFolder = None) -> None:
 def audit(
     study: Annotated[str | None, Argument(metavar="[ID]", help="Only this study or run.")] = None,
     expect: Annotated[
-        str | None, Option(metavar="HASH", help="An earlier end of the chain, to be found in it.")
+        str | None,
+        Option(metavar="HASH", help="A hash that an earlier audit printed. Check that the log still holds it."),
     ] = None,
     numbers: Annotated[
-        bool, Option("--numbers", help="Also show the numbers of each reply other than weights.")
+        bool, Option("--numbers", help="Also show the numbers that were sent, apart from the model's weights.")
     ] = False,
     state: StateFolder = None,
     as_json: AsJson = False,
@@ -97,10 +98,12 @@ def audit(
 def ledger(
     state: StateFolder = None,
     as_json: AsJson = False,
-    site: Annotated[Path | None, Option(help="Show the ledger that this site uses.")] = None,
-    create: Annotated[bool, Option("--create", help="Make the one that its site.yaml names. Needed once.")] = False,
+    site: Annotated[Path | None, Option(help="The folder of films whose ledger to show.")] = None,
+    create: Annotated[
+        bool, Option("--create", help="Make the ledger that site.yaml names. Do this once, with --site.")
+    ] = False,
 ) -> None:
-    """Show how much privacy this hospital has spent."""
+    """Show the ledger: the privacy cost (epsilon) of this hospital's runs so far."""
     from cxrfed.client.privacy.account import print_account, read_account
     from cxrfed.client.state import State
 
@@ -113,7 +116,7 @@ def ledger(
 
 @app.command()
 def erase_cache(state: StateFolder = None) -> None:
-    """Erase the cached pictures of all sites in one state folder, and nothing else."""
+    """Erase the client's small copies of the films, for every site in the state folder. Your own files stay."""
     from cxrfed.client.activity import OTHER_STATE
     from cxrfed.client.state import State
 
@@ -133,7 +136,8 @@ def erase_cache(state: StateFolder = None) -> None:
 def status(state: StateFolder = None, as_json: AsJson = False) -> None:
     """Say what the client is doing, and on which device.
 
-    Exits with 0 if all is well, 1 if the client is stopped, cut off or at fault, and 2 if none has run from the folder.
+    Exits with 0 if all is well, and with 1 if the client is stopped, cut off or at fault. Exits with 2 if no client
+    has run with this state folder.
     """
     from cxrfed.client.activity import OTHER_STATE, print_client, read_clients
     from cxrfed.client.state import State

@@ -16,13 +16,14 @@ app = typer.Typer()
 def pull(
     site: SiteFolder,
     dry_run: Annotated[bool, Option("--dry-run", help="Search and count, but fetch nothing.")] = False,
-    erase: Annotated[bool, Option("--erase", help="Erase all that was pulled for this site, and stop.")] = False,
+    erase: Annotated[bool, Option("--erase", help="Erase the films pulled for this site. Fetch nothing.")] = False,
     as_json: AsJson = False,
     state: StateFolder = None,
 ) -> None:
-    """Fetch the chest films that the sheet asks for from the PACS named in site.yaml.
+    """Fetch the films in your sheet of labels from the PACS, the hospital's image archive.
 
-    It only reads from the PACS, and fetches only what is new. Exits with 1 if anything failed.
+    Name the PACS in site.yaml first. This only reads from the PACS, and fetches only what is new.
+    Exits with 1 if anything failed.
     """
     from cxrfed.client.pacs import pull as pulling
     from cxrfed.client.state import State

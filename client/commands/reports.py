@@ -20,9 +20,14 @@ def read_reports(
     sheet: Annotated[Path, Argument(metavar="SHEET", help="A CSV or .xlsx file with a report in each row.")],
     text: Annotated[str, Option(metavar="COLUMN,COLUMN", help="The columns that hold the report's text.")],
     csv: Annotated[Path, Option(metavar="OUT", help="The sheet of findings to write.")],
-    findings: Annotated[str | None, Option(metavar="A,B", help="What to look for. Default: all of --task.")] = None,
-    task: Annotated[str | None, Option(metavar="NAME|FILE", help="A task, or a file with your own phrases.")] = None,
-    encoding: Annotated[str | None, Option(metavar="NAME", help="The sheet's encoding, if it is unusual.")] = None,
+    findings: Annotated[
+        str | None,
+        Option(metavar="A,B", help="What to look for, such as effusion,cardiomegaly. Default: all findings of --task."),
+    ] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="A task such as nih14, or a YAML file with your own phrases.")
+    ] = None,
+    encoding: Annotated[str | None, Option(metavar="NAME", help="The sheet's text encoding, such as cp1250.")] = None,
 ) -> None:
     """Turn English report text into a sheet of findings: 1 present, 0 absent, -1 uncertain."""
     if not all(map(importlib.util.find_spec, ("py3langid", "spellchecker"))):

@@ -18,8 +18,8 @@ app = typer.Typer()
 @app.command()
 def run(
     site: SiteFolder,
-    kit: Annotated[Path, Option(help="The file from the coordinator.")],
-    once: Annotated[bool, Option("--once", help="Exit when the run ends.")] = False,
+    kit: Annotated[Path, Option(help="The file from the coordinator, with its address and usually your key.")],
+    once: Annotated[bool, Option("--once", help="Exit after one run. Default: stay up for the next.")] = False,
     key: OwnKey = None,
     state: StateFolder = None,
     device: Device = "auto",
@@ -27,7 +27,7 @@ def run(
 ) -> None:
     """Connect to the coordinator, and take part in its runs.
 
-    The event for --notify is a study that awaits approval.
+    With --notify, your command runs whenever a study waits for your approval.
     """
     try:
         from cxrfed.client.service import serve
@@ -40,7 +40,7 @@ def run(
 
 @app.command()
 def keygen(key: Annotated[Path, Argument(help="Where to write the private key.")]) -> None:
-    """Make your own key. Send the coordinator only KEY.pub."""
+    """Make your own key, so that the coordinator never has it. Send the coordinator only KEY.pub."""
     from cxrfed.common.kit import write_key_pair
 
     print(one_line(f"Send {write_key_pair(key)} to the coordinator. Keep {key} here, and pass it as --key."))
