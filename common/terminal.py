@@ -61,13 +61,13 @@ def _cell(value: object) -> str:
     return "\n".join(one_line(str(line)) for line in (value if isinstance(value, tuple) else (value,)))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
     """A cell that is a tuple has a line for each of its items."""
-    header = [one_line(name) for name in header]
+    titles = [_cell(name) for name in header]
     cells = [[_cell(cell) for cell in row] for row in rows]
     # Headings wrap between their words before figures do.
-    widths = [max(len(word) for cell in column for word in (cell.split() or [""])) for column in zip(header, *cells)]
-    columns = (Column(name, overflow="fold", min_width=min(width, 13)) for name, width in zip(header, widths))
+    widths = [max(len(word) for cell in column for word in (cell.split() or [""])) for column in zip(titles, *cells)]
+    columns = (Column(name, overflow="fold", min_width=min(width, 13)) for name, width in zip(titles, widths))
     table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0) if table_width() > 90 else 0, show_edge=False)
     for row in cells:
         table.add_row(*row)
