@@ -7,6 +7,8 @@ import pytest
 from scipy.special import log_expit
 
 from benchmarks.audit import CASES, alarm_rate, trials
+from cxrfed.common.figures import print_results
+from cxrfed.common.task.migrations import task_of
 from cxrfed.common.verdict import of_run, print_verdict
 from cxrfed.server.jobs.model_selection import within_sites
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation
@@ -136,6 +138,14 @@ def test_the_terminal_the_card_and_the_page_give_one_verdict(tiny_run, open_page
     for text in (capsys.readouterr().out, card, open_page(tiny_run / "report.html")):
         for part in (verdict.answers, *verdict.warnings, *verdict.elsewhere, *verdict.rates[0]):
             assert part in text
+
+
+def test_the_terminals_table_is_narrow_and_keeps_its_words_apart(tiny_run, capsys):
+    found = metrics(tiny_run)
+    print_results(found["test"]["sites"].items(), task_of(found))
+    printed = capsys.readouterr().out
+    assert {"healthy", "against", "balanced", "accuracy"} <= set(printed.split())
+    assert max(map(len, printed.splitlines())) <= 80
 
 
 @pytest.mark.parametrize(("width", "media"), [(375, "screen"), (700, "print")])
