@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cxrfed.client.device import is_out_of_memory, release_freed_memory, to_input
+from cxrfed.client.device import in_batches_that_fit, to_input
 from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.images.lungs import blank_lungs
 from cxrfed.client.inference.ood import warnings_for
@@ -56,17 +56,8 @@ def _scores(model: Classifier, films: FilmSet, size: int, blank: bool) -> Tensor
 @torch.no_grad()
 def score(model: Classifier, films: FilmSet, *, blank: bool = False, must_be_finite: bool = True) -> np.ndarray:
     """Log-probabilities, [film, class]. When memory runs out, the batches are halved."""
-    size = _batch_size(model)
     with accelerate.for_scoring(model):
-        while True:
-            try:
-                scores = _scores(model, films, size, blank)
-                break
-            except (RuntimeError, MemoryError) as error:
-                if size == 1 or not is_out_of_memory(error):
-                    raise
-            size //= 2
-            release_freed_memory()
+        scores = in_batches_that_fit(lambda size: _scores(model, films, size, blank), _batch_size(model))
     if must_be_finite and not scores.isfinite().all():
         raise FloatingPointError("the model's output is not finite")
     return scores.nan_to_num(0, 0, -1e30).cpu().double().numpy()
