@@ -54,6 +54,7 @@ def pool(sets: Sequence[FilmSet]) -> FilmSet:
         np.concatenate([films.patients * len(sets) + index for index, films in enumerate(sets)]),
         finest=_joined([films.finest for films in sets]),
         subgroups=_joined([films.subgroups for films in sets]),
+        keys=_joined([films.keys for films in sets]),
         blocks=_joined([films.blocks for films in sets]),
     )
 

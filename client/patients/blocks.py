@@ -3,13 +3,15 @@
 A block is a fixed set of films with one split and one label, of at least `min_patients` patients. Replies cover only
 whole blocks. New patients therefore wait until they fill one, and a block that loses a film rests. All are trained on.
 
+A job that tests on all of a site's films also makes blocks across the splits, of patients whose own split has too few.
+
 When a block rests, so does one of every other label, or the label that fell would be that patient's diagnosis. Once
 `min_patients` blocks of a label rest, each gives up a patient for good, and the others are dealt anew.
 """
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from cxrfed.client.database import transaction
-from cxrfed.client.images.film_set import FilmSet, SiteFilms
+from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
 from cxrfed.client.state import site_key
 from cxrfed.common.task.catalogue import default_task
 from cxrfed.common.task.task import UNKNOWN, Task
@@ -28,6 +30,8 @@ CREATE TABLE IF NOT EXISTS blocks (split TEXT, kind TEXT, films BLOB, former INT
 CREATE TABLE IF NOT EXISTS labels (site TEXT, split TEXT, label TEXT, few INTEGER, PRIMARY KEY (site, split, label));
 """
 _REMEDY = "It keeps counts from singling patients out: restore it from a backup, or remove it to start without that."
+
+_ACROSS = "across"  # in place of a split
 
 Block = tuple[int, ...]  # the keys of its pictures
 
@@ -111,7 +115,7 @@ class _Kind:
             pools.append([films for each in alike.values() if len(each) < self._min_patients for films in each])
         if len(pools[-1]) < self._min_patients:
             pools[-2:] = [pools[-2] + pools[-1]]
-        return [block for pool in pools for block in _cut(pool, self._min_patients)]
+        return [block for group in pools for block in _cut(group, self._min_patients)]
 
     def _deal_anew(self, patients: list[Block], earlier: list[Block]) -> list[Block]:
         """No two who ever shared a block share one again, so that no new block nearly equals an old one."""
@@ -121,12 +125,12 @@ class _Kind:
                 past[key].add(number)
         pools: list[tuple[set[int], list[Block]]] = []
         for films in patients:
-            if not (pool := next((pool for pool in pools if pool[0].isdisjoint(past[films[0]])), None)):
-                pools.append(pool := (set(), []))
-            pool[0].update(past[films[0]])
-            pool[1].append(films)
+            if not (group := next((group for group in pools if group[0].isdisjoint(past[films[0]])), None)):
+                pools.append(group := (set(), []))
+            group[0].update(past[films[0]])
+            group[1].append(films)
         return [
-            block for _, pool in pools if len(pool) >= self._min_patients for block in _cut(pool, self._min_patients)
+            block for _, group in pools if len(group) >= self._min_patients for block in _cut(group, self._min_patients)
         ]
 
     def settle(self, resting: int, may_join: Sequence[int]) -> tuple[list[Block], bool]:
@@ -189,6 +193,22 @@ def deal_blocks(
     return numbers, tuple(label for label, name in enumerate(task.labels) if memory.few[split, name])
 
 
+def _were_dealt(memory: Memory, task: Task, films: FilmSet, splits: Collection[str]) -> np.ndarray:
+    """[film, topic]: whether it is, or ever was, in a block of these splits."""
+    assert films.keys is not None
+    dealt = {
+        (kind, key)
+        for (split, kind), each in memory.dealt.items()
+        if split in splits
+        for block in (*each.blocks, *each.former)
+        for key in block
+    }
+    found = np.zeros(films.labels.shape, bool)
+    for topic in range(len(task.topics)) if dealt else ():
+        found[:, topic] = [place in dealt for place in zip(_kinds(task, films, topic), films.keys.tolist())]
+    return found
+
+
 def in_blocks(
     memory: Memory,
     task: Task,
@@ -198,12 +218,24 @@ def in_blocks(
     min_patients: int,
 ) -> SiteFilms:
     """The films that a job uses, with their blocks. Those are dealt from all of the site's `own` films, by split."""
-    numbers, few, count = {}, {}, 0
-    for split, films in own.items():
+    numbers, few, count = dict[int, np.ndarray](), {}, 0
+
+    def deal(split: str, films: FilmSet, free: np.ndarray) -> None:
+        nonlocal count
         assert films.keys is not None
-        blocks, few[split] = deal_blocks(memory, task, split, films, may_join(films), min_patients)
-        numbers |= dict(zip(films.keys.tolist(), np.where(blocks < 0, -1, blocks + count)))
+        blocks, few[split] = deal_blocks(memory, task, split, films, free, min_patients)
+        for key, row in zip(films.keys.tolist(), blocks):
+            numbers[key] = np.where(row < 0, numbers.get(key, -1), row + count)
         count += blocks.max(initial=-1) + 1
+
+    # No film is in a block of both sorts, or the two could differ by one patient.
+    for split, films in own.items():
+        deal(split, films, may_join(films) & ~_were_dealt(memory, task, films, [_ACROSS]))
+    if used.test_only:
+        films = pool(list(own.values()))
+        left = replace(films, labels=np.where(_were_dealt(memory, task, films, own), UNKNOWN, films.labels))
+        deal(_ACROSS, left, may_join(left))
+        few = {"train": (), "val": (), "test": few[_ACROSS]}
 
     def sizes(blocks: np.ndarray) -> np.ndarray:
         return np.array([np.bincount(column + 1, minlength=count + 1) for column in blocks.T])
@@ -214,6 +246,4 @@ def in_blocks(
         assert films.keys is not None
         blocks = np.array([numbers[key] for key in films.keys.tolist()], int).reshape(-1, len(topics))
         splits[split] = replace(films, blocks=np.where((sizes(blocks) == whole)[topics, blocks + 1], blocks, -1))
-    if used.test_only:
-        few = {"train": (), "val": (), "test": tuple(sorted(set().union(*few.values())))}
     return replace(used, splits=splits, few=few)

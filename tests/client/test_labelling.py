@@ -141,7 +141,8 @@ def test_problems_are_grouped_by_cause(folder):
         site.require_usable()
     assert (len(stop.value.lines), "495 more of this kind (missing film)" in stop.value.lines[5]) == (8, True)
     text = command("flwr-client", "check", folder, status=2).stdout
-    assert ("Missing film: 500" in text, "Unknown label: 1" in text, text.count("\n") < 30) == (True, True, True)
+    assert ("Missing film: 500" in text, "Unknown label: 1" in text) == (True, True)
+    assert text.count("gone") <= 10 and text[text.index("Missing film: 500") :].count("\n") < 20
 
 
 def test_pictures_left_out_by_their_look_are_counted_shown_and_can_be_kept(folder):

@@ -135,7 +135,7 @@ def test_reading_and_predicting_doubt_the_same_pictures(tmp_path):
     assert [entry.doubt for entry in entries] == ["", *(name.removesuffix(".png") for name in names[1:])]
 
     model = Classifier(ModelSpec("test_efficientnet", preprocessing=Preprocessing(32, lungs=1)))
-    rows = list(written(predict(model, ModelMetadata(), [str(site)]), model.spec.classes, tmp_path / "rows.csv"))
+    rows = list(written(predict(model, ModelMetadata(), [str(site)]), model.spec.task.names, tmp_path / "rows.csv"))
     assert all(row.prediction for row in rows)
     assert [row.warning.removeprefix("unlike the training films: it ") for row in rows] == [e.doubt for e in entries]
     assert (tmp_path / "rows.csv").read_text().splitlines()[1].endswith(",'=A1,1.2.3")

@@ -336,7 +336,7 @@ def test_the_head_gives_the_probes_answers(site, word):
     [[POOLED], ["hierarchy=hierarchical", "privacy.train=all", "secure_aggregation=true"], ["classes=[normal,sick]"]],
 )
 def test_a_private_run(tmp_path, open_page, words):
-    data = write_federation(tmp_path / "data", dict.fromkeys(("a", "b", "c"), PhantomSite((20, 20, 20))))
+    data = write_federation(tmp_path / "data", dict.fromkeys(("a", "b", "c"), PhantomSite((40, 40, 40))))
     if "classes" in words[0]:
         for name in "abc":
             (data / name / "site.yaml").write_text("labels: {pneumonia: sick, covid-19: sick}")

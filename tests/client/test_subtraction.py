@@ -10,7 +10,7 @@ from flwr.app import Message, Metadata
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.images.film_set import FilmSet, SiteFilms
+from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
 from cxrfed.client.inference.shared_subgroups import shareable_subgroups
 from cxrfed.client.patients.blocks import Memory, in_blocks
 from cxrfed.client.privacy.audit import AuditLog
@@ -75,6 +75,24 @@ def test_new_patients_wait_for_a_block_and_a_higher_floor_joins_blocks():
     found = [counted(memory, task, films[:count]) for count in (23, 24, 27, 28)]
     assert [(len(each.counted), each.withheld) for each in found] == [(23, ()), (23, ()), (23, ()), (28, ())]
     assert len(counted(memory, task, films, 8).counted) == 23
+
+
+def test_a_test_on_all_films_counts_those_whose_own_split_is_too_small():
+    task, memory, films = default_task(), Memory(), everyone(np.zeros((20, 1), int))
+
+    def covered(own, *, test_only):
+        own = {split: films[np.array(ids)] for split, ids in own.items()}
+        whole = pool(list(own.values()))
+        used = SiteFilms({"test": whole}, test_only=True) if test_only else SiteFilms(own)
+        found = in_blocks(memory, task, own, used, lambda each: groups_of(each, FLOOR) >= 0, FLOOR)
+        return [key for each in found.splits.values() for key in each.keys[each.blocks[:, 0] >= 0].tolist()]
+
+    own = {"train": [0, 1, 2, 3, 4, 5, 6], "val": [7, 8], "test": [9, 10, 11, 12]}
+    assert covered(own, test_only=False) == list(range(7))
+    assert covered(own, test_only=True) == list(range(13))
+    # With one more, the test split could fill a block that nearly equals the one across the splits.
+    own["test"].append(13)
+    assert (covered(own, test_only=False), covered(own, test_only=True)) == (list(range(7)), list(range(13)))
 
 
 def test_a_real_site_shows_nothing_of_one_patient_between_counts_and_runs(tmp_path):

@@ -122,10 +122,10 @@ def test_reports_lead_with_figures_within_sites(tiny_run, open_page):
     assert [each["taught_by"] for each in found["distinctions"]] == [["east", "north"], []]
     card = (tiny_run / "model/MODEL_CARD.md").read_text()
     page = open_page(tiny_run / "report.html")
-    # The page's verdict, which names the worst site, comes before its figures.
-    assert 0 < page.index("It ranks films worst at") < page.index("These figures compare only")
-    for text in (page.partition("These figures compare only")[2], card):
-        assert 0 < text.index("healthy against sick") < text.index("balanced accuracy")
+    for text, start in ((page, "These figures compare only"), (card, "## Results within sites")):
+        verdict, _, figures = text.partition(start)
+        assert "It ranks films worst at" in verdict
+        assert 0 < figures.index("healthy against sick") < figures.index("balanced accuracy")
     assert json.loads((tiny_run / "model/model.json").read_text())["format"] == 3
 
 

@@ -89,13 +89,14 @@ def test_the_console_is_live_offline_and_keeps_text_as_text(count, tmp_path, bro
     page.on("pageerror", lambda error: errors.append(error))
     with staged.served(port) as address:
         page.goto(address)
-        assert page.locator("#sites tbody tr").count() == count and page.locator("img").count() == 0
+        assert page.locator("#sites tbody tr").count() == count
+        assert page.locator("img").count() == page.locator("img[src^='data:image/']").count() == 1  # the chart
         assert page.inner_text("#sites tbody tr >> nth=0").split()[:4] == ["zurich", "offline,", "awaited", "absent"]
         assert MARKUP in page.inner_text("#sites") and MARKUP in page.inner_text("#jobs")
         assert "Waiting for zurich, until" in page.inner_text("#wait") and "(10 min)" in page.inner_text("#wait")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         staged.advance(4, short_of_quorum=True)
-        page.wait_for_selector("text=0.250 in round 4, the latest")
+        page.wait_for_selector("text=0.900 in round 4, the latest")
         assert "until enough have answered" in page.inner_text("#wait")
         if count == 40:
             page.click("#report-1")

@@ -57,7 +57,9 @@ def test_a_study_from_counting_to_a_test_at_a_new_hospital(study, external, open
     assert wait_until(lambda: rounds(second))[0]["sites"] == ["east", "north", "west"]
     study.decide("west", "refuse")
     wait_until(lambda: rounds(second)[-1]["sites"] == ["east", "north"])
-    assert "Test results of round" in study.do("cancel", "second").stdout
+    printed = study.do("cancel", "second").stdout
+    kept = metrics(second)["kept_round"]  # 0 if the rounds did worse than the model that they started from
+    assert f"Test results of {f'round {kept}' if kept else 'the model'}," in printed
     assert metrics(second)["cancelled"] and "withdrawn" in metrics(second)["contributions"]["west"]["left"]
     card = (second / "model/MODEL_CARD.md").read_text()
     assert f"| {metrics(first)['run']} |" in card.partition("## Earlier history")[2] and "withdrawn" in card
@@ -101,8 +103,9 @@ def test_a_count_hides_small_groups_spends_nothing_and_heeds_policy(served):
     (served.root / "north/site.yaml").write_text("policy: {approve_studies: true, models: [b5]}")
     try:
         counts = json.loads(served.do("count", "--json", "sites=[east,small,west]").stdout)
-        assert counts["sites"]["small"]["patients"] == {"normal": 12, "pneumonia": None, "covid-19": 0}
-        assert counts["could_teach"] == {"normal": ["east", "small"], "pneumonia": ["east"], "covid-19": ["east"]}
+        # Its other five healthy patients are in validation and test groups too small to tell of.
+        assert counts["sites"]["small"]["patients"] == {"normal": 7, "pneumonia": None, "covid-19": 0}
+        assert counts["could_teach"] == {"normal": ["east"], "pneumonia": ["east"], "covid-19": ["east"]}
         assert "differential privacy" in counts["uncounted"]["west"]
         assert "<5" in served.do("count", "sites=[small]").stdout
         # An approval that comes after the deadline holds for the next count.
@@ -111,7 +114,7 @@ def test_a_count_hides_small_groups_spends_nothing_and_heeds_policy(served):
         assert "25" in served.do("count", "sites=[north]").stdout
         # Merging two classes must not give the hidden one away.
         merged = json.loads(served.do("count", "--json", "classes=[non-covid,covid-19]", "sites=[small]").stdout)
-        assert merged["sites"]["small"]["patients"]["non-covid"] == 12
+        assert merged["sites"]["small"]["patients"]["non-covid"] == 7
         assert "No site gave" in served.do("count", "sites=[west]", status=1).stderr
     finally:
         policy.unlink()
@@ -124,7 +127,7 @@ def test_a_count_hides_small_groups_spends_nothing_and_heeds_policy(served):
 
 def test_a_secure_run_is_extended_and_loses_nothing_to_an_interruption(served):
     run, whole = served.root / "extended", served.root / "whole"
-    words = (*THREE, "recipe.schedule=constant")
+    words = (*THREE, "recipe.schedule=constant", "recipe.keep_optimizer=false")
     served.do("run", "out=extended", *words, "rounds=1")
     before = {file.name: file.read_bytes() for file in (run / "metrics.json", *(run / "model").iterdir())}
     assert metrics(run)["secure_aggregation"] and "small" not in metrics(run)["data"]
