@@ -90,11 +90,19 @@ def describe_decision(record: ModelRecord) -> str:
     )
 
 
+def _is_one_sided(summary: Mapping[str, Any]) -> bool:
+    """On such films a model that flags every one has a balanced accuracy of 1."""
+    rates = ((value, summary["specificity"].get(name)) for name, value in summary["sensitivity"].items())
+    return bool(summary.get("classes_left_out")) and all(None in pair for pair in rates)
+
+
 def figure(summary: Mapping[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
     """A value and its interval. A dash also stands for a figure that an older metrics.json lacks."""
     value, interval = summary.get(name), summary["intervals"].get(name)
     if label is not None:
         value, interval = (summary.get(name) or {}).get(label), (interval or {}).get(label)
+    elif name == "balanced_accuracy" and _is_one_sided(summary):
+        value = None
     return ("–", "") if value is None else (f"{value:.2f}", f"({interval[0]:.2f}–{interval[1]:.2f})")
 
 

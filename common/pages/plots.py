@@ -71,8 +71,10 @@ def _style(number: int) -> dict[str, Any]:
 
 def _legend(plot: Plot, lines: Sequence[Any], names: Sequence[str]) -> None:
     figure = plot.panels[0].figure
-    figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(names) / 4))
-    figure.legend(lines, names, loc="outside lower center", ncols=min(len(names), 4))
+    # A row has room for about 105 letters, and a sample of the line takes six.
+    columns = min(len(names), 4, max(1, 105 // (max(map(len, names)) + 6)))
+    figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(names) / columns))
+    figure.legend(lines, names, loc="outside lower center", ncols=columns)
 
 
 def _can_be_drawn(value: float | None) -> bool:

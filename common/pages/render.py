@@ -18,7 +18,9 @@ def _label_cells(table: Tag) -> None:
     titles: list[str] = []
     for row in table.select("thead tr"):
         cells = [
-            cell.get_text(" ", strip=True) for cell in row.select("th") for _ in range(int(str(cell.get("colspan", 1))))
+            cell.get_text(" ", strip=True)
+            for cell in row.select("th")
+            for _ in range(int(str(cell.get("colspan", "1"))))
         ]
         titles = [
             f"{above}: {title}" if above and title else above or title

@@ -3,7 +3,7 @@
 from typing import Any
 
 import cxrfed
-from cxrfed.common.figures import headline, within_rows
+from cxrfed.common.figures import figure, headline, within_rows
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.lineage import composed
 from cxrfed.common.models.metadata import Guarantee, ModelMetadata, Provenance, Tested, fitting
@@ -15,11 +15,11 @@ from cxrfed.server.report.results import Results
 
 def _tested(name: str, summary: dict[str, Any], task: Task) -> Tested:
     figures: dict[str, Estimate | None] = {}
-    for title, (figure, label) in headline(task, summary).items():
-        value, interval = summary[figure], summary["intervals"][figure]
+    for title, (key, label) in headline(task, summary).items():
+        value, interval = summary[key], summary["intervals"][key]
         if label:
             value, interval = value.get(label), interval.get(label)
-        figures[title] = None if value is None else Estimate(value, *interval)
+        figures[title] = None if figure(summary, key, label)[0] == "–" else Estimate(value, *interval)
     return Tested(name, summary["n"], figures, tuple(summary["classes_left_out"]))
 
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_expit
 
 from benchmarks.audit import CASES, alarm_rate, trials
-from cxrfed.common.figures import print_results
+from cxrfed.common.figures import figure, print_results
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.verdict import of_run, print_verdict
 from cxrfed.server.jobs.model_selection import within_sites
@@ -146,6 +146,11 @@ def test_the_terminals_table_is_narrow_and_keeps_its_words_apart(tiny_run, capsy
     printed = capsys.readouterr().out
     assert {"healthy", "against", "balanced", "accuracy"} <= set(printed.split())
     assert max(map(len, printed.splitlines())) <= 80
+    # west has only sick films, on which flagging every film would score 1.
+    assert [figure(found["test"]["sites"][name], "balanced_accuracy")[0] == "–" for name in ("east", "west")] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(("width", "media"), [(375, "screen"), (700, "print")])
