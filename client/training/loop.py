@@ -112,6 +112,8 @@ def train_stage(
     feed = Feed(films, device)
     count = min(len(films), (recipe.max_steps or len(films)) * recipe.batch_size)
     steps = steps_an_epoch(count, recipe)
+    # At the whole rate, the noise of smaller batches keeps the backbone from learning a faint sign.
+    damping = math.ceil(count / recipe.batch_size) / steps
     total = torch.zeros((), device=device)
     torch.manual_seed(seed)
     with _training(stage, recipe) as norms:
@@ -128,8 +130,8 @@ def train_stage(
                 rate = request.learning_rate * scheduled_share(
                     rounds_done, request.plan.rounds, recipe, request.restart
                 )
-                for group in optimizer.param_groups:
-                    group["lr"] = rate * group["multiple"]
+                for group, share in zip(optimizer.param_groups, (damping, 1)):
+                    group["lr"] = rate * group["multiple"] * share
                 optimizer.step()
     # Not the built-in max, which would turn a NaN into 0.
     return total.clamp(min=0).item() / count / recipe.epochs
