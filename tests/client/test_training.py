@@ -272,6 +272,15 @@ def test_a_small_site_takes_smaller_batches_and_sees_each_film_once(site, monkey
     assert seen == sizes
 
 
+def test_smaller_batches_lower_the_backbones_rate_but_not_the_heads(site, monkeypatch):
+    step, rates = torch.optim.SGD.step, set()
+    monkeypatch.setattr(
+        torch.optim.SGD, "step", lambda self: rates.add(tuple(each["lr"] for each in self.param_groups)) or step(self)
+    )
+    Visit(site, "recipe=fedavg", "recipe.optimizer=sgd", "recipe.learning_rate=0.001", "recipe.min_steps=8").train()
+    assert rates == {(0.001 * 2 / 8, 0.001)}
+
+
 def test_the_head_has_a_rate_of_its_own(site):
     words = ["recipe=fedavg", "recipe.optimizer=sgd", "recipe.batch_size=64"]
     visits = [Visit(site, *words, f"recipe.head_rate={rate}") for rate in (1, 3)]
