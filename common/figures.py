@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,23 @@ from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import Task
 from cxrfed.common.terminal import print_table
 
+_NAMED_SITES = 5
 _COLUMNS = 4
 SYNTHETIC = "Synthetic: this model was trained on generated phantoms, not on real films."
 
 
 def listed(names: Sequence[str], last: str = "and") -> str:
     return f"{', '.join(names[:-1])} {last} {names[-1]}" if len(names) > 1 else "".join(names)
+
+
+def which_sites(names: Sequence[str], of: Collection[str]) -> str:
+    """In a line, however many they are."""
+    others = sorted(set(of) - set(names))
+    if len(names) <= _NAMED_SITES:
+        return ", ".join(names) or "no site"
+    if len(others) > _NAMED_SITES:
+        return f"{len(names)} of the {len(names) + len(others)} sites"
+    return f"every site but {listed(others)}" if others else f"all {len(names)} sites"
 
 
 def with_interval(estimate: Estimate) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cxrfed.common.errors import InputError
-from cxrfed.common.figures import listed
+from cxrfed.common.figures import listed, which_sites
 from cxrfed.common.models.parts import Parts, holds_pairs
 from cxrfed.common.protocol.messages import Plan
 from cxrfed.common.protocol.sums import weighing_films
@@ -129,7 +129,7 @@ def announce_contributors(federation: Federation) -> None:
     for pair, holding, names in zip(task.pairs, held_by, of_pairs(task, held_by, trained)):
         offering = [name for name, weights in found.offered.items() if weights[list(pair.answers)].all()]
         if names:
-            lines.append(f"{pair.title}: will be learnt from {', '.join(names)}.")
+            lines.append(f"{pair.title}: will be learnt from {which_sites(names, federation.roster.descriptions)}.")
         elif not plan.recipe.within_site and trained[task.answers[pair.answers[0]]]:
             lines.append(f"{pair.title}: no site holds both sides, so the model may learn the scanner instead.")
         else:

@@ -1,7 +1,7 @@
 """A run's report.html."""
 
 from cxrfed.common.config.fields import SPLITS
-from cxrfed.common.figures import describe_thresholds, lead_figure, within_rows
+from cxrfed.common.figures import describe_thresholds, lead_figure, which_sites, within_rows
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
 from cxrfed.common.task.task import Task
@@ -43,6 +43,7 @@ def render_run(results: Results) -> str:
         synthetic=results.synthetic,
         labels=[name for name in task.labels if name in used or name in task.classes],
         splits=SPLITS,
+        which_sites=which_sites,
         root=root,
         only_external=only_external,
         tripod=tripod_items(results),

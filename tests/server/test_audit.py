@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_expit
 
 from benchmarks.audit import CASES, alarm_rate, trials
-from cxrfed.common.figures import figure, print_results
+from cxrfed.common.figures import figure, print_results, which_sites
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.verdict import of_run, print_verdict
 from cxrfed.server.jobs.model_selection import within_sites
@@ -150,6 +150,17 @@ def test_the_terminals_table_is_narrow_and_keeps_its_words_apart(tiny_run, capsy
     assert [figure(found["test"]["sites"][name], "balanced_accuracy")[0] == "–" for name in ("east", "west")] == [
         False,
         True,
+    ]
+
+
+def test_many_sites_are_named_in_a_line():
+    everyone = list("abcdefghijklmnop")
+    assert [which_sites(everyone[:count], everyone) for count in (0, 2, 8, 14, 16)] == [
+        "no site",
+        "a, b",
+        "8 of the 16 sites",
+        "every site but o and p",
+        "all 16 sites",
     ]
 
 
