@@ -9,6 +9,7 @@ from PIL import Image
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.inference.evaluate import Evaluation
 from cxrfed.common.errors import InputError
+from cxrfed.common.figures import describe_thresholds
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
@@ -70,6 +71,7 @@ def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) ->
         record=evaluation.record,
         synthetic=evaluation.record.synthetic,
         summary=summary,
+        thresholds=" ".join(describe_thresholds(evaluation.record.thresholds)),
         verdict=of_hospital(evaluation.record.task, evaluation.site.folder.resolve().name, summary),
         curves=plots.curves(histograms, evaluation.record.task.classes),
         reliability=plots.reliability(histograms, evaluation.record.task.classes),

@@ -22,6 +22,7 @@ from cxrfed.common.task.migrations import task_of
 from cxrfed.common.verdict import of_run
 from cxrfed.server.jobs.rounds_file import read_rounds
 
+_CALLS_BY_SITE = 4
 MAX_RUNS = 14
 _MARK = "<title>Runs side by side</title>"
 _OF_AN_EVALUATION = ("init", "sites", "task", "privacy.mode", "privacy.epsilon")
@@ -90,7 +91,9 @@ def _cells(summaries: Sequence[dict[str, Any] | None], name: str, label: str | N
     ]
 
 
-def _figures(runs: Sequence[FinishedRun], summaries: Sequence[dict[str, Any] | None]) -> dict[str, Cells]:
+def _figures(
+    runs: Sequence[FinishedRun], summaries: Sequence[dict[str, Any] | None], *, brief: bool = False
+) -> dict[str, Cells]:
     """By title. Runs with other classes get rows of their own, since their figures answer other questions."""
     rows = {"films tested": [(f"{summary['n']:,}" if summary else "–", "") for summary in summaries]}
     tasks = [task_of(run.metrics) for run in runs]
@@ -98,9 +101,9 @@ def _figures(runs: Sequence[FinishedRun], summaries: Sequence[dict[str, Any] | N
         chosen = [summary if lead_figure(task) == (key, title) else None for summary, task in zip(summaries, tasks)]
         rows[f"AUROC within sites, {title}"] = _cells(chosen, key)
     rows["balanced accuracy"] = _cells(summaries, "balanced_accuracy")
-    for focus in dict.fromkeys(
-        name for run, task in zip(runs, tasks) for name in focus_of(task, run.metrics["test"]["all"])
-    ):
+    calls = dict.fromkeys(name for run, task in zip(runs, tasks) for name in focus_of(task, run.metrics["test"]["all"]))
+    # Each site's figures for each of many findings are in the runs' own reports.
+    for focus in () if brief and len(calls) > _CALLS_BY_SITE else calls:
         for name, title in (("auroc", "AUROC"), ("sensitivity", "sensitivity"), ("specificity", "specificity")):
             rows[f"{focus} {title}"] = _cells(summaries, name, focus)
     return {title: cells for title, cells in rows.items() if any(value != "–" for value, _ in cells)}
@@ -113,7 +116,7 @@ def _by_site(runs: Sequence[FinishedRun]) -> dict[str, dict[str, Cells]]:
             "external" if site in run.metrics["test"]["external"] else "took part" if site in run.tested else "–"
             for run in runs
         ]
-        figures = _figures(runs, [run.tested.get(site) for run in runs])
+        figures = _figures(runs, [run.tested.get(site) for run in runs], brief=True)
         tables[site] = {"its part in the model": [(role, "") for role in roles]} | figures
     return tables
 
