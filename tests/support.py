@@ -31,6 +31,7 @@ TINY = ("model=test_efficientnet", "model.side=32", "model.weights=random")
 # With these it learns the phantoms in three rounds, whatever the default rates are.
 APT = (*TINY, "recipe.learning_rate=0.003", "recipe.augmentation=none", "model.head=linear")
 APT += ("recipe.batch_size=32", "recipe.min_steps=12", "recipe.head_rate=1.67", "recipe.keep_optimizer=false")
+APT += ("recipe.scale_rate=false",)
 
 
 def plain_recipe(**changes):

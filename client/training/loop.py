@@ -113,7 +113,7 @@ def train_stage(
     count = min(len(films), (recipe.max_steps or len(films)) * recipe.batch_size)
     steps = steps_an_epoch(count, recipe)
     # At the whole rate, the noise of smaller batches keeps the backbone from learning a faint sign.
-    damping = math.ceil(count / recipe.batch_size) / steps
+    damping = math.ceil(count / recipe.batch_size) / steps if recipe.scale_rate else 1
     total = torch.zeros((), device=device)
     torch.manual_seed(seed)
     with _training(stage, recipe) as norms:

@@ -14,6 +14,7 @@ PLAIN_FEDAVG: dict[str, Any] = {
     "within_site": False,
     "min_steps": 1,
     "max_steps": None,
+    "scale_rate": False,
     "keep_optimizer": False,
     "learning_rate": 1e-4,
     "head_rate": 1.0,
@@ -34,6 +35,7 @@ class LocalTrainConfig(Checked):
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
     batch_size: Annotated[int, Field(ge=2, le=4096)] = 16
     min_steps: Annotated[int, Field(ge=1, le=1000)] = 24  # of an epoch; a site with few films takes smaller batches
+    scale_rate: bool = True  # the backbone's rate falls with those smaller batches
     max_steps: Annotated[int, Field(ge=1)] | None = 1000  # of an epoch; a larger site draws its films anew for each
     optimizer: Literal["adam", "sgd"] = "adam"
     head_rate: Annotated[float, Field(gt=0, le=100)] = 3.0  # times the learning rate

@@ -4,6 +4,7 @@ recipe:
   name: default
   within_site: true
   min_steps: 24
+  scale_rate: true
   max_steps: 1000
   keep_optimizer: true
   learning_rate: 2.0e-4

@@ -277,7 +277,14 @@ def test_smaller_batches_lower_the_backbones_rate_but_not_the_heads(site, monkey
     monkeypatch.setattr(
         torch.optim.SGD, "step", lambda self: rates.add(tuple(each["lr"] for each in self.param_groups)) or step(self)
     )
-    Visit(site, "recipe=fedavg", "recipe.optimizer=sgd", "recipe.learning_rate=0.001", "recipe.min_steps=8").train()
+    Visit(
+        site,
+        "recipe=fedavg",
+        "recipe.optimizer=sgd",
+        "recipe.learning_rate=0.001",
+        "recipe.min_steps=8",
+        "recipe.scale_rate=true",
+    ).train()
     assert rates == {(0.001 * 2 / 8, 0.001)}
 
 
