@@ -107,14 +107,20 @@ def _is_one_sided(summary: Mapping[str, Any]) -> bool:
     return bool(summary.get("classes_left_out")) and all(None in pair for pair in rates)
 
 
-def figure(summary: Mapping[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
-    """A value and its interval. A dash also stands for a figure that an older metrics.json lacks."""
+def estimate_in(summary: Mapping[str, Any], name: str, label: str | None = None) -> Estimate | None:
+    """None also for a figure that an older metrics.json lacks."""
     value, interval = summary.get(name), summary["intervals"].get(name)
     if label is not None:
         value, interval = (summary.get(name) or {}).get(label), (interval or {}).get(label)
     elif name == "balanced_accuracy" and _is_one_sided(summary):
         value = None
-    return ("–", "") if value is None else (f"{value:.2f}", f"({interval[0]:.2f}–{interval[1]:.2f})")
+    return None if value is None else Estimate(value, *interval)
+
+
+def figure(summary: Mapping[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
+    """A value and its interval, or a dash."""
+    found = estimate_in(summary, name, label)
+    return (f"{found.value:.2f}", f"({found.low:.2f}–{found.high:.2f})") if found else ("–", "")
 
 
 def without(summary: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cxrfed.common.figures import figure, lead_figure, listed, rated_calls
+from cxrfed.common.figures import estimate_in, figure, lead_figure, listed, rated_calls
 from cxrfed.common.models.metadata import Brief
 from cxrfed.common.task.calls import UNDECIDED
 from cxrfed.common.task.migrations import task_of
@@ -25,8 +25,8 @@ def _answers(task: Task, summary: Summary) -> str:
 
 
 def _of_100(summary: Summary, name: str, label: str) -> str:
-    value, interval = summary[name].get(label), summary["intervals"][name].get(label)
-    return "" if value is None else f"{100 * value:.0f} ({100 * interval[0]:.0f} to {100 * interval[1]:.0f})"
+    found = estimate_in(summary, name, label)
+    return f"{100 * found.value:.0f} ({100 * found.low:.0f} to {100 * found.high:.0f})" if found else ""
 
 
 def _rates(task: Task, summary: Summary, where: str = "") -> list[tuple[str, str, str]]:

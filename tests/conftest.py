@@ -131,6 +131,15 @@ def deployed(tmp_path, teachers):
 
 
 @pytest.fixture
+def study(tmp_path, teachers):
+    from tests.deployed import Study
+
+    federation = Study(tmp_path, teachers)
+    yield federation
+    federation.close()
+
+
+@pytest.fixture
 def grid(deployed):
     """The coordinator's port, served from this process, with two sites invited."""
     from cxrfed.server.service import listening

@@ -32,7 +32,7 @@ _CHEST = {"CHEST", "THORAX", "LUNG", "LUNGS", "HEART", "MEDIASTINUM", "RIB", "RI
 # PS3.16's context groups.
 _VIEWS, _ANATOMY = "CID4010", "CID4009"
 # CID 7010's titles of a rejection note: for quality, for patient safety, wrong worklist entry, retention expired.
-_REJECTIONS = {"113001", "113037", "113038", "113039"}
+REJECTIONS = {"113001", "113037", "113038", "113039"}
 # CID 7203's derivations that change what a film shows: division, mask, subtraction, segmentation, energy weighting.
 _ALTERATIONS = {"113046", "113047", "113062", "113076", "113097"}
 # The standard has no terms for these, so each maker writes its own.
@@ -146,7 +146,7 @@ def _codes(dataset: Dataset, keyword: str) -> set[str]:
 
 def _rejected(dataset: Dataset) -> str:
     """A Key Object Selection document lists its images twice, and some writers fill in only one list."""
-    if not _codes(dataset, "ConceptNameCodeSequence") & _REJECTIONS:
+    if not _codes(dataset, "ConceptNameCodeSequence") & REJECTIONS:
         return ""
     evidence = ("CurrentRequestedProcedureEvidenceSequence", "ReferencedSeriesSequence", "ReferencedSOPSequence")
     return f"{_referenced(dataset, *evidence)} {_referenced(dataset, 'ContentSequence', 'ReferencedSOPSequence')}"

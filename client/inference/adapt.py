@@ -19,6 +19,7 @@ from cxrfed.client.inference.targets import Target
 from cxrfed.client.site.held_out_patients import films_to_adapt
 from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
+from cxrfed.client.training.groups import patients_by_label
 from cxrfed.client.training.loss import Loss
 from cxrfed.client.training.selection import folds_by_patient
 from cxrfed.common.errors import InputError, Problems
@@ -174,7 +175,7 @@ def _cross_validate(
 
 def _with_enough_patients(films: FilmSet, task: Task, folder: Path) -> FilmSet:
     """A topic fitted to films that lack one of its classes would never predict that, and seem to gain by it."""
-    patients = np.array([films[(films.labels == label).any(axis=1)].patient_count for label in range(len(task.labels))])
+    patients = patients_by_label(films, task)
     lacking = ~task.members[patients >= _FOLDS].any(axis=0)
     topics = task.topic_classes @ lacking
     few = f"{folder}: has fewer than {_FOLDS} patients of {' and '.join(np.array(task.classes)[lacking])}"

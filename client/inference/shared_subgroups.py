@@ -83,8 +83,7 @@ def shareable_subgroups(films: FilmSet, min_patients: int) -> np.ndarray:
 
 
 def subgroup_scores(films: FilmSet, scored: ScoredFilms, min_patients: int) -> tuple[SubgroupScores, ...]:
-    task = scored.task
-    leading = [index for index, pair in enumerate(task.pairs) if pair.question in task.topics]
+    leading = scored.task.leading_pairs
 
     def tally(inside: np.ndarray) -> Tally:
         return dataclasses.replace(scored, labels=np.where(inside, scored.labels, UNKNOWN)).tally().only(leading)

@@ -21,8 +21,7 @@ from cxrfed.common.errors import Failure
 ANOTHER_PATIENT = "refused: the PACS sent a film of another patient"
 OTHER_ISSUER = "another issuer's patient"
 REJECTED = "rejected by a note"
-# The titles of rejection notes (PS3.16 CID 7010): quality, patient safety, wrong worklist entry, retention expired.
-_REJECTIONS = {("DCM", code) for code in ("113001", "113037", "113038", "113039")}
+_REJECTIONS = {("DCM", code) for code in tags.REJECTIONS}
 # Raised when the rules change, so that the next pull looks into every study again.
 _RULES = 2
 # With this many failures and no film at all, the cause is in the set-up.

@@ -44,10 +44,10 @@ class Portion:
     @property
     def withheld(self) -> tuple[int, ...]:
         """The labels that have a group too small to be counted. Those that only make up a remainder are none."""
-        labels, is_counted = self.films.labels, self.groups >= 0
-        large = labels[is_counted & (labels.shape[1] > 1)]
         if self.few is not None:
             return self.few
+        labels, is_counted = self.films.labels, self.groups >= 0
+        large = labels[is_counted & (labels.shape[1] > 1)]
         return tuple(np.setdiff1d(labels[~is_counted], np.append(large, UNKNOWN)).tolist())
 
 

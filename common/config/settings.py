@@ -45,6 +45,10 @@ class Preprocessing(Checked):
         return self.side - 2 * self.margin
 
 
+def _is_factorised(task: Task, hierarchy: Hierarchy, recipe: LocalTrainConfig) -> bool:
+    return recipe.within_site and hierarchy == "flat" and task.has_follow_ups
+
+
 @dataclass(frozen=True)
 class ModelSpec(Checked):
     """All that is needed, beside the weights, to rebuild a model."""
@@ -61,7 +65,7 @@ class ModelSpec(Checked):
             raise ValueError("only a flat model with a question that follows another is factorised")
 
     def suits(self, recipe: LocalTrainConfig) -> bool:
-        return self.factorised == (recipe.within_site and self.hierarchy == "flat" and self.task.has_follow_ups)
+        return self.factorised == _is_factorised(self.task, self.hierarchy, recipe)
 
 
 @dataclass(frozen=True)
@@ -154,7 +158,7 @@ class Settings(Checked):
         margin = min(round(self.model.side / 14), (1024 - self.model.side) // 2) * (self.recipe.augmentation == "crop")
         lungs = LUNG_FINDER if self.recipe.lung_crop else 0
         preprocessing = Preprocessing(self.model.side + 2 * margin, self.recipe.crop, margin, lungs)
-        factorised = self.recipe.within_site and self.hierarchy == "flat" and self.task.has_follow_ups
+        factorised = _is_factorised(self.task, self.hierarchy, self.recipe)
         return ModelSpec(self.model.backbone, self.task, self.hierarchy, preprocessing, self.model.head, factorised)
 
 

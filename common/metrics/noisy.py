@@ -43,7 +43,7 @@ def deviations_for(
     """
     places = np.arange(len(task.contrasts))
     wanted = (smaller_sides(task, patients) > 0) & ((places < len(task.pairs)) | (not pairs_only))
-    leading = np.isin(places, [index for index, pair in enumerate(task.pairs) if pair.question in task.topics])
+    leading = np.isin(places, task.leading_pairs)
     first, others = wanted & leading, wanted & ~leading
     shares = _LEADING_CONTRASTS * first / max(1, first.sum()) + _OTHER_CONTRASTS * others / max(1, others.sum())
     shares = np.array([_CONFUSION * (patients.any() and not pairs_only), *shares])

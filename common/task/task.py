@@ -129,6 +129,11 @@ class Task(Checked):
                 pairs.append(Pair(index, (first, second), title))
         return tuple(pairs)
 
+    @cached_property
+    def leading_pairs(self) -> tuple[int, ...]:
+        """Those of each topic's first question, which reports lead with."""
+        return tuple(index for index, pair in enumerate(self.pairs) if pair.question in self.topics)
+
     def spelt(self, answer: int) -> str:
         """An answer as the classes that it stands for."""
         return " or ".join(np.array(self.classes)[self.sides[answer]])

@@ -3,8 +3,7 @@
 from typing import Any
 
 import cxrfed
-from cxrfed.common.figures import figure, headline, within_rows
-from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.figures import estimate_in, headline, within_rows
 from cxrfed.common.models.lineage import composed
 from cxrfed.common.models.metadata import Guarantee, ModelMetadata, Provenance, Tested, fitting
 from cxrfed.common.task.task import Task
@@ -14,12 +13,7 @@ from cxrfed.server.report.results import Results
 
 
 def _tested(name: str, summary: dict[str, Any], task: Task) -> Tested:
-    figures: dict[str, Estimate | None] = {}
-    for title, (key, label) in headline(task, summary).items():
-        value, interval = summary[key], summary["intervals"][key]
-        if label:
-            value, interval = value.get(label), interval.get(label)
-        figures[title] = None if figure(summary, key, label)[0] == "–" else Estimate(value, *interval)
+    figures = {title: estimate_in(summary, *each) for title, each in headline(task, summary).items()}
     return Tested(name, summary["n"], figures, tuple(summary["classes_left_out"]))
 
 

@@ -16,13 +16,6 @@ from tests.support import TINY, command, metrics, rounds, wait_until, weights
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def study(tmp_path, teachers):
-    federation = Study(tmp_path, teachers)
-    yield federation
-    federation.close()
-
-
 def test_a_study_from_counting_to_a_test_at_a_new_hospital(study, external, open_page):
     first, second, trial = (study.root / name for name in ("first", "second", "trial"))
     server = study.serve()

@@ -11,17 +11,9 @@ from filelock import FileLock
 
 from cxrfed.common.notify import Notifier
 from cxrfed.simulation.phantoms import PhantomSite, write_site
-from tests.deployed import Study
 from tests.support import TINY, metrics, rounds, wait_until
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def study(tmp_path, teachers):
-    federation = Study(tmp_path, teachers)
-    yield federation
-    federation.close()
 
 
 def test_a_run_ends_though_only_a_dead_site_could_serve_its_last_phases(study):
