@@ -20,7 +20,7 @@ from cxrfed.common.terminal import duration, one_line
 
 Doing = Literal["starting", "idle", "working", "between runs", "disconnected", "stopped"]
 
-OTHER_STATE = "Give the --state that `flwr-client run` uses; the systemd service's is /var/lib/cxrfed."
+OTHER_STATE = "Give the same --state as to `flwr-client run`. The systemd service uses /var/lib/cxrfed."
 _WRITE_SECONDS = 10.0
 # Far longer than a loaded machine keeps one thread waiting.
 _STALLED_SECONDS = 120.0

@@ -55,7 +55,7 @@ def read_public(path: Path) -> ec.EllipticCurvePublicKey:
     except (OSError, ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, ec.EllipticCurvePublicKey) or key.key_size < 256:
-        raise InputError(f"{path}: is no elliptic-curve public key. Ask for the .pub file of `flwr-client keygen`.")
+        raise InputError(f"{path}: is missing, or is not a usable key. Ask for the .pub file of `flwr-client keygen`.")
     return key
 
 

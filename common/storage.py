@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
+from cxrfed.common.complaints import complaints
 from cxrfed.common.errors import InputError
 
 T = TypeVar("T")
@@ -64,18 +65,9 @@ def read_record(
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. {remedy}") from error
     except ValidationError as error:
-        raise InputError(f"{path}: is damaged ({'; '.join(complaints(error))}). {remedy}") from error
+        raise InputError(f"{path}: is damaged, or is the wrong file ({complaints(error)[0][:-1]}). {remedy}") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path}: is damaged, or is another kind of file. {remedy}") from error
-
-
-def complaints(error: ValidationError) -> list[str]:
-    lines = []
-    for item in error.errors():
-        cause = item["msg"].removeprefix("Value error, ").replace("Unexpected keyword argument", "unknown setting")
-        place = ".".join(map(str, item["loc"]))
-        lines.append(f"{place}: {cause}" if place else cause)
-    return lines
 
 
 @contextmanager

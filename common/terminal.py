@@ -82,13 +82,18 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 2 * 86400 else f"{seconds / 86400:.0f} days"
 
 
+_SYSTEM_ERRORS: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "the disk is full. Free some space and run the same command again."),
+    errno.EFBIG: "has grown past the largest file allowed here. Raise the limit (ulimit -f), or use another disk.",
+    errno.ENOENT: "the file or its folder does not exist. Correct the path, or make the folder first.",
+    errno.EISDIR: "is a folder, but a file is needed here. Give the name of a file.",
+    **dict.fromkeys((errno.EEXIST, errno.ENOTDIR), "a file stands where a folder is needed. Give another path."),
+}
+
+
 def explain(error: OSError) -> str:
-    where = f"{error.filename}: " if error.filename else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"{where}the disk is full. Free some space and run the same command again."
-    if error.errno == errno.EFBIG:
-        return f"{where}has grown past the largest file allowed here. Raise the limit (ulimit -f), or use another disk."
-    return f"{where}{error.strerror or error}. Check the path and its permissions."
+    cause = _SYSTEM_ERRORS.get(error.errno, f"{error.strerror or error}. Check the path and its permissions.")
+    return f"{error.filename}: {cause}" if error.filename else cause
 
 
 def _print_version(asked: bool) -> None:

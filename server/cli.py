@@ -235,7 +235,7 @@ def count(
     else:
         print_counts(counts)
     if not counts["sites"]:
-        raise Failure("No site gave its counts. Mend what is named above, and count again.")
+        raise Failure("No site gave its counts. Correct what is named above, and count again.")
 
 
 @app.command()

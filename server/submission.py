@@ -122,13 +122,13 @@ def cancel(queue: JobQueue, run: Path, how: Cancel) -> Entry:
             return entry
         if queue.is_served() or (entry.alone and queue.has_server()):
             if entry.state == "queued":
-                log.info(f"Job {entry.number} had stepped aside. Its model is written at its next turn.")
+                log.info(f"Job {entry.number} is letting other jobs go first. Its model is written at its next turn.")
             return follow(queue, entry.number, from_start=False)
         if how == "pause" or entry.kind != "train":
             return queue.close(entry, "stopped")
         return carry_out(queue, entry)
     if not (run / "config.yaml").is_file():
-        raise InputError(f"{run}: is no run of this federation. `flwr-server status` lists the jobs.")
+        raise InputError(f"{run}: is not a run of this federation. `flwr-server status` lists the jobs.")
     if how == "pause" or read_stored_settings(run / "config.yaml").get("kind") != "deployment":
         raise InputError(f"{run}: is neither queued nor running, so nothing was changed.")
     if not (run / "checkpoint.safetensors").is_file():

@@ -35,7 +35,7 @@ def _holds_sheet(folder: Path, vocabulary: Vocabulary) -> bool:
 
 def _site_folders(setting: str, parent: Path, task: Task) -> list[Path]:
     if not parent.is_dir():
-        raise InputError(f"{parent}: {setting}= names no folder. Give a folder that holds one folder a site.")
+        raise InputError(f"{parent}: is not a folder. Give {setting}= a folder that holds a folder for each site.")
     folders = [child for child in _children(parent) if child.is_dir()]
     vocabulary = Vocabulary(SiteFile(), task)
     named_by_class = (

@@ -52,7 +52,7 @@ def check(
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
-        print_summary(summary)
+        print_summary(summary, str(site))
     if summary["problems"] or (kit and summary["connection"]["cause"] == "kit"):
         raise typer.Exit(2)
     raise typer.Exit(1 if kit and summary["connection"]["cause"] else 0)

@@ -136,7 +136,7 @@ def calibrate(
     finding: Annotated[
         str | None, Option(metavar="NAME", help="A class or finding. Default: sick against healthy.")
     ] = None,
-    confidence: Annotated[float, Option(help="How sure the promise must be.")] = 0.9,
+    confidence: Annotated[float, Option(help="How sure to be that the rate holds.")] = 0.9,
     include_trained: IncludeTrained = False,
     as_json: AsJson = False,
     state: StateFolder = None,
@@ -153,7 +153,7 @@ def calibrate(
     rates: dict[Rate, float | None] = {"sensitivity": sensitivity, "specificity": specificity, "flag rate": flag_rate}
     promises = [Promise(kind, rate, confidence) for kind, rate in rates.items() if rate is not None]
     if len(promises) != 1:
-        raise InputError("calibrate: one cut-off keeps one rate. Give --sensitivity, --specificity or --flag-rate.")
+        raise InputError("Give exactly one of --sensitivity, --specificity and --flag-rate, as in --sensitivity 0.9.")
     network, record = open_model(model, device)
     found = set_cutoff(network, record, site, State(state), out, promises[0], finding, include_trained=include_trained)
     lines = [json.dumps(found, indent=2)] if as_json else map(one_line, [*describe(found), f"Wrote {out}."])
@@ -165,7 +165,7 @@ def adapt(
     model: ModelFolder,
     site: SiteFolder,
     out: Annotated[Path, Option(metavar="DIR", help="The new model folder.")] = Path("adapted-model"),
-    sensitivity: Annotated[float | None, Option(help="Promise this on new patients, in place of the best F1.")] = None,
+    sensitivity: Annotated[float | None, Option(help="Set the cut-off for this sensitivity, such as 0.9.")] = None,
     include_trained: IncludeTrained = False,
     as_json: AsJson = False,
     state: StateFolder = None,

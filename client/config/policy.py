@@ -31,7 +31,7 @@ class Policy(Checked):
 
     def __post_init__(self) -> None:
         if self.epsilon_limit and not self.ledger:
-            raise ValueError("epsilon_limit needs `ledger:`, the path of the file that keeps the account")
+            raise ValueError("epsilon_limit needs `ledger:`, the path of a file that records the privacy spent")
         if self.min_contributors and self.allow_unhidden_parts:
             raise ValueError("min_contributors and allow_unhidden_parts contradict each other; keep one")
 

@@ -2,20 +2,19 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-import yaml
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.config.policy import Policy
+from cxrfed.common.complaints import complaints
 from cxrfed.common.config.fields import Checked
-from cxrfed.common.config.text_yaml import TextLoader
+from cxrfed.common.config.text_yaml import parse_yaml
 from cxrfed.common.errors import InputError
-from cxrfed.common.storage import complaints
 
 Column = Literal[
     "file", "accession", "uid", "label", "reader", "patient_id", "date", "split", "view", "modality", "sex", "age",
@@ -102,13 +101,13 @@ class SiteFile(Checked):
 
 def find_site_file(site: Path) -> Path | None:
     if not os.path.isdir(site):
-        raise InputError(f"{site}: is not a folder. Give the folder that holds the films and their labels.")
+        raise InputError(f"{site}: does not exist, or is not a folder. Give the folder with the films and labels.")
     try:
         found = sorted(site / name for name in os.listdir(site) if name.lower() in _NAMES)
     except OSError as error:
         raise InputError(f"{site}: cannot be read ({error.strerror}). Check its permissions.") from error
     if len(found) > 1:
-        raise InputError(f"{found[0]}: stands beside {found[1].name}. Keep one of them, as site.yaml.")
+        raise InputError(f"{found[0]}: the folder also has {found[1].name}. Keep one, and name it site.yaml.")
     return found[0] if found else None
 
 
@@ -118,19 +117,13 @@ def read_site_file(site: Path) -> SiteFile:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path}: is over 1 MB. Keep labels in a sheet, not in this file.")
-        return TypeAdapter(SiteFile).validate_python(yaml.load(path.read_bytes(), TextLoader) or {})
+        return TypeAdapter(SiteFile).validate_python(parse_yaml(path.read_bytes(), path) or {})
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(
-            f"{path}: is not valid YAML at line {line} ({error.problem}). Indent with spaces, and put single quotation "
-            "marks around a value that holds * or a backslash."
-        ) from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path}: is not plain YAML text. Save it as UTF-8, without deep nesting.") from error
     except ValidationError as error:
-        raise InputError(*(f"{path}: {line}" for line in complaints(error))) from error
+        groups = {"": SiteFile, "policy.": Policy, "pacs.": PacsSettings}
+        known = [group + each.name for group, kind in groups.items() for each in fields(kind)]
+        raise InputError(*(f"{path}: {line}" for line in complaints(error, known))) from error
 
 
 def named_path(site: Path, name: str) -> Path:

@@ -23,6 +23,7 @@ from cxrfed.client.training.groups import patients_by_label
 from cxrfed.client.training.loss import Loss
 from cxrfed.client.training.selection import folds_by_patient
 from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.figures import listed
 from cxrfed.common.metrics.calibration import base_rates, scaling, verdict_on
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.intervals import Estimate
@@ -178,11 +179,11 @@ def _with_enough_patients(films: FilmSet, task: Task, folder: Path) -> FilmSet:
     patients = patients_by_label(films, task)
     lacking = ~task.members[patients >= _FOLDS].any(axis=0)
     topics = task.topic_classes @ lacking
-    few = f"{folder}: has fewer than {_FOLDS} patients of {' and '.join(np.array(task.classes)[lacking])}"
+    few = f"{folder}: has fewer than {_FOLDS} patients of {listed(list(np.array(task.classes)[lacking]))}"
     if topics.all():
         raise InputError(
-            f"{few} outside its test split that the model has not seen. Label more films, or add --include-trained. "
-            "`flwr-client calibrate` sets a cut-off without them."
+            f"{few}. Test patients do not count, and those that the model has seen count only with --include-trained. "
+            "Label more films, or set only a cut-off with `flwr-client calibrate`."
         )
     if topics.any():
         log.info(f"{few}, so the model stays as it is for those findings.")
@@ -205,7 +206,7 @@ def _promised(
             cutoffs.append(promise.cutoff(site, target, answers, scored_films(model, films, scores)))
     if not cutoffs:
         too_few.raise_any()
-        raise InputError(f"{site.folder}: even adapted, the model tells nothing apart here. Label more films.")
+        raise InputError(f"{site.folder}: even adapted, the model cannot tell the classes apart. Label more films.")
     for line in too_few.lines:
         log.warning(line)
     return dataclasses.replace(record, cutoffs=(*record.cutoffs, *cutoffs))

@@ -48,9 +48,7 @@ def _films(site: Site, record: ModelRecord, promise: Promise, *, include_trained
     seen = trained_patients(site, record)
     unseen = [film for film in films if film.person not in seen]
     if include_trained and len(unseen) < len(films):
-        log.warning(
-            f"The model has seen the patients of {len(films) - len(unseen)} films, so the promise may not hold."
-        )
+        log.warning(f"The model has seen the patients of {len(films) - len(unseen)} films, so the rate may not hold.")
     if not site.knows_patients:
         log.info("Some films have no patient id. Each of those counts as a patient.")
     return site, films if include_trained else unseen

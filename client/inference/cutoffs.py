@@ -31,7 +31,7 @@ class Promise:
     def __post_init__(self) -> None:
         for option, value in ((self.option, self.rate), ("--confidence", self.confidence)):
             if not 0 < value < 1:
-                raise InputError(f"{option} {value:g}: cannot be promised. Give a number between 0 and 1, such as 0.9.")
+                raise InputError(f"{option} {value:g}: must be above 0 and below 1. For 90%, write 0.9.")
 
     @property
     def option(self) -> str:
@@ -57,7 +57,7 @@ class Promise:
         raise InputError(
             f"{site.folder}: {self.option} {self.rate:g} at a confidence of {self.confidence:g} needs "
             f"{patients_needed(self._share, self.confidence, answers):,} patients{whom.format(target.name)}, and "
-            f"{patients:,} can be used. Add patients that the model has not seen, or ask for less."
+            f"{patients:,} can be used. Add patients that the model has not seen, or ask for a less strict rate."
         )
 
     def thresholds(self, site: Site, target: Target, odds: np.ndarray) -> list[float]:

@@ -117,10 +117,10 @@ def _films(site: Site, record: ModelRecord, asked: str) -> tuple[str, list[Film]
     if not (count := len(films) - len(others)):
         return split, films
     if asked not in ("auto", "test"):
-        log.warning(f"The cut-off was set on the patients of {count} of these films, so the figures will flatter it.")
+        log.warning(f"The cut-off was set on the patients of {count} of these films, so the figures look too good.")
         return split, films
     if not others:
-        raise InputError(f"{site.folder}: the cut-off was set on all its patients. Add others, or --split all.")
+        raise InputError(f"{site.folder}: the cut-off was set on all its patients. Add others, or give --split all.")
     log.info(f"Left out {count} films of patients on whom the cut-off was set. --split all would count them.")
     return split, others
 

@@ -64,7 +64,7 @@ def export_onnx(model: Classifier, record: ModelRecord, path: Path) -> None:
     if not importlib.util.find_spec("onnxscript"):
         raise InputError("--onnx: the exporter is not installed. Install cxrfed with its [onnx] extra.")
     if path.is_dir() or (path.exists() and path.suffix.lower() != ".onnx"):
-        raise InputError(f"{path}: exists and is no .onnx file, so it was kept. Choose another name.")
+        raise InputError(f"{path}: exists and is not an .onnx file, so it was kept. Choose another name.")
     shape, free_axes = (record.preprocessing.side,) * 2, {0: "batch"}
     if record.preprocessing.lungs:
         shape, free_axes = (300, 280), {0: "batch", 2: "height", 3: "width"}

@@ -22,4 +22,4 @@ def open_model(folder: Path, device: str) -> tuple[Classifier, ModelRecord]:
 
 def check_new_folder(out: Path) -> None:
     if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out}: exists, and was kept. Choose another --out.")
+        raise InputError(f"{out}: already exists, and was not changed. Choose another --out.")

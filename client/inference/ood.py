@@ -40,10 +40,10 @@ def warnings_for(model: Classifier, facts: ModelMetadata, pixels: np.ndarray, fe
 
     def warning(likeness: float, distance: float) -> str:
         if likeness < -_LEAST_LIKENESS:
-            return f"{UNLIKE}: it may be inverted, or no chest film"
+            return f"{UNLIKE}: it may be inverted, or not a chest film"
         if likeness < _LEAST_LIKENESS:
-            return f"{UNLIKE}: it may be turned, cut off, or no chest film"
-        return f"{UNLIKE}: it may be no radiograph" if distance > (facts.distance_limit or np.inf) else ""
+            return f"{UNLIKE}: it may be turned, cut off, or not a chest film"
+        return f"{UNLIKE}: it may not be a radiograph" if distance > (facts.distance_limit or np.inf) else ""
 
     likenesses = outlines(pixels) @ np.array(facts.outline) if facts.outline else np.ones(len(pixels))
     return list(map(warning, likenesses, _distances(model, features)))

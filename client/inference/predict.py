@@ -85,7 +85,7 @@ def predict(
             return _Film(row, prepare(grey, model.spec.preprocessing, small), grey if heatmaps else None)
         if isinstance(grey, Skipped) and not named:
             return None if str(grey) == STRAY else replace(row, warning=f"skipped: {grey}")
-        return replace(row, error=f"is no frontal chest film: {grey}" if isinstance(grey, Skipped) else str(grey))
+        return replace(row, error=f"is not a frontal chest film: {grey}" if isinstance(grey, Skipped) else str(grey))
 
     def classified(film: _Film, scores: np.ndarray, warning: str) -> Prediction:
         chosen = model.decide(scores[None])[0]

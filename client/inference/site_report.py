@@ -57,7 +57,7 @@ def check_report_path(path: Path, title: str = TITLE) -> None:
             start = file.read(1000)
         if start and not (_OURS in start and f"<title>{title} ".encode() in start):
             raise InputError(
-                f"{path}: exists and is no earlier report of this command, so it was kept. Choose another."
+                f"{path}: exists and is not an earlier report of this command, so it was kept. Choose another."
             )
 
 

@@ -88,7 +88,7 @@ def find_target(task: Task, name: str | None, option: str) -> Target:
     for target in known:
         if label is not None and (task.members[label] == target.classes).all():
             return target
-    cause = "this model has no one cut-off between healthy and sick" if name is None else f"{name!r} cannot be flagged"
+    cause = "the model has no cut-off between healthy and sick" if name is None else f"{name!r} has no cut-off"
     raise InputError(f"{option}: {cause}. Name {listed([each.name for each in known], 'or')}.")
 
 
@@ -104,7 +104,7 @@ def at_thresholds(model: Classifier, record: ModelRecord, text: str) -> ModelRec
     for name, value in given.items() if isinstance(given, dict) else [(None, given)]:
         target = find_target(record.task, name, "--threshold")
         if not 0 < value < 1:
-            raise InputError(f"--threshold: {value:g} is no probability. Give a number between 0 and 1, such as 0.3.")
+            raise InputError(f"--threshold: {value:g} is not a probability. Give one between 0 and 1, such as 0.3.")
         if target.untold(model.calls):
             raise InputError(
                 f"--threshold: the model is not shown to recognise {target.name}, so it never calls that. "

@@ -205,17 +205,17 @@ def _as_header(number: int, cells: list[str], vocabulary: Vocabulary) -> Header:
 
     lacks = ""
     if missing := [name for name in (*chosen.values(), *listed, *site_file.only) if column_key(name) not in places]:
-        lacks = f"has no column {missing[0]!r}. Correct the name, or set `encoding:` in site.yaml."
+        lacks = f"has no column {missing[0]!r}. Correct that name in site.yaml, or set `encoding:` there."
     elif not names_films and not columns.keys() >= {"patient_id", "date"}:
         lacks = (
-            "has no header row with a film column (file, accession or uid), or with a patient and a date, in its first "
-            f"{HEADER_WITHIN} rows. Name yours in site.yaml, as in `columns: {{file: NAME}}`."
+            "has no header row with a film column (file, accession or uid), or with a patient and a date, in its "
+            f"first {HEADER_WITHIN} rows. Name that column in site.yaml, as in `columns: {{file: NAME}}`."
         )
     elif "label" not in columns and not findings and not site_file.label:
         lacks = (
-            "has no header row with a label column. Name yours in site.yaml, as in `columns: {label: NAME}`; give all "
-            f"its films one label, as in `label: {task.classes[task.focus[0]]}`; or, if it holds reports, run "
-            "`flwr-client read-reports`."
+            "has no header row with a label column. Name that column in site.yaml, as in `columns: {label: NAME}`. "
+            f"If all its films have one label, write that there, as in `label: {task.classes[task.focus[0]]}`. If it "
+            "holds reports, run `flwr-client read-reports`."
         )
     filters = [
         (places[column_key(name)], [word_filter(value) for value in values])

@@ -185,7 +185,7 @@ class Labeller:
             elif entry.refused:
                 self._inventory.problems.append(Problem(entry.name, entry.refused, False, "unreadable file"))
             elif labels_were_read:
-                why = "has no label, so it is not used. Label it, move it out of the site, or list it under `exclude:`."
+                why = "has no label, so it is not used. Label it, or list it under `exclude:` in site.yaml."
                 self._inventory.problems.append(Problem(entry.name, why, False, "film without a label"))
 
 

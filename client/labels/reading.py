@@ -111,18 +111,22 @@ class LabelReader:
         if self.fitting_tasks:
             options = " or ".join(f"`--task {name}`" for name in self.fitting_tasks)
             return (
-                f"This site's words fit {options}, and not the task that was checked. Run `flwr-client check` with "
+                f"This site's labels fit {options}, and not the task that was checked. Run `flwr-client check` with "
                 "that option, and ask the coordinator which task the study has."
             )
         unknown = [word for word in self.words if Sense("unknown") in self.vocabulary.senses(word)]
+        if word := next(filter(self.vocabulary.mapping, unknown), None):
+            mapped = f"site.yaml maps {quoted(word)} to the unknown label {self.vocabulary.mapping(word)!r}"
+            return f"Under `labels:`, {mapped}. Change that to one of {', '.join(self.task.names)}, or to `skip`."
         if sum(is_free_text(word, "") for word in unknown) > max(2, len(unknown) / 2):
             return "These look like reports. Turn them into labels with `flwr-client read-reports`."
         rest = (
-            "to `none` if it means no finding, or to `other` if it is another finding."
+            "`none` for no finding, or `other` for another finding."
             if self.task.findings
-            else "or to `skip`. If it is a class of its own, check with `--task` or `--classes`."
+            else "or `skip` to leave its films out. If it is a class of its own, check with `--task` or `--classes`."
         )
-        advice = f"Under `labels:` in site.yaml, map it to the one that it means ({', '.join(self.task.names)}), {rest}"
+        example = f"Say in site.yaml what each means, as in `labels: {{YOUR_WORD: {self.task.names[0]}}}`."
+        advice = f"{example} Choose from {', '.join(self.task.names)}, {rest}"
         return advice + ("" if all(map(str.isascii, unknown)) else " If its letters look wrong, set `encoding:` there.")
 
     def read(self, said: Said) -> Reading:
@@ -212,7 +216,5 @@ class LabelReader:
     def _unknown(self, words: list[str]) -> Reading:
         if words == [""]:
             return Reading(cause="empty label", flaw="has an empty label. Fill it in, or remove the row.")
-        flaw = f"has the unknown label {quoted(words[0])}"
-        if meaning := self.vocabulary.mapping(words[0]):
-            flaw = f"has the label {quoted(words[0])}, which site.yaml maps to the unknown label {meaning!r}"
-        return Reading(cause=UNKNOWN_LABEL, flaw=f"{flaw}. {self.advice}", unknown_words=tuple(words))
+        flaw = f"has the unknown label {quoted(words[0])}. {self.advice}"
+        return Reading(cause=UNKNOWN_LABEL, flaw=flaw, unknown_words=tuple(words))

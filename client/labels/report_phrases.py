@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
+from cxrfed.common.complaints import complaints
 from cxrfed.common.errors import InputError
-from cxrfed.common.storage import complaints
 from cxrfed.common.task.catalogue import PACKAGED, read_task, read_task_values, task_file
 from cxrfed.common.task.task import squash
 
@@ -51,15 +51,15 @@ def _phrases_in(file: Path, names: Iterable[str]) -> dict[str, _Lists]:
         phrases = _FILE.validate_python(read_task_values(file).get("phrases") or {})
     except ValidationError as error:
         remedy = "docs/report-text.md has an example."
-        raise InputError(*(f"{file}: phrases: {line}. {remedy}" for line in complaints(error))) from error
+        raise InputError(*(f"{file}: phrases: {line} {remedy}" for line in complaints(error))) from error
     for name, lists in phrases.items():
         if name not in names:
-            raise InputError(f"{file}: has phrases for {name!r}, which is no finding of it. Add it under `findings:`.")
+            raise InputError(f"{file}: has phrases for {name!r}, which is not a finding. Add it under `findings:`.")
         for phrase in (phrase for each in lists.values() for phrase in each):
             if not _PHRASE.fullmatch(phrase) or phrase.count("...") > _MAX_GAPS:
                 raise InputError(
-                    f"{file}: {phrase!r} is no phrase. Use words, `/` between choices, `*` at a word's end, and at "
-                    f"most {_MAX_GAPS} of ` ... ` between words."
+                    f"{file}: {phrase!r} is not a valid phrase. Use words, `/` between choices, `*` at a word's end, "
+                    f"and at most {_MAX_GAPS} of ` ... ` between words."
                 )
     return phrases
 

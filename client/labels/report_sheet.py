@@ -71,7 +71,7 @@ def _table(
 
 def _check_target(out: Path, sheet: Path) -> None:
     if is_workbook(out) or not out.parent.is_dir():
-        raise InputError(f"{out}: is no place for a CSV file. Give a name that ends in .csv, in a folder that exists.")
+        raise InputError(f"{out}: cannot be written as CSV. Give a name that ends in .csv, in a folder that exists.")
     if out.exists() and out.samefile(sheet):
         raise InputError(f"{out}: is the sheet of reports itself, so it was kept. Choose another name for --csv.")
     if out.is_file():
@@ -80,7 +80,7 @@ def _check_target(out: Path, sheet: Path) -> None:
         if not header or re.search(rb"(?:^|,)([^,]{1,200}),\1_sentence\r\n$", header):
             return
     if out.exists():
-        raise InputError(f"{out}: exists and is no result of read-reports, so it was kept. Choose another name.")
+        raise InputError(f"{out}: was not written by read-reports, so it was kept. Choose another name.")
 
 
 def label_sheet(
@@ -89,7 +89,7 @@ def label_sheet(
     if all(map(is_aside, columns)):
         raise InputError("--text: names no column that describes the film. Name the findings or the impression.")
     if not sheet.is_file():
-        raise InputError(f"{sheet}: is missing, or is no file. Correct the path.")
+        raise InputError(f"{sheet}: is missing, or is not a file. Correct the path.")
     _check_target(out, sheet)
     header, rows = _table(sheet, columns, encoding)
     kept = [index for index, name in enumerate(header) if squash(name) not in map(squash, columns)]

@@ -75,7 +75,7 @@ def _flaw(row: Row) -> str:
     if not normal_id(number):
         return "has no patient id." if row.is_result else "has no accession number or UID."
     if row.is_result and not row.day:
-        return f"has {row.date!r}, which is no date. Write it as 2021-03-31."
+        return f"has {row.date!r}, which is not a date. Write it as 2021-03-31."
     return ""
 
 

@@ -93,7 +93,7 @@ def read_audit(state: State, study: str | None, expected: str | None, *, numbers
             reply = {"time": entry["time"], "round": latest[key], "what": words, "numbers": read_numbers(path, entry)}
             found.setdefault("replies", []).append(reply)
     if only and not studies:
-        raise InputError(f"{study}: is no study or run in {path}. `flwr-client studies` lists them.")
+        raise InputError(f"{study}: is not a study or run in {path}. `flwr-client studies` lists them.")
     for found in studies.values():
         own = [record for record in records if record.run == found["run"]]
         changes = sorted((change for each in own for change in each.summary()["changes"]), key=lambda c: c["time"])

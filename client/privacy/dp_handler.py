@@ -55,7 +55,7 @@ _SHOWS_IN_TEST = 1.0
 class DPHandler:
     def __init__(self, site: str, plan: Plan, films: SiteFilms, policy: Policy, ledger: Ledger, folder: Path) -> None:
         if not films.knows_patients:
-            raise Refuse(Code.NO_PATIENT_IDS, "add a patient_id column, or `one_film_per_patient: true` to site.yaml")
+            raise Refuse(Code.NO_PATIENT_IDS, "Add a patient_id column, or `one_film_per_patient: true` in site.yaml.")
         self._plan = plan
         self._films = films
         self._policy = policy

@@ -105,7 +105,7 @@ class Ledger:
 
     def check_room(self, releases: Sequence[Release], more: np.ndarray | float = 0.0) -> None:
         if self.limit is not None and (total := spent(releases, self.delta, more)) > self.limit:
-            raise Refuse(Code.OVER_LIMIT, f"ε would come to {total:.2f}, and policy.epsilon_limit is {self.limit:g}")
+            raise Refuse(Code.OVER_LIMIT, f"ε would come to {total:.2f}; site.yaml's epsilon_limit is {self.limit:g}.")
 
     def record_unbounded(self, run: str, site: str) -> None:
         with self.changing() as account:

@@ -11,6 +11,8 @@ from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.privacy import accounting
 from cxrfed.common.protocol.messages import Code, Plan
 
+_IN_POLICY = "under `policy:` in site.yaml"
+
 
 def _check_privacy(plan: Plan, policy: Policy) -> None:
     privacy = plan.privacy
@@ -25,7 +27,7 @@ def _check_privacy(plan: Plan, policy: Policy) -> None:
     if privacy.delta != policy.delta:
         epsilon = accounting.epsilon(accounting.schedule(privacy, plan.rounds).cost, policy.delta)
     if epsilon > policy.max_run_epsilon:
-        raise Refuse(Code.POLICY_EPSILON, f"ε = {epsilon:.3g} at δ = {policy.delta:g} is over policy.max_run_epsilon")
+        raise Refuse(Code.POLICY_EPSILON, f"To allow ε = {epsilon:.3g}, raise `max_run_epsilon` {_IN_POLICY}.")
 
 
 def _check_model(plan: Plan, policy: Policy) -> None:
@@ -35,13 +37,13 @@ def _check_model(plan: Plan, policy: Policy) -> None:
     if policy.models is not None and not any(
         fnmatch(architecture, named_backbone(name).partition(".")[0]) for name in policy.models
     ):
-        raise Refuse(Code.POLICY_MODEL, f"{backbone} is not in policy.models")
+        raise Refuse(Code.POLICY_MODEL, f"To allow {backbone}, add it to `models` {_IN_POLICY}.")
     if side > (policy.max_side or side):
-        raise Refuse(Code.POLICY_SIDE, f"{side} is over policy.max_side")
+        raise Refuse(Code.POLICY_SIDE, f"To allow {side} pixels a side, raise `max_side` {_IN_POLICY}.")
     try:
         check_backbone(backbone)
     except InputError:
-        raise Refuse(Code.BAD_REQUEST, f"this machine's timm has no {backbone}") from None
+        raise Refuse(Code.BAD_REQUEST, f"The model {backbone} is not installed here. Upgrade timm.") from None
 
 
 def contributors_needed(plan: Plan, policy: Policy) -> int:
@@ -55,7 +57,7 @@ def check_plan(plan: Plan, policy: Policy) -> None:
         _check_model(plan, policy)
     epochs = plan.recipe.epochs
     if plan.study.job == "train" and epochs > (policy.max_epochs or epochs):
-        raise Refuse(Code.POLICY_EPOCHS, f"{epochs} is over policy.max_epochs")
+        raise Refuse(Code.POLICY_EPOCHS, f"To allow {epochs} epochs, raise `max_epochs` {_IN_POLICY}.")
     if plan.study.job == "count" and plan.privacy.on:
         raise Refuse(Code.BAD_REQUEST, "a count is exact, so it cannot be private")
     _check_privacy(plan, policy)

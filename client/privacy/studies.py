@@ -141,7 +141,7 @@ def find_study(state: State, identifier: str) -> StudyRecord:
         if record.id == identifier.strip().lower():
             return record
     folder = state.folder.absolute()
-    raise InputError(f"{identifier}: is no study in {folder}. `flwr-client studies` lists their ids. {OTHER_STATE}")
+    raise InputError(f"{identifier}: is not a study in {folder}. `flwr-client studies` lists their ids. {OTHER_STATE}")
 
 
 def decide(state: State, identifier: str, *, approve: bool) -> StudyRecord:

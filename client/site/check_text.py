@@ -16,8 +16,9 @@ _EXAMPLES = 10
 _GAPS_SHOWN = 15
 
 
-def print_summary(summary: dict[str, Any]) -> None:
-    print(f"{summary['usable']} usable films of {summary['patients']} patients")
+def print_summary(summary: dict[str, Any], site: str) -> None:
+    counted = f"{summary['usable']} usable films of {summary['patients']} patients"
+    print(counted if summary["policy"] else one_line(f"The films in {site} were not counted. See the problem below."))
     if summary["usable"]:
         others = ["absent", "unknown"] if summary["findings"] else []
         print_table(
@@ -65,6 +66,8 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield "Checked against `{options}`, from {from}.".format_map(summary["task"])
+    if summary["task"]["from"] == "the default":
+        yield "  If the study has another task, add its --task, or the coordinator's --kit."
     yield from map(_sheet, summary["sheets"][:_EXAMPLES])
     for pattern, words in summary["patterns"].items():
         yield f"The pattern {pattern!r} took {_counted(words) or 'no word'}."
@@ -72,7 +75,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"skipped {count}: {why}"
     if left_out := summary["not_frontal"]:
         counts = ", ".join(f"{label} {count}" for label, count in left_out["classes"].items())
-        yield f"Labelled films left out by their look: {counts}. See them in {left_out['contact_sheet']}"
+        yield (f"Labelled films left out as not frontal chest films: {counts}. See them in {left_out['contact_sheet']}")
         yield "To use some after all, list them under `keep:` in site.yaml; to use all, set `judge_pictures: false`."
     if summary["by_date"]:
         yield from _pairing(summary["by_date"])
@@ -122,7 +125,7 @@ def _problems(summary: dict[str, Any]) -> Iterator[str]:
     for cause, group in by_cause(problems).items():
         yield f"{cause[0].upper()}{cause[1:]}: {len(group)}" + (" (stops training)" if group[0].stops_training else "")
         if cause == UNKNOWN_LABEL:
-            yield f"  problem: {_counted(summary['unknown_labels'])}; the first is {group[0].file}."
+            yield (f"  problem: the task does not know {_counted(summary['unknown_labels'])}, as for {group[0].file}.")
             yield f"  {summary['advice']}"
             continue
         # One example of each wording comes first.
@@ -135,4 +138,4 @@ def _problems(summary: dict[str, Any]) -> Iterator[str]:
     stopping = sum(problem.stops_training for problem in problems)
     yield f"Problems: {len(problems)}, of which {stopping} stop training."
     if stopping and summary["usable"] and not summary["fitting_tasks"]:
-        yield "Mend them, or put `leave_out_bad_rows: true` in site.yaml to train without those films."
+        yield "Correct them, or put `leave_out_bad_rows: true` in site.yaml to train without those films."

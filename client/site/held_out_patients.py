@@ -95,9 +95,9 @@ def _exposure(site: Site, record: ModelRecord) -> _Exposure:
 def _cannot_tell(site: Site, record: ModelRecord, remedy: str) -> InputError:
     sites = ", ".join(record.provenance.training_films) if record.provenance else ""
     return InputError(
-        f"{site.folder}: cannot tell which of its patients the model has seen, since {site.state.folder} has no sure "
-        f"record of the run {record.run} here. If this site took part{f' (the card names {sites})' if sites else ''}, "
-        f"give the --state that it used. {remedy}"
+        f"{site.folder}: cannot tell which of its patients the model has seen, since {site.state.folder} has no full "
+        f"record of the run {record.run}. If this site took part{f' (the card names {sites})' if sites else ''}, give "
+        f"the --state that it used. {remedy}"
     )
 
 
@@ -124,7 +124,7 @@ def films_to_score(site: Site, record: ModelRecord, split: str) -> tuple[str, li
     asked = split
     if split == "auto":
         if not is_known:
-            remedy = "If none of these patients was used, add --split all; if only the test split is new, --split test."
+            remedy = "Add --split all if they are all new to the model, or --split test if only the test split is."
             raise _cannot_tell(site, record, remedy)
         split = "test" if site.names_test_split or exposure.trained_here else "all"
     offered = site.films(None if split == "all" else split)
@@ -134,11 +134,11 @@ def films_to_score(site: Site, record: ModelRecord, split: str) -> tuple[str, li
     count = len(offered) - len(unseen)
     if asked not in ("auto", "test"):
         if count:
-            log.warning(f"The model has seen the patients of {count} of these films, so the figures will flatter it.")
+            log.warning(f"The model has seen the patients of {count} of these films, so the figures look too good.")
         return split, offered
     if not unseen:
         how = "trained or adapted" if record.adaptation else "trained"
-        raise InputError(f"{site.folder}: the model was {how} on all its patients. Add others, or --split all.")
+        raise InputError(f"{site.folder}: the model was {how} on all its patients. Add others, or give --split all.")
     if count:
         log.info(f"Left out {count} films of patients that the model has seen. --split all would count them.")
     return split, unseen
@@ -151,7 +151,7 @@ def films_to_adapt(site: Site, record: ModelRecord, *, include_trained: bool) ->
     only_test = site.names_test_split and all(film.split == "test" for film in films)
     if not include_trained:
         if not exposure.is_known and not only_test:
-            raise _cannot_tell(site, record, "If none of these patients was used, add --include-trained.")
+            raise _cannot_tell(site, record, "If they are all new to the model, add --include-trained.")
         unseen = _without(films, exposure.seen)
         if not unseen:
             raise InputError(f"{site.folder}: the model has seen all its patients. Add others, or --include-trained.")

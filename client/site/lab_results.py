@@ -116,7 +116,7 @@ class ResultMatcher:
         if undated := [row for row in rows if row.day is None or row.flaw]:
             for row in undated:
                 why = (
-                    f"has {row.date!r}, which is no date. Write it as 2021-03-31, or check `date_order:` in site.yaml."
+                    f"has {row.date!r}, which is not a date. Write it as 2021-03-31, or set `date_order:` in site.yaml."
                 )
                 self._inventory.report(row.where, row, "unreadable result", row.flaw or why)
             for entry in entries:

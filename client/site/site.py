@@ -298,7 +298,7 @@ def _why_empty(site: Site) -> str:
         return NOT_PULLED
     if site.inventory.doubted:
         return (
-            "has no labelled film that looks like an upright frontal chest film. If they are, put "
+            "has no labelled film that looks like an upright frontal chest film. If your films are such films, put "
             "`judge_pictures: false` in site.yaml."
         )
     if any(remark.why == NOTHING_KNOWN for remark in site.inventory.skipped):
@@ -312,4 +312,4 @@ def _why_empty(site: Site) -> str:
             "and films use the same patient ids, and `match_days:` in site.yaml. If another column holds the ids, name "
             "it as in `columns: {patient_id: MRN}`."
         )
-    return "has no labelled films. Add labels.csv (file,label), or put the films in one folder a class."
+    return "has no labelled films. Add labels.csv with the columns file and label, or make a folder for each label."

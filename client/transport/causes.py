@@ -13,18 +13,19 @@ from cxrfed.common.protocol.messages import VERSION
 
 _ADVICE = {
     "name": "name lookup failed for {host}. Check this machine's DNS, or set HTTPS_PROXY.",
-    "refused": "{address} refused the connection. The coordinator's server is off, or a firewall rejects the port.",
+    "refused": "{address} refused the connection. The coordinator's server is off, or a firewall rejects the port. "
+    "Ask the coordinator whether it is running.",
     "firewall": "{address} does not answer. Let outgoing connections to it through the firewall, or set HTTPS_PROXY.",
     "proxy": "the proxy in HTTPS_PROXY did not connect to {address}. Check the proxy, and that the server is on. "
     "If {host} needs no proxy, add it to NO_PROXY.",
     "proxy setting": "HTTPS_PROXY or ALL_PROXY holds no proxy that can be used. Write it as http://HOST:PORT. "
     "If {host} needs no proxy, add it to NO_PROXY.",
-    "closed": "{address} took the connection and closed it. The server behind a forwarded port is off, "
-    "or something on the way rejects TLS.",
+    "closed": "{address} took the connection and closed it. The server behind a forwarded port is off, or "
+    "something on the way rejects TLS. Ask the coordinator whether it is running.",
     "stopped": "the coordinator's server at {address} has stopped.",
     "cut": "the link to {address} broke or fell silent.",
-    "certificate": "the certificate of {address} is not this federation's. "
-    "Exempt it from TLS inspection, or ask the coordinator for a current kit.",
+    "certificate": "the certificate of {address} is not this federation's. If your firewall inspects TLS, exempt "
+    "that address. Otherwise ask the coordinator for a current kit.",
     "expired": "the certificate of {address} is out of date by this machine's clock. "
     "Check the clock, then ask the coordinator to run `flwr-server renew`.",
     "uninvited": "the coordinator has not invited this key. Check --key, or ask for a new kit.",
@@ -34,7 +35,7 @@ _ADVICE = {
     "contested": "another client used this kit a moment ago. This one takes over if that one has ended.",
     "duplicate": "another client is running with this kit, and a site has only one. Stop that one first. "
     "If it is not yours, ask the coordinator to revoke the kit.",
-    "size": "{address} takes no reply of this size.",
+    "size": "{address} refuses a reply of this size. Tell the coordinator.",
     "busy": "{address} did not accept the request.",
 }
 _FINAL = {"uninvited", "revoked", "version", "duplicate"}

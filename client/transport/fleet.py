@@ -105,7 +105,7 @@ class _Fleet(FleetHttpClient):
 
 class Link:
     def __init__(self, kit_file: Path, key_file: Path | None) -> None:
-        self.kit = kit = read_record(kit_file, Kit, "Give the kit file as the coordinator sent it.")
+        self.kit = kit = read_record(kit_file, Kit, "Give --kit the file that the coordinator sent, unchanged.")
         source = key_file or kit_file
         if key_file and not key_file.is_file():
             raise InputError(f"{key_file}: is missing. Give the private key that `flwr-client keygen` made.")

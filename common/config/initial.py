@@ -29,6 +29,6 @@ def settings_of_model(folder: Path) -> dict[str, Any]:
             values["model.weights"] = "random"
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
-            f"{folder}: holds no model that can be read. Give the `model` folder of a finished run, copied whole."
+            f"{folder}: holds no model that can be read. Give a run's whole `model` folder, such as runs/first/model."
         ) from error
     return values

@@ -1,6 +1,5 @@
 """From a command line's SETTING=VALUE words to checked settings."""
 
-import difflib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,13 +16,14 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from cxrfed import configs
+from cxrfed.common.complaints import closest, complaints
 from cxrfed.common.config.initial import settings_of_model
 from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import OPERATIONAL, Settings
 from cxrfed.common.config.training import PLAIN_FEDAVG
 from cxrfed.common.config.user_folder import as_word, base_settings, check_folder
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.storage import complaints, to_plain
+from cxrfed.common.storage import to_plain
 from cxrfed.common.task.catalogue import asks_the_same, choose_task, default_task_name
 from cxrfed.common.task.task import Task
 
@@ -227,7 +227,7 @@ def _as_typed(key: str, value: str) -> str:
 
 def _override(key: str, value: str, known: list[str], user_folder: Path | None) -> list[str]:
     if not value:
-        raise InputError(f"{key}: has no value. Write settings as SETTING=VALUE.")
+        raise InputError(f'{key}: has no value. Write SETTING=VALUE, as in rounds=8 or study="Two words".')
     groups = {name.partition(".")[0] for name in known if "." in name}
     folders = [folder / key for folder in (CONFIGS, user_folder) if folder and key in groups]
     choices = sorted(file.stem for folder in folders for file in folder.glob("*.yaml"))
@@ -240,11 +240,11 @@ def _override(key: str, value: str, known: list[str], user_folder: Path | None) 
     elif choices:
         raise InputError(f"{key}={value}: unknown {key}. Choose one of {', '.join(choices)}.")
     elif key not in known and not key.startswith("strategy.options."):
-        close = difflib.get_close_matches(key, known, n=1)
-        raise InputError(f"{key}: unknown setting. " + (f"Did you mean {close[0]}?" if close else "See the manual."))
+        advice = f"Did you mean {close}?" if (close := closest(key, known)) else "docs/settings.md lists the settings."
+        raise InputError(f"{key}: unknown setting. {advice}")
     try:
         if not OverridesParser.create().parse_override(f"{key}={value}").is_sweep_override():
             return [f"++{key}={value}"]
     except HydraException:
         pass
-    raise InputError(f"{key}={value}: cannot be read. Write a list as [a,b], and quote text with unusual characters.")
+    raise InputError(f"{key}={value}: cannot be read. Write a list as [a,b] and a number as 0.5. Quote other text.")

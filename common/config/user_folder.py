@@ -14,7 +14,7 @@ from cxrfed.common.errors import InputError
 
 def check_folder(folder: Path, ours: Path) -> None:
     if not folder.is_dir():
-        raise InputError(f"{folder}: config_dir names no folder. Give one with files such as recipe/mine.yaml.")
+        raise InputError(f"{folder}: is not a folder. Give config_dir= one with files such as recipe/mine.yaml.")
     for file in sorted(folder.glob("*/*.yaml")):
         if (ours / file.relative_to(folder)).exists():
             raise InputError(f"{file}: has the name of one of cxrfed's own, which would hide it. Rename it.")
@@ -29,7 +29,7 @@ def base_settings(folder: Path) -> tuple[list[str], dict[str, Any]]:
         # YAML reads a bare `off` as false.
         words = [f"{group}={name or 'off'}" for each in choices for group, name in each.items()]
     except (OmegaConfBaseException, YAMLError, AttributeError, TypeError, UnicodeError) as error:
-        raise InputError(f"{file}: is not a Hydra file of settings ({error}). Mend it.") from error
+        raise InputError(f"{file}: is not a Hydra file of settings ({error}). Correct it.") from error
     return words, values
 
 

@@ -64,7 +64,7 @@ class Figures(ABC):
         """For the call that a class stands for: the rows of its own films, those of its rivals, and its columns."""
         cover = self.calls.covers[index]
         own, rivals = self.task.within(self.task.against_the_rest(cover))
-        # It may show only inside coarse labels, as `normal` does where films are `non-covid`.
+        # It may show only inside coarse labels, as `normal` does where films are only known not to have one disease.
         is_unasked = not self.films[own].any() and self.films[(self.task.members & cover).any(axis=1)].any()
         is_scored = not (is_unasked or self.calls.is_undecided[index])
         columns = ~(self.calls.covers & ~cover).any(axis=1)

@@ -26,7 +26,7 @@ def save_model(model: Classifier, folder: Path, facts: ModelMetadata) -> None:
 
 
 def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:
-    remedy = "Give the `model` folder of a run, copied whole."
+    remedy = "Give a run's whole `model` folder, such as runs/first/model."
     record = read_record(folder / "model.json", ModelRecord, remedy, version=MODEL_FORMAT, upgrade=upgraded_model)
     file = folder / "model.safetensors"
     weights = file.read_bytes() if file.is_file() else b""

@@ -1,7 +1,7 @@
 """What a model can say of a film, given which pairs of answers it tells apart.
 
 A model chooses one class for each topic. Its *call* is that class with all that it cannot be told from, as in
-"pneumonia or covid-19". A call is right for any label that it overlaps, so it is scored as the question it answers.
+"viral or bacterial". A call is right for any label that it overlaps, so it is scored as the question it answers.
 """
 
 from dataclasses import dataclass

@@ -10,9 +10,10 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from cxrfed import configs
-from cxrfed.common.config.text_yaml import TextLoader
+from cxrfed.common.complaints import complaints
+from cxrfed.common.config.text_yaml import TextLoader, parse_yaml
 from cxrfed.common.errors import InputError
-from cxrfed.common.storage import complaints, to_plain
+from cxrfed.common.storage import to_plain
 from cxrfed.common.task.calls import NO_FINDING, UNDECIDED
 from cxrfed.common.task.task import Question, Task, squash
 
@@ -46,19 +47,14 @@ def task_file(name: str, user_folder: Path | None = None) -> Path:
 def read_task_values(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{file}: is over 100 kB, and so no task. docs/tasks.md has examples.")
+            raise InputError(f"{file}: is over 100 kB, the limit for a task. docs/tasks.md has examples.")
         content = file.read_bytes()
-        values = yaml.load(content, TextLoader)
+        values = parse_yaml(content, file)
         # A few of them can stand for millions of words.
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, TextLoader)):
             raise InputError(f"{file}: repeats a value with *NAME. Write the value out.")
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}). Check its permissions.") from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{file}: is not valid YAML at line {line} ({error.problem}). Mend it.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file}: is not plain YAML text. Save it as UTF-8, without deep nesting.") from error
     if not isinstance(values, dict) or not (values.get("questions") or values.get("findings")):
         raise InputError(f"{file}: has no `questions:` or `findings:`. docs/tasks.md has examples.")
     return values
@@ -84,7 +80,7 @@ def _check_words(task: Task, file: Path) -> None:
     """A slip here would give films the wrong label, or none."""
     for name in (*task.synonyms, *task.includes, *(word for words in task.includes.values() for word in words)):
         if task.find_label(name) is None:
-            raise InputError(f"{file}: {name!r} is no answer or finding of this task. Mend its spelling, or remove it.")
+            raise InputError(f"{file}: {name!r} is not an answer or finding of this task. Correct or remove it.")
     for name, words in task.synonyms.items():
         if shared := [word for word in words if task.find_label(word) != task.find_label(name)]:
             raise InputError(f"{file}: {shared[0]!r} means both {name} and another label. Keep it for one of them.")
@@ -134,7 +130,7 @@ def healthy_class(classes: Sequence[str], stated: str | None = None) -> str | No
     """By name, and never by place. None if all are diseases."""
     if stated:
         if stated not in (*classes, NO_HEALTHY_CLASS):
-            raise InputError(f"healthy={stated}: is no class. Choose one of {', '.join(classes)}, or none.")
+            raise InputError(f"healthy={stated}: is not a class. Choose one of {', '.join(classes)}, or none.")
         return stated if stated in classes else None
     found = [name for name in classes if _is_among(name, _WORDS_FOR_HEALTHY)]
     if not found and len(classes) == 2:
@@ -144,8 +140,8 @@ def healthy_class(classes: Sequence[str], stated: str | None = None) -> str | No
     if not found and all(map(_is_packaged_class, classes)):
         return None
     raise InputError(
-        f"classes: it is not clear which of {', '.join(classes)} is healthy. Add healthy=NAME, or healthy=none if "
-        "all are diseases."
+        f"classes: it is not clear which of {', '.join(classes)} is healthy. Add healthy=NAME, or healthy=none if all "
+        "are diseases. In `flwr-client check`, write --healthy NAME."
     )
 
 
@@ -226,7 +222,7 @@ def choose_task(
     if classes is not None:
         return task_of_classes(classes, healthy)
     if healthy:
-        raise InputError("healthy: goes with classes. Give both, or leave it out.")
+        raise InputError("healthy: names one of `classes`, which is not set. Give both, or neither.")
     if findings is not None:
         return task_of_findings(findings)
     return read_task(task_file(name, user_folder)) if name else default_task()

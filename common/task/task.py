@@ -41,7 +41,7 @@ class Question(Checked):
 
     def __post_init__(self) -> None:
         if self.positive not in (None, *self.answers):
-            raise ValueError(f"positive: {self.positive} is no answer to {self.name}; name one of its answers")
+            raise ValueError(f"positive: {self.positive} is not an answer to {self.name}; name one of its answers")
 
     @classmethod
     def of_finding(cls, name: str) -> "Question":

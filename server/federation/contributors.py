@@ -90,7 +90,7 @@ def _why_withheld(federation: Federation, names: list[str]) -> str:
     """The cause, and then the remedies, the simplest first."""
     needed = {name: federation.roster.descriptions[name].min_contributors for name in names}
     most, asked = max(needed.values()), federation.plan.min_contributors
-    cause = f"only {listed(names)} {'has' if len(names) == 1 else 'have'} enough patients on each side"
+    cause = f"only {listed(names)} {'has' if len(names) == 1 else 'have'} enough patients of both"
     if most > asked:
         strict = listed([name for name in names if needed[name] == most])
         return (
@@ -99,25 +99,25 @@ def _why_withheld(federation: Federation, names: list[str]) -> str:
         )
     if asked > 2 and len(names) > 1:
         return (
-            f"{cause}, and secure_aggregation=true demands {asked} contributors. Leave that setting out to do with "
-            "two, or invite another site that holds both."
+            f"{cause}, and secure_aggregation=true demands {asked} contributors. Leave that setting out, so that two "
+            "are enough, or invite another site that holds both."
         )
     return (
-        f"{cause}, and a secure sum needs {most} contributors to hide an update. Add secure_aggregation=false to let "
-        f"the coordinator see it, invite another site that holds both, or ask {listed(names)} to set "
-        "policy.allow_unhidden_parts."
+        f"{cause}, and secure aggregation needs {most} contributors to hide what each has learnt. Add "
+        "secure_aggregation=false to let the coordinator see that, invite another site that holds both, or ask "
+        f"{listed(names)} to set policy.allow_unhidden_parts."
     )
 
 
 def _why_not_held(federation: Federation) -> str:
     if federation.plan.privacy.on:
         return (
-            "no site has enough training patients on each side to show through the privacy noise. Raise "
-            "privacy.epsilon, or add patients."
+            "no site has enough training patients of both to show through the privacy noise. Raise privacy.epsilon, "
+            "or add patients."
         )
     return (
-        "no site has enough training patients on each side (policy.min_patients, 5 by default). Add controls at a "
-        "site, or invite one that holds both."
+        "no site has enough training patients of both (policy.min_patients of each, 5 by default). Add the missing "
+        "patients at a site, or invite one that holds both."
     )
 
 
@@ -131,7 +131,7 @@ def announce_contributors(federation: Federation) -> None:
         if names:
             lines.append(f"{pair.title}: will be learnt from {which_sites(names, federation.roster.descriptions)}.")
         elif not plan.recipe.within_site and trained[task.answers[pair.answers[0]]]:
-            lines.append(f"{pair.title}: no site holds both sides, so the model may learn the scanner instead.")
+            lines.append(f"{pair.title}: no site has patients of both, so the model may learn the scanner instead.")
         else:
             able = holding if plan.recipe.within_site else offering
             why = _why_withheld(federation, able) if able else _why_not_held(federation)
@@ -139,7 +139,8 @@ def announce_contributors(federation: Federation) -> None:
     if not found.sites:
         raise NothingToLearn("Nothing can be learnt, so no round was run and there is no model.", *lines)
     lines += [
-        f"{name} lacks a second side for every question, so it is only tested on. With controls it could contribute."
+        f"{name} does not train, and only tests the model. To train, it needs controls: enough patients of a second "
+        "class, such as healthy ones."
         for name, weights in found.offered.items()
         if not weights.any()
     ]

@@ -34,7 +34,7 @@ def _holds_patients_back(description: Description) -> bool:
 
 def _none_tested(reasons: dict[str, str]) -> Failure:
     lines = (f"{name} was not tested: {why}." for name, why in sorted(reasons.items()))
-    return Failure(*lines, "No site was tested. Mend that, and give the same command.")
+    return Failure(*lines, "No site was tested. Correct that, and give the same command.")
 
 
 def _gather(federation: Federation, deadline: float) -> dict[str, Reason]:

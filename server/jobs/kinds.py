@@ -8,10 +8,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from cxrfed.common.complaints import complaints
 from cxrfed.common.config.loading import TASK_WORDS, parse_settings
 from cxrfed.common.config.settings import OPERATIONAL, Deployment
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.storage import complaints, to_plain
+from cxrfed.common.storage import to_plain
 from cxrfed.server.jobs.migrations import upgrade_queued
 from cxrfed.server.jobs.queue import Entry, Kind
 from cxrfed.server.transport.invitations import FederationFolder
@@ -36,7 +37,7 @@ _SETTINGS: dict[Kind, type[Deployment]] = {"train": Deployment, "evaluate": Eval
 def _require_only(words: Sequence[str], allowed: Sequence[str], job: str) -> None:
     keys = (word.lstrip("+").partition("=")[0] for word in words)
     if others := [key for key in keys if key not in allowed]:
-        raise InputError(*(f"{key}: is no setting of {job}. It takes {', '.join(allowed)}." for key in others))
+        raise InputError(*(f"{key}: is not a setting of {job}. It takes {', '.join(allowed)}." for key in others))
 
 
 def evaluation_settings(model: Path, words: Sequence[str], problems: Problems) -> Evaluation:

@@ -24,14 +24,14 @@ def _from_hub(backbone: str) -> dict[str, Tensor]:
     except Exception as error:
         source = f"huggingface.co/{config.hf_hub_id}" if config and config.hf_hub_id else config and config.url
         raise Failure(
-            f"The ImageNet weights of {backbone} could not be had ({type(error).__name__}). "
-            f"Fetch them from {source or 'their publisher'} on another machine and pass model.weights=FILE."
+            f"The ImageNet weights of {backbone} could not be downloaded ({type(error).__name__}). Download them from "
+            f"{source or 'their publisher'} on another machine, and add model.weights=FILE."
         ) from error
 
 
 def _from_file(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
-        raise InputError(f"{path}: model.weights names no file. Give a .safetensors or .pth file of timm weights.")
+        raise InputError(f"{path}: is not a file. Give model.weights= a .safetensors or .pth file of timm weights.")
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)

@@ -80,7 +80,7 @@ class JobQueue:
     def serving(self) -> Iterator[None]:
         """From here on commands queue their jobs. One that was quicker to take the port may end its job first."""
         self.federation.register()
-        with held(self.serve_lock, f"{self.federation.path}: is already being served."):
+        with held(self.serve_lock, f"{self.federation.path}: another server uses it. Stop that one first."):
             if self.has_server():
                 log.info("Another command has the port for its job. The queue starts when that job ends or is stopped.")
             with FileLock(self.federation.run_lock):

@@ -87,6 +87,8 @@ class RunFolder:
         stored = _comparable(read_stored_settings(self.config))
         defaults, now = (_comparable(_stored(each)) for each in (type(self.settings)(), self.settings))
         before = defaults | stored
+        if before["kind"] != now["kind"]:
+            raise InputError(f"{self.path}: holds the results of another command. {elsewhere}")
         if self._extension.exists():
             before["rounds"] = read_record(self._extension, dict, "Restore it from a backup.")["rounds"]
         elif self.extends:
@@ -96,11 +98,12 @@ class RunFolder:
             for key in before | now
             if before.get(key, "unset") != now.get(key, "unset") and key not in OPERATIONAL
         ]:
-            raise InputError(f"{self.path}: holds a run with other settings ({'; '.join(changes)}). {elsewhere}")
+            remedy = "To go on with it, leave those settings out. For a new run, choose another `out`."
+            raise InputError(f"{self.path}: holds a run with other settings ({'; '.join(changes)}). {remedy}")
         if self.extends and self.settings.privacy.on:
             raise InputError(
-                f"{self.path}: is a private run whose rounds have used its ε, so it cannot be extended. "
-                f"Start another with init={self.model}; their ε add up."
+                f"{self.path}: is a private run that has spent its privacy budget (ε), so it cannot be extended. "
+                f"Start another with init={self.model}. The ε of the two runs add up."
             )
 
     def _write_config(self) -> None:

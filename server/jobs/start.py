@@ -34,8 +34,8 @@ def wants_secure_sums(settings: Settings, trainers: int) -> bool:
         return False
     if trainers < fewest_contributors(settings):
         raise InputError(
-            f"secure_aggregation=true: needs 3 training sites, and this run has {trainers}. Leave it out, which "
-            "hides the updates from two sites up, or add sites."
+            f"secure_aggregation=true: needs 3 training sites, and this run has {trainers}. Add sites, or leave the "
+            "setting out. Secure aggregation is then used with two sites or more."
         )
     if trainers > MAX_SITES:
         raise InputError(

@@ -33,8 +33,8 @@ def check_threshold(settings: Settings, roster: Roster) -> None:
     if isinstance(settings.threshold, float) and not roster.films("val")[list(task.focus)].any():
         raise InputError(
             f"threshold={settings.threshold}: no site has enough validation patients of "
-            f"{listed([task.classes[index] for index in task.focus], 'or')} to report on. "
-            "Add some, or start anew with threshold=none."
+            f"{listed([task.classes[index] for index in task.focus], 'or')} to report on. Add some, or start a new "
+            "run with threshold=none."
         )
 
 

@@ -55,7 +55,7 @@ def run_rounds(strategy: Strategy, federation: Federation, folder: RunFolder, ch
             log.info(f"Round {progress.round} is given up and run again: {explain(failed.cause)}.")
         else:
             raise Failure(
-                f"Round {progress.round} was given up {given_up} times: {explain(failed.cause)}. Mend what the log "
+                f"Round {progress.round} was given up {given_up} times: {explain(failed.cause)}. Correct what the log "
                 "names, or revoke the site that is at fault. The same command resumes."
             )
     progress.end_rounds()

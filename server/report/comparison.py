@@ -166,7 +166,7 @@ def _render(runs: Sequence[FinishedRun]) -> str:
 
 def write_comparison(folders: Sequence[Path], out: Path) -> None:
     if out.exists() and not (out.is_file() and _MARK.encode() in out.read_bytes()):
-        raise InputError(f"{out}: exists and is no earlier comparison, so it was kept. Choose another --out.")
+        raise InputError(f"{out}: is not an earlier comparison, so it was kept. Choose another --out.")
     runs = _read_all(folders)
     try:
         page = _render(runs)

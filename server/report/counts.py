@@ -22,7 +22,7 @@ def print_counts(counts: dict[str, Any]) -> None:
         rows = []
         for name, site in sites.items():
             useful = ", ".join(label for label, names in counts["could_teach"].items() if name in names)
-            role = "(test only)" if site["evaluate_only"] else useful or "nothing: it lacks controls, or has too few"
+            role = "(test only)" if site["evaluate_only"] else useful or "nothing: too few patients, or only one class"
             rows.append([name, *(_cell(site, label) for label in labels), role])
         table = [["patients at", *labels, "could contribute to"], *rows]
         # Many findings read better as rows, and the lines below say who could contribute.

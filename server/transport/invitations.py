@@ -45,7 +45,7 @@ def _default_bind(host: str) -> str:
     except ValueError:
         if not re.fullmatch(r"(?=.{1,253}$)[A-Za-z0-9][A-Za-z0-9-]*(\.[A-Za-z0-9][A-Za-z0-9-]*)*", host):
             raise InputError(
-                f"--host {host}: is no host name or IP address. Give it without https:// or a port."
+                f"--host {host}: is not a host name or IP address. Give it without https:// or a port."
             ) from None
         return "127.0.0.1" if host == "localhost" else "0.0.0.0"
     return host if address.is_loopback else "::" if address.version == 6 else "0.0.0.0"
@@ -72,7 +72,7 @@ class FederationFolder:
         write_record(self._register, register, private=True)
 
     def _read(self) -> Register:
-        return read_record(self._register, Register, "Give a folder made by `flwr-server init`.")
+        return read_record(self._register, Register, "Give the federation's folder, which `flwr-server init` made.")
 
     def register(self) -> Register:
         """As it is on disk now, so that a revocation holds from the next request."""
@@ -99,7 +99,7 @@ class FederationFolder:
         if not 0 < len(site) <= 64 or not site.isprintable() or site != site.strip():
             raise InputError(f"{site!r}: a site's name has 1 to 64 printable characters. Choose another.")
         if out.exists():
-            raise InputError(f"{out}: exists, and was kept. Choose another --out.")
+            raise InputError(f"{out}: already exists, and was not changed. Choose another --out.")
         key = new_key()
         public = public_text(read_public(public_key) if public_key else key.public_key())
         with self._changing() as register:

@@ -178,5 +178,5 @@ def run_comparison(settings: Comparison, problems: Problems) -> None:
         ),
     )
     for name in found["cannot_train_alone"]:
-        print(printable(f"{name} cannot train a model alone: it does not hold both sides of any question."))
+        print(printable(f"{name} cannot train a model alone: it has too few patients, or only one class."))
     print(printable(f"Report: {out / 'report.html'}\n{NOT_A_DEVICE}"))

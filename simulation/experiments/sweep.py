@@ -68,7 +68,7 @@ def _run(env: SimulationEnv, job: Job) -> None:
     except NothingToLearn:
         if not job.is_optional:
             raise
-        log.info(f"{job.name} is left out: its sites do not hold both sides of any question.")
+        log.info(f"{job.name} is left out: its sites each have too few patients, or only one class.")
         return
     except SiteFailed as failure:
         if not (job.is_trial and failure.diverged):

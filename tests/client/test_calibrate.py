@@ -179,11 +179,11 @@ def test_only_unseen_patients_set_a_cut_off(teachers_run, teachers, tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ([], "Give --sensitivity, --specificity or --flag-rate"),
-        (["--sensitivity", 0.9, "--flag-rate", 0.1], "one cut-off keeps one rate"),
-        (["--sensitivity", 95], "between 0 and 1"),
-        (["--sensitivity", "nan"], "between 0 and 1"),
-        (["--sensitivity", 0.9, "--confidence", 1], "--confidence 1: cannot be promised"),
+        ([], "Give exactly one of --sensitivity, --specificity and --flag-rate"),
+        (["--sensitivity", 0.9, "--flag-rate", 0.1], "Give exactly one of --sensitivity"),
+        (["--sensitivity", 95], "--sensitivity 95: must be above 0 and below 1"),
+        (["--sensitivity", "nan"], "must be above 0 and below 1"),
+        (["--sensitivity", 0.9, "--confidence", 1], "--confidence 1: must be above 0 and below 1"),
         (["--sensitivity", 0.95], "needs 45 patients labelled sick, and 30 can be used"),
         (["--sensitivity", 0.8, "--finding", "normal"], "Name sick, pneumonia or covid-19"),
     ],
@@ -218,5 +218,5 @@ def test_a_threshold_can_be_tried_without_writing_a_model(site, tmp_path):
     assert passed == [float(row[2]) > 0.1 for row in rows] != [float(row[2]) > 0.5 for row in rows]
     found = json.loads(command("flwr-client", "evaluate", model, site, "--threshold", "sick=90%", "--json").stdout)
     assert (found["thresholds"], np.sum(found["confusion"], axis=0)[0]) == ({"sick": 0.9}, sum(passed))
-    for text, cause in (("covid=0.2", "not shown to recognise"), ("1", "no probability"), ("0,3", "not a number")):
+    for text, cause in (("covid=0.2", "not shown to recognise"), ("1", "not a probability"), ("0,3", "not a number")):
         assert cause in command("flwr-client", "predict", model, site, "--threshold", text, status=2).stderr

@@ -77,7 +77,7 @@ def test_an_approval_is_of_exactly_what_was_shown(state):
     ):
         assert answer(state, changed) is Code.AWAITING_APPROVAL
     assert answer(state, site="another") is Code.AWAITING_APPROVAL
-    assert "is no study" in client(state, "approve", "../ledger", status=2)
+    assert "is not a study" in client(state, "approve", "../ledger", status=2)
 
 
 def test_refusing_and_withdrawing_hold_whatever_the_settings(state):

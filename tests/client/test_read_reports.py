@@ -342,7 +342,11 @@ def test_a_hospital_adds_phrases_and_findings(tmp_path):
 
 @pytest.mark.parametrize(
     ("phrases", "cause"),
-    [("{efusion: [x]}", "no finding of it"), ("{effusion: ['(a+)+']}", "is no phrase"), ("{effusion: x}", "phrases: ")],
+    [
+        ("{efusion: [x]}", "is not a finding"),
+        ("{effusion: ['(a+)+']}", "is not a valid phrase"),
+        ("{effusion: x}", "phrases: "),
+    ],
 )
 def test_bad_phrases_are_refused(sheet, phrases, cause):
     (task := sheet.with_name("ours.yaml")).write_text(f"findings: [effusion]\nphrases: {phrases}\n")

@@ -84,7 +84,7 @@ def test_a_demand_that_two_contributors_cannot_meet_is_named(sites, tmp_path, po
     ("word", "remedy"),
     [
         ("quorum=1", "Set quorum=2, or add secure_aggregation=false"),
-        ("secure_aggregation=true", "needs 3 training sites, and this run has 2. Leave it out"),
+        ("secure_aggregation=true", "needs 3 training sites, and this run has 2. Add sites, or leave the setting out"),
     ],
 )
 def test_a_command_that_two_masked_sites_cannot_serve_is_refused_at_its_start(deployed, word, remedy):
@@ -99,7 +99,7 @@ def test_a_run_that_can_learn_nothing_ends_before_round_1_and_its_remedy_works(d
         deployed.client(name, site=sites / name)
     assert deployed.server("rounds=1").wait(120) == 2
     said = " ".join(deployed.log("server").split())
-    assert "only east has enough patients on each side" in said and "Add secure_aggregation=false" in said
+    assert "only east has enough patients of both" in said and "Add secure_aggregation=false" in said
     assert not (deployed.out / "model").exists() and not rounds(deployed.out)
     assert {line["kind"] for line in deployed.audit("east")} == {"Describe", "Description"}
     assert deployed.server("rounds=1", "secure_aggregation=false").wait(120) == 0, deployed.log("server")

@@ -114,7 +114,7 @@ def test_a_count_hides_small_groups_spends_nothing_and_heeds_policy(served):
         (served.root / "north/site.yaml").unlink()
     ledger = json.loads(command("flwr-client", "ledger", "--state", served.root / "small.state", "--json").stdout)
     assert (ledger["epsilon"], ledger["unbounded"]) == (0, False)
-    assert "rounds: is no setting of count" in served.do("count", "rounds=2", status=2).stderr
+    assert "rounds: is not a setting of count" in served.do("count", "rounds=2", status=2).stderr
     assert "nobody is not invited" in served.do("count", "sites=[nobody]", status=2).stderr
 
 
@@ -196,7 +196,7 @@ def test_jobs_take_turns_and_one_that_fails_holds_up_none(served):
     served.do("cancel", "long")
     assert metrics(served.root / "long")["rounds"] == len(rounds(served.root / "long"))
     assert "already finished" in served.do("cancel", "long", status=2).stderr
-    assert "already being served" in served.do("serve", status=2).stderr
+    assert "another server uses it" in served.do("serve", status=2).stderr
 
 
 def test_ctrl_c_resumes_by_default_and_can_keep_the_best_round(study):

@@ -142,7 +142,7 @@ def test_a_run_says_at_the_start_what_can_be_learnt(sites, tmp_path, hierarchy):
     start = said[: said.index("round 1/")]
     assert "normal against pneumonia or covid-19: will be learnt from east." in start
     assert "pneumonia against covid-19: cannot be learnt, since no site has enough training patients" in start
-    assert "west lacks a second side" in start and "controls" in start
+    assert "west does not train, and only tests the model" in start and "controls" in start
     assert list(metrics(tmp_path / "two")["test"]["sites"]) == ["east", "west"]
 
     said = command("flwr-sim", "run", *words, "sites=[west]", f"out={tmp_path / 'one'}", status=2).stderr
