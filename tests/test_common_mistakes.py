@@ -63,6 +63,11 @@ def test_a_mistyped_folder_is_named_and_is_not_said_to_have_no_films(site):
     assert f"The films in {site} were not counted" in said and "does not exist" in said and "0 usable" not in said
 
 
+def test_the_folder_above_a_site_points_to_the_site(site):
+    assert f"If {site} is the site's folder, give that one." in check(site.parent)
+    assert "site's folder" not in check(site)
+
+
 def test_an_unknown_label_comes_with_an_example_and_a_misspelt_meaning_is_blamed_on_site_yaml(site):
     said = check(site)
     assert "the task does not know 'Pos' (1), as for a.png" in said and "`labels: {YOUR_WORD: normal}`" in said

@@ -58,7 +58,7 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
     without_dp = "refused" if policy["require_dp"] or limit else "allowed"
     yield f"  Runs without differential privacy are {without_dp} (require_dp)."
     yield f"  ε is at most {policy['max_run_epsilon']:g} for one run" + (f", and {limit:g} in all." if limit else ".")
-    studies = "wait for your approval" if policy["approve_studies"] else "are joined unasked"
+    studies = "wait for your approval" if policy["approve_studies"] else "are joined without your approval"
     yield f"  Studies {studies} (approve_studies)."
     if limits := [f"{key}: {policy[key]}" for key in ("models", "max_side", "max_epochs") if policy[key] is not None]:
         yield f"  Other limits: {'; '.join(limits)}."

@@ -237,6 +237,8 @@ def _read_sheets(
         f"put `sheet: {sheet.name}` in site.yaml."
         for sheet in sources.passed_over
     ]
+    if not sources.sheets and (inner := min(folder.glob("*/labels.csv"), default=None)):
+        inventory.warnings.append(f"{inner} was not used. If {inner.parent} is the site's folder, give that one.")
     if site_file.pacs:
         inventory.warnings += pulled.warnings()
         why_absent = pulled.why_absent()

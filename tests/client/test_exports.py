@@ -219,7 +219,12 @@ def test_check_shows_headers_patterns_and_each_unknown_word_once(export):
     rows = "4101,2020-03-12,RNA not detected,A\n4102,2020-03-12,Pos,B\n4102,2020-03-13,Pos,C\n"
     write(export, "MRN,date,Result,Ward\n" + rows, 'labels: {"*not detected*": non-covid}')
     text = command("flwr-client", "check", export, status=2).stdout
-    expected = ["label from 'Result'", "unused: 'Ward'", "took 'RNA not detected' (1)", "problem: 'Pos' (2)"]
+    expected = [
+        "label from 'Result'",
+        "unused: 'Ward'",
+        "took 'RNA not detected' (1)",
+        "problem: the task does not know 'Pos' (2)",
+    ]
     assert [part for part in [*expected, "1: a lab result has the unknown label 'Pos'"] if part not in text] == []
     (export / "labels.csv").rename(export / "a.csv")
     (export / "a.csv").write_text("Bild;Befund\na.png;covid\n")

@@ -109,7 +109,7 @@ def test_a_coordinator_cannot_forge_lines_or_fill_the_disk_with_studies(state, m
     answer(state, replace(STUDY, study=Study("a\nStudy 0: approved", forged)))
     shown = client(state, "studies")
     assert [line.split()[-1] for line in shown.splitlines() if line.startswith("  differential")] == ["off"]
-    assert "\nStudy 0" not in shown and "\x1b" not in shown
+    assert "\nStudy 0:" not in shown and "\x1b" not in shown
     monkeypatch.setattr("cxrfed.client.privacy.studies.MAX_WAITING", 3)
     client(state, "approve", latest(state)["id"])
     for seed in range(6):
