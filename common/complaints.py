@@ -2,10 +2,10 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 # By pydantic's name for the error, or by the first word of that.
 _CAUSES = {
@@ -28,7 +28,7 @@ def closest(setting: str, known: Sequence[str]) -> str | None:
     return next(iter(elsewhere or difflib.get_close_matches(setting, known, n=1, cutoff=0.8)), None)
 
 
-def _cause(item: ErrorDetails, place: str, known: Sequence[str]) -> str:
+def _cause(item: Mapping[str, Any], place: str, known: Sequence[str]) -> str:
     if item["type"] == "unexpected_keyword_argument":
         group, _, name = (closest(place, known) or "").rpartition(".")
         under = f", indented under `{group}:`" if group else ", not indented" * ("." in place)
