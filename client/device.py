@@ -155,10 +155,11 @@ def describe_device(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
-def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    """Unasked, only on GPUs that compute in it natively."""
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return precision == "bfloat16" or (precision == "auto" and native)
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device computes in it natively. Emulated, it is slower than float32."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def to_input(pixels: np.ndarray | Tensor, device: torch.device) -> Tensor:

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch import nn
 
-from cxrfed.client.device import kept_on_device, log_once
-from cxrfed.client.training.fused import Forwards, fused_blocks, swish_without_copies
+from cxrfed.client.device import has_bfloat16, kept_on_device, log_once
+from cxrfed.client.training.depthwise import has_fast_gradients
+from cxrfed.client.training.fused import Forwards, fused_blocks, swish_without_copies, with_fast_gradients
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier, Stage
 
@@ -29,6 +31,15 @@ def level() -> str:
 def on_gpu(device: torch.device) -> bool:
     """Whether CUDA's fast paths apply: resident pixels, captured passes, and scoring in float16."""
     return device.type == "cuda" and level() in ("cuda", "compile")
+
+
+def uses_bfloat16(precision: str, stage: Stage) -> bool:
+    """Unasked, only where it is the faster. On a CPU, one grouped convolution with slow gradients undoes the gain."""
+    if precision != "auto":
+        return precision == "bfloat16"
+    grouped = [each for each in stage.modules() if isinstance(each, nn.Conv2d) and each.groups > 1]
+    fast = level() in ("on", "cuda") and all(map(has_fast_gradients, grouped))
+    return has_bfloat16(stage.mean.device) and (fast or not stage.mean.is_cpu)
 
 
 @contextmanager
@@ -64,7 +75,7 @@ def for_training(stage: Stage) -> AbstractContextManager[None]:
         return _replaced(_compiled(stage))
     forwards = swish_without_copies(stage.backbone)
     if stage.mean.is_cpu:
-        forwards |= fused_blocks(stage.backbone)
+        forwards |= with_fast_gradients(stage.backbone) | fused_blocks(stage.backbone)
     return _replaced(forwards)
 
 

@@ -16,7 +16,7 @@ from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cxrfed.client.training.depthwise import convolve
+from cxrfed.client.training.depthwise import convolve, has_fast_gradients
 
 Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
@@ -45,13 +45,15 @@ def _expand_with_batch_statistics(conv: Any, norm: Any, inputs: Tensor) -> Tenso
     """A convolution and its BatchNorm. The wide output's statistics follow from the narrow input's covariance."""
     rows, weight = _as_rows(inputs).flatten(0, 1), conv.weight.flatten(1)
     count = len(rows)
-    mean = rows.mean(dim=0)
-    centred = rows - mean
-    variance = (weight @ (centred.T @ centred / count) * weight).sum(dim=1).clamp(min=0)
-    with torch.no_grad():
-        norm.running_mean.lerp_(weight @ mean, norm.momentum)
-        norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
-        norm.num_batches_tracked += 1
+    # A variance may be a small difference of large covariances, which bfloat16 would lose.
+    with torch.autocast("cpu", enabled=False):
+        mean = rows.mean(dim=0, dtype=weight.dtype)
+        centred = rows - mean
+        variance = (weight @ (centred.T @ centred / count) * weight).sum(dim=1).clamp(min=0)
+        with torch.no_grad():
+            norm.running_mean.lerp_(weight @ mean, norm.momentum)
+            norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+            norm.num_batches_tracked += 1
     scaled = weight.T * (norm.weight * torch.rsqrt(variance + norm.eps))
     # A column of ones adds the bias, and later sums its gradient, within the same product.
     return _as_maps(functional.pad(centred, (0, 1), value=1.0) @ torch.cat([scaled, norm.bias[None]]), inputs)
@@ -71,7 +73,7 @@ def _convolve_and_normalise(conv: Any, norm: Any, inputs: Tensor, gates: Tensor 
     if not norm.training:
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
         weight, bias = weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
-    elif gates is None and _expands_few_channels(conv) and not torch.is_autocast_enabled("cpu"):
+    elif gates is None and _expands_few_channels(conv):
         return _expand_with_batch_statistics(conv, norm, inputs)
     outputs = convolve(conv, weight, bias, inputs) if gates is None else _gated(inputs, weight, bias, gates)
     return nn.BatchNorm2d.forward(norm, outputs) if norm.training else outputs
@@ -107,6 +109,12 @@ def fused_blocks(backbone: nn.Module) -> Forwards:
             else:
                 forwards[conv] = partial(_convolve_and_normalise, conv, norm)
     return forwards
+
+
+def with_fast_gradients(backbone: nn.Module) -> Forwards:
+    """For a CPU, and any kind of network."""
+    convolutions: list[Any] = [module for module in backbone.modules() if has_fast_gradients(module)]
+    return {conv: partial(convolve, conv, conv.weight, conv.bias) for conv in convolutions}
 
 
 def _swish(inputs: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from cxrfed.client.device import is_out_of_memory, kept_on_device, release_freed_memory, uses_bfloat16
+from cxrfed.client.device import is_out_of_memory, kept_on_device, release_freed_memory
 from cxrfed.client.training import accelerate
 from cxrfed.client.training.cuda_graph import CapturedPasses, Workspace
 from cxrfed.client.training.loss import Loss
@@ -28,7 +28,7 @@ class Gradients:
         self._norms = norms
         self._device = stage.mean.device
         self._loss = loss.to(self._device)
-        self._halved = uses_bfloat16(recipe.precision, self._device)
+        self._halved = accelerate.uses_bfloat16(recipe.precision, stage)
         self._parts = 1
         # A graph would freeze whatever a user's own backbone decides in Python. The loss is never captured.
         self._captures = accelerate.on_gpu(self._device) and type(stage.backbone).__module__.startswith("timm.")

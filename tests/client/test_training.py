@@ -4,6 +4,9 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.profiler import ProfilerActivity
 
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import choose_device, is_out_of_memory, release_freed_memory, to_input
@@ -12,6 +15,7 @@ from cxrfed.client.inference import scoring
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.training import accelerate, feed
 from cxrfed.client.training.augment import augment
+from cxrfed.client.training.depthwise import convolve
 from cxrfed.client.training.loop import make_optimizer, round_seed
 from cxrfed.client.training.loss import label_loss
 from cxrfed.common.config.loading import parse_settings
@@ -42,6 +46,7 @@ def every_fast_path(monkeypatch):
 def test_a_federation_of_one_equals_plain_training(sites, tmp_path, monkeypatch, level):
     monkeypatch.setenv(accelerate.SWITCH, level)
     words = [*TINY, "recipe=fedavg", "recipe.keep_optimizer=true", "rounds=3", "recipe.learning_rate=0.001"]
+    words += ["recipe.precision=float32"]
     site = write_site(tmp_path / "data" / "alone", PhantomSite((12, 12, 12)))
     sheet = site / "labels.csv"
     sheet.write_text(sheet.read_text().replace(",val", ",train"))  # so that the last round is the one kept
@@ -109,13 +114,42 @@ def test_fused_arithmetic_gives_the_same_outputs_gradients_and_statistics(backbo
         assert torch.allclose(one.grad, other.grad, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_a_wide_depthwise_convolution_takes_the_fast_gradient(frozen):
-    stage = Stage(ModelSpec("efficientnet_b0", preprocessing=Preprocessing(32)), 3, (0, 0)).train(not frozen)
-    with accelerate.for_training(stage):
-        last = stage.backbone.blocks[2][0].conv_dw(torch.ones(1, 144, 8, 8)).grad_fn
-    convolution = last if frozen else last.next_functions[0][0]  # a learnt BatchNorm follows it
-    assert "WideDepthwise" in convolution.name()
+@given(st.sampled_from([3, 5]), st.integers(1, 2), st.integers(1, 12), st.integers(1, 12), st.booleans())
+def test_depthwise_gradients_are_pytorchs_own_for_maps_of_any_size(size, stride, height, width, halved):
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d(16, 16, size, stride, size // 2, groups=16)
+    maps = torch.randn(3, 16, height, width).contiguous(memory_format=torch.channels_last).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16, enabled=halved):
+        fast = convolve(conv, conv.weight, conv.bias, maps)
+    assert "Depthwise" in fast.grad_fn.name() and fast.dtype == (torch.bfloat16 if halved else torch.float32)
+    gradient, inputs = torch.randn(fast.shape), [maps, conv.weight, conv.bias]
+    for found, expected in zip(*(torch.autograd.grad(each, inputs, gradient) for each in (fast, conv(maps)))):
+        assert (found - expected).norm() <= (0.02 if halved else 1e-5) * expected.norm()
+
+
+@pytest.mark.parametrize("backbone", ["efficientnet_b0", "mobilenetv3_small_050", "legacy_xception"])
+def test_every_depthwise_convolution_takes_the_fast_gradient(backbone):
+    stage = Stage(ModelSpec(backbone, preprocessing=Preprocessing(32)), 3, (0, 0)).train()
+    with accelerate.for_training(stage), torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+        stage(torch.rand(2, 1, 32, 32)).sum().backward()
+    taken = sum(event.count for event in profile.key_averages() if event.key == "_DepthwiseBackward")
+    assert taken == sum(getattr(module, "groups", 1) > 1 for module in stage.modules()) > 0
+
+
+@pytest.mark.parametrize(
+    ("backbone", "level", "native", "halved"),
+    [
+        ("efficientnet_b0", "on", True, True),
+        ("efficientnet_b0", "on", False, False),
+        ("efficientnet_b0", "off", True, False),
+        ("convnext_atto", "on", True, False),  # its kernels are 7 wide
+    ],
+)
+def test_a_cpu_takes_bfloat16_unasked_only_where_it_is_fast(monkeypatch, backbone, level, native, halved):
+    monkeypatch.setenv(accelerate.SWITCH, level)
+    monkeypatch.setattr(accelerate, "has_bfloat16", lambda device: native)
+    stage = Stage(ModelSpec(backbone, preprocessing=Preprocessing(32)), 3, (0, 0))
+    assert [accelerate.uses_bfloat16(each, stage) for each in ("auto", "float32", "bfloat16")] == [halved, False, True]
 
 
 def test_the_switch_leaves_plain_pytorch(monkeypatch):
