@@ -4,16 +4,14 @@ import json
 import os
 import shlex
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import STDOUT, run
-from typing import Any
+from subprocess import STDOUT
 
 from huggingface_hub import constants, hf_hub_download
 
-from benchmarks.processes import CORES, threads_for
+from benchmarks.processes import CORES, Timed, threads_for, watched
 
 STOCK = Path(__file__).parent / "stock"
 NVFLARE = Path(__file__).parents[1] / ".venv-nvflare/bin/python"
@@ -28,26 +26,24 @@ class Work:
     rounds: int
     side: int = 224
     batch_size: int = 32
+    seed: int = 0  # cxrfed's. The baseline sets none.
 
     @property
     def settings(self) -> list[str]:
         """The same work, as cxrfed is told it."""
         batches = [f"recipe.batch_size={self.batch_size}", "recipe.min_steps=1"]
-        return [f"rounds={self.rounds}", f"model.side={self.side}", *batches]
+        return [f"rounds={self.rounds}", f"model.side={self.side}", f"seed={self.seed}", *batches]
 
 
-@dataclass(frozen=True)
-class Timed:
-    seconds: float
-    notes: list[dict[str, Any]]  # one a round, with its `time` since the start
-
-
-def _timed(script: str, work: Work, home: Path, **variables: str) -> Timed:
+def _timed(
+    script: str, work: Work, home: Path, enough: Callable[[Timed], bool] | None = None, **variables: str
+) -> Timed:
     """The script finds the job's file in $JOB."""
     hf_hub_download("timm/efficientnet_b0.ra_in1k", "model.safetensors")
     home.mkdir(parents=True, exist_ok=True)
     job, notes, log = home / "job.json", home / "notes.jsonl", home / "log"
-    job.write_text(json.dumps(vars(work) | {"sites": [str(site.resolve()) for site in work.sites], "log": str(notes)}))
+    sizes = {"rounds": work.rounds, "side": work.side, "batch_size": work.batch_size}
+    job.write_text(json.dumps(sizes | {"sites": [str(site.resolve()) for site in work.sites], "log": str(notes)}))
     # Without this file, Ray asks cloud metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     variables |= {
@@ -63,30 +59,23 @@ def _timed(script: str, work: Work, home: Path, **variables: str) -> Timed:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
-    started = time.time()
+    command = [*_SEALED, f"ip link set lo up\n{script}"]
     with log.open("w") as output:
-        run(
-            [*_SEALED, f"ip link set lo up\n{script}"],
-            env=os.environ | variables,
-            cwd=home,
-            stdout=output,
-            stderr=STDOUT,
-        )
-    seconds, lines = time.time() - started, notes.read_text().splitlines() if notes.exists() else []
-    noted = [each | {"time": each["time"] - started} for each in map(json.loads, lines)]
-    if sum(each["sites"] for each in noted) != work.rounds * len(work.sites):
+        timed = watched(command, notes, enough, env=os.environ | variables, cwd=home, stdout=output, stderr=STDOUT)
+    rounds = len(timed.notes) if enough and enough(timed) else work.rounds
+    if sum(each["sites"] for each in timed.notes) != rounds * len(work.sites):
         raise RuntimeError(f"The baseline did not train every site in every round:\n{log.read_text()[-6000:]}")
-    return Timed(seconds, noted)
+    return timed
 
 
 def _flwr_run(connection: str) -> str:
     return f"""flwr run {shlex.quote(str(STOCK))} {connection} --stream --run-config "job='$JOB'" """
 
 
-def flower_simulated(work: Work, home: Path) -> Timed:
+def flower_simulated(work: Work, home: Path, enough: Callable[[Timed], bool] | None = None) -> Timed:
     # Flower gives a site two cores unless told otherwise, and Ray does not see `taskset`.
     sizes = f"num-supernodes={len(work.sites)} init-args-num-cpus={CORES} client-resources-num-cpus={min(2, CORES)}"
-    return _timed(f"{_flwr_run('local')} --federation-config '{sizes}'", work, home)
+    return _timed(f"{_flwr_run('local')} --federation-config '{sizes}'", work, home, enough)
 
 
 def flower_deployed(work: Work, home: Path) -> Timed:

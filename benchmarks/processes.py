@@ -3,10 +3,11 @@
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,33 @@ def cost(command: list[str]) -> Cost:
 
 def read_rounds(run: Path) -> list[dict[str, Any]]:
     return [json.loads(each) for each in (run / "rounds.jsonl").read_text().splitlines()]
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    notes: list[dict[str, Any]]  # one a round, with its `time` since the start
+
+
+def watched(command: list[str], notes: Path, enough: Callable[[Timed], bool] | None, **options: Any) -> Timed:
+    """Runs a command that adds a line of JSON to `notes` in each round, to its end or until there is enough."""
+    started, noted = time.monotonic(), []
+    with subprocess.Popen(command, **options) as process:
+        while True:
+            ended, seconds = process.poll() is not None, time.monotonic() - started
+            whole_lines = notes.read_text().split("\n")[:-1] if notes.exists() else []
+            noted += [json.loads(each) | {"time": seconds} for each in whole_lines[len(noted) :]]
+            if ended and process.returncode:
+                raise subprocess.CalledProcessError(process.returncode, command)
+            if ended or (enough and enough(Timed(seconds, noted))):
+                process.kill()
+                return Timed(seconds, noted)
+            time.sleep(0.1)
+
+
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median, and the range of the repeats."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def threads_for(sites: int) -> dict[str, str]:

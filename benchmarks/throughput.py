@@ -1,22 +1,25 @@
 """Training films a second, against the baseline's loop, on generated films in batches of 32.
 
-python -m benchmarks.throughput [DEVICE]
+python -m benchmarks.throughput [DEVICE] [--compile]
 """
 
+import argparse
 import os
-import statistics
-import sys
+import re
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.processes import spread
 from benchmarks.stock.quickstart import task
-from cxrfed.client.device import choose_device
+from cxrfed.client.device import choose_device, has_bfloat16
 from cxrfed.client.training.accelerate import SWITCH
 from cxrfed.client.training.loop import make_optimizer, train_stage
 from cxrfed.client.training.loss import Loss
@@ -28,6 +31,9 @@ from cxrfed.simulation.phantoms import PhantomSite, write_site
 from cxrfed.simulation.sites import SimulatedSite
 
 Epoch = Callable[[], float]
+
+_REPEATS = 3
+_SIDES = {"b0": 224, "b3": 300}  # the paper's
 
 
 def write_films(folder: Path, patients: int) -> Path:
@@ -41,9 +47,9 @@ def write_films(folder: Path, patients: int) -> Path:
     return site
 
 
-def settings_for(site: Path, model: str, recipe: str) -> Simulation:
-    words = [f"model={model}", f"recipe={recipe}", "recipe.batch_size=32", "recipe.min_steps=1", "recipe.epochs=1"]
-    return parse_settings(Simulation, [*words, "recipe.lung_crop=false", f"state={site.parent}/state"])
+def settings_for(site: Path, model: str, *words: str) -> Simulation:
+    sizes = [f"model={model}", f"model.side={_SIDES[model]}", "recipe.batch_size=32", "recipe.min_steps=1"]
+    return parse_settings(Simulation, [*words, *sizes, "recipe.lung_crop=false", f"state={site.parent}/state"])
 
 
 def plain_epoch(site: Path, settings: Simulation, device: torch.device) -> Epoch:
@@ -77,23 +83,52 @@ def seconds(epoch: Epoch, device: torch.device) -> float:
     return clock() - started
 
 
-def main(device: torch.device) -> None:
+def convolution_share(epoch: Epoch) -> float:
+    """Of a CPU's time in PyTorch's operators. A matrix product counts, since it stands for a pointwise convolution."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        epoch()
+    times = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
+    return sum(time for name, time in times.items() if re.search("conv|mm$", name)) / sum(times.values())
+
+
+def cases(device: torch.device, compiled: bool) -> list[tuple[str, list[str]]]:
+    """Each with its value of the switch."""
+    levels = ["on", *["cuda"] * (device.type == "cuda"), *["compile"] * compiled]
+    precisions = ["float32", *["auto"] * has_bfloat16(device)]
+    return [
+        (level, [f"recipe={recipe}", f"recipe.precision={precision}"])
+        for level, recipe, precision in product(levels, ("fedavg", "default"), precisions)
+    ]
+
+
+def main(device: torch.device, compiled: bool) -> None:
     patients, models = (35, ["b0"]) if device.type == "cpu" else (800, ["b0", "b3"])
     with tempfile.TemporaryDirectory() as scratch:
         site = write_films(Path(scratch, "site"), patients)
         count = len(task.Films(str(site), "train", 32))
         for model in models:
-            cases = [("baseline", plain_epoch, "fedavg", "off")]
-            for level in ["on", "cuda"] if device.type == "cuda" else ["on"]:
-                for recipe in ("fedavg", "default"):
-                    cases.append((f"recipe={recipe} with {SWITCH}={level}", our_epoch, recipe, level))
-            for name, loop, recipe, level in cases:
+            epochs = {("off", "the baseline"): plain_epoch(site, settings_for(site, model), device)}
+            for level, words in cases(device, compiled):
+                epochs[level, " ".join(words)] = our_epoch(site, settings_for(site, model, *words), device)
+            times = defaultdict(list)
+            # In turns, so that a change in the machine's pace reaches all of them.
+            for _, (level, name) in product(range(1 + _REPEATS), epochs):
                 os.environ[SWITCH] = level
-                epoch = loop(site, settings_for(site, model, recipe), device)
-                first, *later = (seconds(epoch, device) for _ in range(4))
-                rate = count / statistics.median(later)
-                print(f"{model}, {name}: {rate:.1f} films a second, after a first epoch of {first:.1f} s", flush=True)
+                times[level, name].append(seconds(epochs[level, name], device))
+            for (level, name), (first, *later) in times.items():
+                os.environ[SWITCH] = level
+                rates, ratios = count / np.array(later), np.array(times["off", "the baseline"][1:]) / later
+                share = f"; {convolution_share(epochs[level, name]):.0%} convolutions" if device.type == "cpu" else ""
+                print(
+                    f"{model}, {name}, {SWITCH}={level}: {spread(rates)} films a second, {spread(ratios, 2)} times "
+                    f"the baseline, after a first epoch of {first:.1f} s{share}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
-    main(choose_device(sys.argv[1] if sys.argv[1:] else "auto"))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("device", nargs="?", default="auto")
+    parser.add_argument("--compile", action="store_true")
+    asked = parser.parse_args()
+    main(choose_device(asked.device), asked.compile)

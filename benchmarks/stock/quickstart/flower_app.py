@@ -1,5 +1,7 @@
 """The baseline on stock Flower."""
 
+from pathlib import Path
+
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -28,8 +30,8 @@ def train(message: Message, context: Context) -> Message:
 
 @client.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    confusion = task.validate(*_received(message, context))
-    metrics = MetricRecord({"confusion": confusion.flatten().tolist(), "num-examples": int(confusion.sum())})
+    site = int(context.node_config["partition-id"])
+    metrics = MetricRecord({"site": site, **task.validate(*_received(message, context))})
     return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
 
@@ -43,10 +45,9 @@ def main(grid: Grid, context: Context) -> None:
         return MetricRecord()
 
     def note_round(replies: list[RecordDict], weight: str) -> MetricRecord:
-        confusion = sum(torch.tensor(reply["metrics"]["confusion"]) for reply in replies).view(len(task.CLASSES), -1)
-        score = (confusion.diag() / confusion.sum(dim=1)).nanmean().item()
-        job.note(sites=min(trained.pop(), len(replies)), val_balanced_accuracy=score)
-        return MetricRecord({"balanced_accuracy": score})
+        aurocs = {Path(job.sites[reply["metrics"]["site"]]).name: reply["metrics"]["auroc"] for reply in replies}
+        job.note(sites=min(trained.pop(), len(replies)), aurocs=aurocs)
+        return MetricRecord(aurocs)
 
     strategy = FedAvg(
         min_train_nodes=count,

@@ -34,10 +34,10 @@ def run_site(file: str) -> None:
     loader = task.training_films(site, job.side, job.batch_size)
     while flare.is_running():
         model.load_state_dict(flare.receive().params)
-        confusion = task.validate(model, site, job)
+        accuracy = task.validate(model, site, job)["accuracy"]
         task.train(model, loader)
         job.note(sites=1)
-        accuracy, steps = (confusion.trace() / confusion.sum()).item(), {"NUM_STEPS_CURRENT_ROUND": len(loader)}
+        steps = {"NUM_STEPS_CURRENT_ROUND": len(loader)}
         flare.send(flare.FLModel(params=model.state_dict(), metrics={"accuracy": accuracy}, meta=steps))
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +29,7 @@ class Job:
 
     def note(self, **figures: object) -> None:
         with open(self.log, "a") as log:
-            log.write(json.dumps({"time": time.time(), **figures}) + "\n")
+            log.write(json.dumps(figures) + "\n")
 
 
 class Net(nn.Sequential):
@@ -88,10 +87,12 @@ def train(model: nn.Module, loader: DataLoader) -> float:
 
 
 @torch.no_grad()
-def validate(model: nn.Module, site: str, job: Job) -> torch.Tensor:
-    """The confusion counts."""
-    confusion = torch.zeros(len(CLASSES), len(CLASSES))
+def validate(model: nn.Module, site: str, job: Job) -> dict[str, float]:
+    """The AUROC is of healthy against sick, and NaN at a site that lacks either."""
     model.eval()
-    for inputs, labels in DataLoader(Films(site, "val", job.side), job.batch_size):
-        confusion.index_put_((labels, model(inputs).argmax(dim=1)), torch.tensor(1.0), accumulate=True)
-    return confusion
+    batches = [(model(inputs), labels) for inputs, labels in DataLoader(Films(site, "val", job.side), job.batch_size)]
+    logits, labels = map(torch.cat, zip(*batches))
+    healthy = logits.log_softmax(dim=1)[:, 0]
+    gaps = healthy[labels == 0, None] - healthy[labels != 0]
+    accuracy = (logits.argmax(dim=1) == labels).float().mean().item()
+    return {"accuracy": accuracy, "auroc": (gaps.sign().mean().item() + 1) / 2, "num-examples": len(labels)}
