@@ -22,7 +22,7 @@ def site_key(site: Path) -> str:
 
 class State:
     def __init__(self, folder: Path | str | None) -> None:
-        self.folder = Path(folder or platformdirs.user_state_path("cxrfed"))
+        self.folder = Path(folder or os.environ.get("CXRFED_STATE") or platformdirs.user_state_path("cxrfed"))
         self.ledger = self.folder / "ledger.json"
         # Says where the ledger is, and so that there is one.
         self.ledger_note = self.folder / "ledger.path"

@@ -43,7 +43,7 @@ class SimulationEnv:
         settings = folder.settings
         if unknown := set(settings.sites or ()) - {site.name for site in self.sites}:
             raise InputError(
-                f"sites: {min(unknown)} is no site. Choose from {', '.join(each.name for each in self.sites)}."
+                f"sites: {min(unknown)} is not a site. Choose from {', '.join(each.name for each in self.sites)}."
             )
         sites = [site for site in sites if not settings.sites or site.name in settings.sites]
         trainers = sum(not site.evaluate_only for site in sites)

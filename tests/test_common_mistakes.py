@@ -10,7 +10,7 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.storage import write_whole
 from cxrfed.common.terminal import explain
 from cxrfed.server.jobs.run_folder import RunFolder
-from tests.support import command, save_film
+from tests.support import TINY, command, save_film, simulate
 
 
 @pytest.fixture
@@ -116,3 +116,17 @@ def test_the_folder_of_another_command_is_not_taken_for_a_run_with_other_setting
         pass
     with pytest.raises(InputError, match="holds the results of another command"):
         RunFolder(tmp_path, Deployment()).check_available()
+
+
+@pytest.mark.parametrize("share", ["5", "0", "nan", "normal=0.9"])
+def test_evaluate_takes_one_prevalence_below_one(site, share):
+    said = command("flwr-client", "evaluate", site, site, "--prevalence", share, status=2).stderr
+    assert "is not one share" in said and "0.05 or 5%" in said
+
+
+def test_a_simulation_keeps_its_state_where_the_client_does(sites, tmp_path, monkeypatch):
+    """A second state folder would be one that an opt-out does not reach."""
+    monkeypatch.setenv("CXRFED_STATE", str(tmp_path / "chosen"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    simulate(tmp_path / "run", *TINY, "rounds=1", data=sites)
+    assert list((tmp_path / "chosen" / "cache").glob("*.films")) and not (tmp_path / "home").exists()

@@ -82,7 +82,7 @@ def evaluate(
     report: Annotated[
         Path | None, Option(metavar="FILE", help="Write the report here, not in the state folder.")
     ] = None,
-    prevalence: Annotated[float | None, Option(min=1e-6, max=0.999, help="The disease's share here.")] = None,
+    prevalence: Annotated[str | None, Option(metavar="SHARE", help="How common the disease is here, as in 3%.")] = None,
     split: Annotated[str, Option(help="auto, all, train, val or test.")] = "auto",
     threshold: Thresholds = None,
     state: StateFolder = None,
@@ -94,19 +94,21 @@ def evaluate(
     """
     from cxrfed.client.inference.evaluate import evaluate_site
     from cxrfed.client.inference.loading import open_model
+    from cxrfed.client.inference.prevalence import parse_one_prevalence
     from cxrfed.client.inference.site_report import check_report_path, write_report
     from cxrfed.client.inference.targets import at_thresholds
     from cxrfed.client.state import State
     from cxrfed.common.figures import print_findings, print_results
     from cxrfed.common.verdict import of_hospital, print_verdict
 
+    share = None if prevalence is None else parse_one_prevalence(prevalence)
     network, record = open_model(model, device)
     if threshold is not None:
         record = at_thresholds(network, record, threshold)
     report = report or State(state).report_file(site, record.run)
     check_report_path(report)
     evaluation = evaluate_site(network, record, site, State(state), split)
-    summary: dict[str, Any] = evaluation.summary(prevalence) | {"report": str(report)}
+    summary: dict[str, Any] = evaluation.summary(share) | {"report": str(report)}
     write_report(evaluation, summary, report)
     if as_json:
         print(json.dumps(summary, indent=2))

@@ -26,6 +26,13 @@ def parse_prevalence(text: str) -> Prevalence:
     return parse_shares(text, "--prevalence")
 
 
+def parse_one_prevalence(text: str) -> float:
+    share = parse_prevalence(text)
+    if not isinstance(share, float) or not 1e-6 <= share <= 0.999:
+        raise InputError(f"--prevalence: {text!r} is not one share from 0.000001 to 0.999. Write it like 0.05 or 5%.")
+    return share
+
+
 def parse_shares(text: str, option: str) -> float | dict[str, float]:
     def number(word: str) -> float:
         try:

@@ -159,7 +159,7 @@ def test_a_hospitals_own_report(unshrunk_run, tmp_path, open_page):
     ]
     (site / "labels.csv").write_text("\n".join(["file,label,View,Sex,Age", *lines]))
     found = json.loads(
-        command("flwr-client", "evaluate", unshrunk_run / "model", site, "--json", "--prevalence", 0.02).stdout
+        command("flwr-client", "evaluate", unshrunk_run / "model", site, "--json", "--prevalence", "2%").stdout
     )
     sizes = {kind: {name: row["n"] for name, row in groups.items()} for kind, groups in found["by"].items()}
     assert sizes == {
