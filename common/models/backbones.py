@@ -7,6 +7,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from cxrfed.common import plugins
 from cxrfed.common.errors import InputError
+from cxrfed.common.models import nasnet  # noqa: F401  (adds itself to timm's models)
 
 
 def is_from_timm(name: str) -> bool:

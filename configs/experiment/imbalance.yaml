@@ -4,7 +4,7 @@ settings: [recipe=imbalance, "classes=[non-covid,covid-19]", rounds=30, partitio
 training_films: {non-covid: 2000, covid-19: 84}
 test_films: {non-covid: 3000, covid-19: 100}
 departures:
-  - Backbones and ImageNet weights are timm's.
+  - Backbones are built with timm, and any ImageNet weights are timm's.
   - The search space, five folds, the limit of 30 epochs and the patience of 5 are our choices.
   - Folds and the 80 / 20 split are by patient.
   - The settings are the median of the best quarter of the sound trials, where the paper reads its plots by eye.
@@ -13,9 +13,16 @@ tables:
     title: On the test set
     rows:
       resnet50: {name: ResNet50, settings: [model=resnet50], published: [97.7, 99.4, 97.53]}
+      nasnet:
+        name: NASNet-A-Mobile
+        settings: [model=nasnet]
+        published: [96.3, 99.6, 97.60]
+        departure: >-
+          The paper's NASNet-A-Mobile starts from ImageNet weights, which timm does not have. Ours starts from random
+          weights unless model.weights names a file.
       mnasnet:
         name: MnasNet, a substitute for NASNet-A-Mobile
         settings: [model=mnasnet]
         published: [96.3, 99.6, 97.60]
-        departure: timm and torchvision have no NASNet-A-Mobile. MnasNet 1.0, the nearest mobile NAS model, stands in for it.
+        departure: MnasNet 1.0 is not in the paper. It is a mobile model like NASNet-A-Mobile, for which timm has ImageNet weights.
       xception: {name: Xception, settings: [model=xception], published: [90.0, 98.1, 86.00]}

@@ -19,10 +19,15 @@ log = logging.getLogger(__name__)
 def _from_hub(backbone: str) -> dict[str, Tensor]:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     config = timm.get_pretrained_cfg(backbone)
+    if not (config and config.has_weights):
+        raise InputError(
+            f"model={backbone}: timm has no ImageNet weights for it. "
+            "Add model.weights=random or model.weights=FILE, or choose another model."
+        )
     try:
         return timm.create_model(backbone, pretrained=True, num_classes=0).state_dict()
     except Exception as error:
-        source = f"huggingface.co/{config.hf_hub_id}" if config and config.hf_hub_id else config and config.url
+        source = f"huggingface.co/{config.hf_hub_id}" if config.hf_hub_id else config.url
         raise Failure(
             f"The ImageNet weights of {backbone} could not be had ({type(error).__name__}). "
             f"Fetch them from {source or 'their publisher'} on another machine and pass model.weights=FILE."
@@ -54,7 +59,7 @@ def starting_model(settings: Settings) -> Classifier:
                 torch.nn.init.zeros_(parameter)
     source, backbone = settings.model.weights, settings.model.backbone
     if source == "random":
-        log.info("Starting from random weights, as asked.")
+        log.info(f"{backbone} starts from random weights, not ImageNet's, so it needs far more films and rounds.")
         return model
     if source == "imagenet" and not is_from_timm(backbone):
         log.info(f"Starting from the weights that {backbone} comes with.")

@@ -27,10 +27,13 @@ def test_parameter_counts(name, expected):
     assert sum(parameter.numel() for parameter in model.parameters()) == expected
 
 
-def test_every_short_name_is_a_timm_model_with_weights():
+def test_a_short_name_starts_from_imagenet_exactly_if_timm_has_the_weights():
     for file in (CONFIGS / "model").glob("*.yaml"):
         check_backbone(named_backbone(file.stem))
-        assert timm.get_pretrained_cfg(named_backbone(file.stem)).has_weights
+        has_weights = timm.get_pretrained_cfg(named_backbone(file.stem)).has_weights
+        assert bool(has_weights) == (file.stem != "nasnet")
+        weights = parse_settings(Simulation, [f"model={file.stem}"]).model.weights
+        assert weights == ("imagenet" if has_weights else "random")
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "mobilenetv2", "resnet18", "mobilenetv3_small_050", "test_vit"])

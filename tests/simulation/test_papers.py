@@ -112,7 +112,7 @@ def test_a_table_runs_federated_with_seeds_and_skips_what_is_done(sites, tmp_pat
     )
 
 
-@pytest.mark.parametrize("name", ["resnet50", "xception", "mnasnet"])
+@pytest.mark.parametrize("name", ["resnet50", "xception", "nasnet", "mnasnet"])
 def test_the_second_papers_models_take_its_crop(name):
     spec = parse_settings(Simulation, [f"model={name}", "recipe=imbalance"]).spec
     with torch.device("meta"):

@@ -1,0 +1,3 @@
+backbone: nasnetamobile
+side: 224
+weights: random # timm has no ImageNet weights for it
