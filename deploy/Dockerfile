@@ -1,5 +1,5 @@
-# Images for a hospital and for the coordinator. THIS FILE HAS NOT BEEN BUILT OR RUN: no Docker engine was at hand.
-# Its two pip commands are those of `make wheels` and of the installation without internet access, which have been.
+# Images for a hospital and for the coordinator. The client image has been built with Buildah, on Debian 12's Python
+# 3.11 in place of python:3.11-slim, and `flwr-client check` ran in it. Docker, training and a GPU have not been tried.
 #
 #   docker build -f deploy/Dockerfile --target client -t cxrfed-client .
 #   docker run --gpus all -v /srv/chest-films:/site:ro -v /etc/cxrfed/site.kit:/site.kit:ro -v cxrfed:/data cxrfed-client
@@ -13,7 +13,8 @@
 
 FROM python:3.11-slim AS wheels
 COPY . /source
-RUN pip wheel --no-cache-dir --wheel-dir /wheels /source
+# Without --use-pep517, an older pip needs the `wheel` package to build a dependency that comes as source.
+RUN pip wheel --use-pep517 --no-cache-dir --wheel-dir /wheels /source
 
 FROM python:3.11-slim AS base
 RUN --mount=from=wheels,source=/wheels,target=/wheels \
