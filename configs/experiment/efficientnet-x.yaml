@@ -5,10 +5,12 @@ training_films: {normal: 7966, pneumonia: 5451, covid-19: 152}
 test_films: {normal: 100, pneumonia: 100, covid-19: 31}
 departures:
   - Backbones and ImageNet weights are timm's, which expect ImageNet's normalisation after scaling to [0, 1].
-  - The plateau rule watches the training loss, since COVIDx has no validation split. The last epoch is kept.
+  - >-
+    The plateau rule watches the training loss, since COVIDx has no validation split. The last epoch is kept. The
+    authors' code sets a tenth or an eighth of the training set aside, and halves the rate when accuracy there stalls.
   - >-
     Added COVID-19 films are turned within 15° as the paper says, which blackens corners. The authors' code turns them
-    within 1° and crops.
+    within 1° and crops, and zooms only one in five.
 tables:
   "4":
     title: Parameters, MACs and memory
