@@ -32,7 +32,7 @@ gpu: install
 # For a machine without internet access that has this one's system, processor and Python version. EXTRAS=onnx adds one.
 wheels:
 	rm -rf build dist/wheels
-	$(PYTHON) -m pip wheel --quiet --wheel-dir dist/wheels '.$(if $(EXTRAS),[$(EXTRAS)])'
+	$(PYTHON) -m pip wheel --quiet --use-pep517 --wheel-dir dist/wheels '.$(if $(EXTRAS),[$(EXTRAS)])'
 	cd dist/wheels && sha256sum *.whl > SHA256SUMS
 
 # For benchmarks.race. It borrows PyTorch from .venv, so that both sides run the same build.

@@ -18,7 +18,7 @@ def is_from_timm(name: str) -> bool:
 def check_backbone(name: str) -> None:
     if not is_from_timm(name) and not plugins.find("backbones", name):
         raise InputError(
-            f"model={name}: unknown model. Choose b0 to b5, a baseline or a name in timm.list_models(), "
+            f"model={name}: unknown model. Choose b0 to b5, resnet50 or another name in timm.list_models(), "
             "or install the package that offers it."
         )
 
