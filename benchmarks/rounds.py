@@ -7,12 +7,12 @@ import json
 import statistics
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.processes import deploy
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 
-# Pretrained, since only then are layers frozen and left out of the messages.
 SETTINGS = ("model=b0", "model.side=32", "rounds=4")
 CASES = [
     (1, "recipe=fedavg", "secure_aggregation=false"),
@@ -21,16 +21,17 @@ CASES = [
     (4, "recipe=fedavg", "secure_aggregation=false", "wire_bits=16"),
     (4, "recipe=default", "secure_aggregation=false"),
     (4, "recipe=default", "secure_aggregation=true"),
+    (4, "recipe=default", "secure_aggregation=true", "wire_bits=32"),
 ]
 
 
-def megabytes_a_round(audit_log: Path, rounds: int) -> list[float]:
-    """Both ways, from one update to the next. The first figure is from the start of the run."""
+def megabytes_a_round(audit_log: Path, rounds: int) -> list[Counter[str]]:
+    """By kind of message, both ways, from one update to the next. The first is from the start of the run."""
     lines = [json.loads(line) for line in audit_log.read_text().splitlines()]
     updates = [at for at, line in enumerate(lines) if line["kind"] in ("Update", "Masked") and line["size"] > 1e6]
     assert len(updates) == rounds
-    spans = zip([0, *updates], updates)
-    return [sum(line["size"] for line in lines[start + 1 : end + 1]) / 1e6 for start, end in spans]
+    spans = (lines[start + 1 : end + 1] for start, end in zip([0, *updates], updates))
+    return [sum((Counter({line["kind"]: line["size"] / 1e6}) for line in span), Counter()) for span in spans]
 
 
 if __name__ == "__main__":
@@ -42,5 +43,6 @@ if __name__ == "__main__":
             rounds = deploy(Path(scratch, str(number)), sites[:count], *SETTINGS, *words)
             seconds = statistics.median(each["seconds"] for each in rounds[1:])
             traffic = megabytes_a_round(Path(scratch, str(number), sites[0].name, "audit.jsonl"), len(rounds))
-            megabytes = ", ".join(f"{each:.1f}" for each in traffic)
+            megabytes = ", ".join(f"{each.total():.2f}" for each in traffic)
             print(f"{count} sites", *words, f"{seconds:.2f} s a round; MB a site in each: {megabytes}", flush=True)
+            print("  in the last:", ", ".join(f"{kind} {size:.3f}" for kind, size in traffic[-1].most_common()))

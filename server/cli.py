@@ -170,7 +170,7 @@ def run(
     model=b0  model.side=128  hierarchy=flat|hierarchical  rounds=16  seed=0  init=MODEL
     recipe=default|fedavg|paper  strategy=fedavg|fedadam|median|flower  deadline=3600  quorum=N
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=auto|true|false
-    threshold=f1|none|0.95  wire_bits=32|16  sites=[a,b]  study="Title"  purpose="Text"
+    threshold=f1|none|0.95  wire_bits=8|16|32  sites=[a,b]  study="Title"  purpose="Text"
     """
     queue = _queue(fed)
     advice = (

@@ -122,5 +122,6 @@ class Hospitals(SiteGrid):
         folder = RunFolder(self.root / "run", settings)
         job = TrainJob.of(folder, secure=wants_secure_sums(settings, len(self.names)))
         with folder.claimed():
-            Coordinator(QuorumPolicy(8, settings.quorum), Progress(settings.rounds), self.clock).run(job, folder, self)
+            policy, progress = QuorumPolicy(8, settings.quorum), Progress(settings.rounds)
+            Coordinator(policy, progress, self.clock, sites_hold_weights=True).run(job, folder, self)
         return folder.path

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from filelock import FileLock
 
 from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.common.privacy import masks
+from cxrfed.common.privacy import masks, shamir
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.held_weights import weights_of
 from cxrfed.common.protocol.messages import (
@@ -32,7 +32,6 @@ from cxrfed.common.protocol.messages import (
     Unmask,
 )
 from cxrfed.common.protocol.sums import SumFormat, Summand
-from cxrfed.common.protocol.wire import create_shares
 from cxrfed.common.storage import private_folder, read_record, write_record
 
 
@@ -115,9 +114,7 @@ class SecureSum:
         _require(request.min_contributors[me] == own.min_contributors)
         self._refuse_a_second_sum(sorted(request.members))
         self._roster, self._me = request, me
-        shares = (
-            create_shares(secret, masks.threshold(count), count) for secret in (self._own_seed, self._mask_secret)
-        )
+        shares = (shamir.split(secret, masks.threshold(count), count) for secret in (self._own_seed, self._mask_secret))
         sealed = [
             self._cipher(other).encrypt(me.to_bytes(12), seed + key, self._declarations())
             for other, (seed, key) in enumerate(zip(*shares))
@@ -129,10 +126,10 @@ class SecureSum:
         assert self._roster
         count, senders = len(self._roster.members), request.senders
         _require(self._me in senders and len(set(senders) & set(range(count))) == len(senders) >= masks.needed(count))
-        _require(request.sealed.shape == (len(senders), count, masks.SEALED_BYTES))
+        _require(request.sealed.shape == (len(senders), masks.SEALED_BYTES))
         try:
             self._held = {
-                sender: self._cipher(sender).decrypt(sender.to_bytes(12), row[self._me].tobytes(), self._declarations())
+                sender: self._cipher(sender).decrypt(sender.to_bytes(12), row.tobytes(), self._declarations())
                 for sender, row in zip(senders, request.sealed)
             }
         except InvalidTag:
@@ -162,7 +159,7 @@ class SecureSum:
             self._refuse_a_second_sum(members)
             write_record(self._file, Helped(members, self._contribution), private=True)
         shares = [
-            held[: masks.SHARE_BYTES] if sender in survivors else held[masks.SHARE_BYTES :]
+            held[: shamir.SHARE_BYTES] if sender in survivors else held[shamir.SHARE_BYTES :]
             for sender, held in self._held.items()
         ]
         return Revealed(np.frombuffer(b"".join(shares), np.uint8).reshape(len(shares), -1))

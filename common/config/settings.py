@@ -120,7 +120,7 @@ class Settings(Checked):
     task: Task = field(default_factory=default_task)
     hierarchy: Hierarchy = "flat"
     secure_aggregation: bool | Literal["auto"] = "auto"  # auto: from two training sites up; true: three
-    wire_bits: Literal[16, 32] = 32
+    wire_bits: Literal[8, 16, 32] = 8
     smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the earlier rounds' share in the model that is judged
     calibrate: bool = True
     threshold: Threshold = "f1"

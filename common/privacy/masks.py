@@ -8,10 +8,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from cxrfed.common.privacy.shamir import SHARE_BYTES
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 
 KEY_BYTES = 32
-SHARE_BYTES = 52  # of a 32-byte secret, in Flower's Shamir encoding
 SEALED_BYTES = 2 * SHARE_BYTES + 16
 _BLOCK = 1 << 16
 
@@ -46,7 +46,9 @@ def apply_mask(arrays: Sequence[np.ndarray], seed: bytes, *, add: bool) -> None:
     """In place, modulo each array's unsigned type. Each seed serves one sum, so the nonce can be fixed."""
     stream = Cipher(algorithms.ChaCha20(seed, bytes(16)), None).encryptor()
     for array in arrays:
+        # Fresh memory for each block would cost more than the cipher.
+        zeros, mask = np.zeros((2, min(_BLOCK, len(array))), array.dtype.newbyteorder("<"))
         for start in range(0, len(array), _BLOCK):
             block = array[start : start + _BLOCK]
-            mask = np.frombuffer(stream.update(bytes(block.nbytes)), array.dtype.newbyteorder("<"))
-            (np.add if add else np.subtract)(block, mask, out=block)
+            stream.update_into(zeros[: len(block)].data.cast("B"), mask.data.cast("B"))
+            (np.add if add else np.subtract)(block, mask[: len(block)], out=block)

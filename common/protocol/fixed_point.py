@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from cxrfed.common.protocol.messages import MAX_SITES, Masked
+from cxrfed.common.protocol.messages import Masked
 from cxrfed.common.protocol.sums import SumFormat, Summand
 
 NARROW_BYTES = 3
-_WIDE_SCALE = 2.0**26
+# Up to 2,047 sites' values fit 64 bits. An open sum is rounded alike, and may have more sites than a secure one.
+_WIDE_SCALE = _MAX_WIDE = 2.0**26
 # An update is added as a weighted mean. A parameter's moves in steps of 2^-21: with each site's change under 3.9, the
 # sum fits 24 bits. BatchNorm statistics span many orders of magnitude, and take 64 bits.
 _NARROW_SCALE, _MAX_CHANGE = 2.0**21, 3.9
@@ -24,7 +25,7 @@ def _by_position(form: SumFormat, by_part: np.ndarray, narrow: float, wide: floa
 
 
 def check_range(summand: Summand, form: SumFormat) -> None:
-    limits: np.ndarray | float = 2.0**62 / MAX_SITES / _WIDE_SCALE
+    limits: np.ndarray | float = _MAX_WIDE
     if form.narrow.any():
         limits = _by_position(form, summand.part_weights, _MAX_CHANGE, _MAX_STATISTIC)
     if not (np.abs(summand.vector) <= limits).all():

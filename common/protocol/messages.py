@@ -22,7 +22,7 @@ from cxrfed.common.models.lineage import MAX_ANCESTORS, RunName, Text
 from cxrfed.common.models.metadata import MAX_SLOPE, ModelMetadata, OperatingPoint
 from cxrfed.common.task.task import MAX_LABELS, MAX_QUESTIONS
 
-VERSION = 4
+VERSION = 5
 MAX_FILMS = 10_000_000
 MAX_RESAMPLE_RATIO = 100
 MAX_SITES = 256  # in one secure sum
@@ -43,14 +43,24 @@ Split = Literal["train", "val", "test"]
 
 
 @dataclass(frozen=True)
+class Change(Checked):
+    """From weights that a site holds to the next ones. See `held_weights`."""
+
+    since: Digest
+    steps: np.ndarray  # [block, position]: by how many each parameter moves, in 8 bits
+    step: np.ndarray  # [block, 1]
+    statistics: np.ndarray  # the new values of all that is no parameter
+
+
+@dataclass(frozen=True)
 class Weights(Checked):
     layout: Digest
     vector: np.ndarray
     # With wire_bits=16: the parameters, or in an Update their changes. `vector` then holds only the statistics.
     fp16: np.ndarray | None = None
-    # Names weights that the site already holds, which are then not sent again. See `held_weights`.
+    # In place of `vector`: the fingerprint of weights that the site already holds, or makes with `change`.
     held: Digest | None = None
-    ema_share: Annotated[float, Field(gt=0, lt=1)] | None = None  # of the held weights, in an EMA with `vector`
+    change: Change | None = None
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.vector.data)
@@ -205,7 +215,7 @@ class Mask(Checked):
     plan: Plan
     attempt: Attempt
     senders: tuple[int, ...]
-    sealed: np.ndarray  # [sender, member, byte]
+    sealed: np.ndarray  # [sender, byte]: what each sealed for this member
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,11 @@ from typing import Any, get_args
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.common.secure_aggregation.crypto.shamir import combine_shares, create_shares
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto import recorddict_pb2
 from pydantic import TypeAdapter
 
 from cxrfed.common.protocol.messages import VERSION, Evaluate, Reply, Request, Train
-
-# Shamir sharing passes through here, so that this is the one file in `common` that uses Flower's private modules.
-__all__ = ["combine_shares", "create_shares"]
 
 MESSAGE_TYPES: dict[type, str] = dict.fromkeys(get_args(Request), "query") | {Train: "train", Evaluate: "evaluate"}
 _MAX_FIELD_BYTES = 512 * 1024

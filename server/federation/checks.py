@@ -10,7 +10,7 @@ from cxrfed.common.metrics.tally import Tally
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.parts import Parts
 from cxrfed.common.models.vector import Layout
-from cxrfed.common.privacy import masks
+from cxrfed.common.privacy import masks, shamir
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.messages import (
     MAX_FILMS,
@@ -146,7 +146,7 @@ class ReplyChecks:
             case Mask(), Masked() if self.summing:
                 return None if fixed_point.fits(reply, self.summing) else Cause.WRONG_LAYOUT
             case Unmask(), Revealed():
-                return _flaw_in_layout(reply.shares, np.uint8, self.senders, masks.SHARE_BYTES)
+                return _flaw_in_layout(reply.shares, np.uint8, self.senders, shamir.SHARE_BYTES)
             case Finish(), Done():
                 return None
         return Cause.WRONG_KIND

@@ -10,7 +10,8 @@ from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import Layout
 from cxrfed.common.privacy.masks import withheld_parts
 from cxrfed.common.protocol import fixed_point
-from cxrfed.common.protocol.messages import Code, Describe, Plan, Request, Summed, Train
+from cxrfed.common.protocol.held_weights import apply_change, quantize
+from cxrfed.common.protocol.messages import Code, Describe, Plan, Request, Summed, Train, Weights
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format, summand
 from cxrfed.server.federation.checks import ReplyChecks, declared_weights
 from cxrfed.server.federation.clock import Clock
@@ -45,16 +46,27 @@ class Federation:
         """`opened` is when, by the clock, sites could first connect, if that was before now."""
         self.plan, self.model, self.layout = plan, model, Layout(model)
         self.roster, self.progress, self.clock = Roster(grid, chosen), progress, clock or Clock()
-        self.held_weights = HeldWeights() if sites_hold_weights else None
+        held_weights = HeldWeights() if sites_hold_weights else None
         opened = self.clock.now() if opened is None else opened
         checks = ReplyChecks(plan, model, self.layout)
-        self._channel = Channel(grid, self.roster, checks, policy, progress, self.clock, self.held_weights, opened)
+        self._channel = Channel(grid, self.roster, checks, policy, progress, self.clock, held_weights, opened)
         grid.limit_replies(checks.largest_reply)
 
     def query(self, request: Request, sites: Sites, *, quorum: bool = True, deadline: float | None = None) -> Replies:
         """Without `quorum`, it goes on with whoever answers, even nobody."""
         query = Query(self._channel, request, sites, quorum=quorum, deadline=deadline)
         return Replies(dict(query), query.failures)
+
+    def quantized(self, before: np.ndarray, after: np.ndarray, round: int) -> np.ndarray:
+        """`after`, rounded so that a site which holds `before` needs only 8 bits a parameter to make it."""
+        if not np.isfinite(after).all():
+            return after
+        held = Weights(self.layout.digest, before)
+        change = quantize(held, after, self.layout, np.random.default_rng([self.plan.seed, round]))
+        result = apply_change(held, change, self.layout)
+        if self._channel.held_weights:
+            self._channel.held_weights.changes.use(result.fingerprint(), change)
+        return result.vector
 
     def gather(self) -> dict[str, Reason]:
         """Has new members describe themselves, and says why any has not. The first time, it waits for a quorum."""

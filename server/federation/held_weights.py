@@ -1,40 +1,26 @@
-"""Leaving out of a request the weights that a site already holds."""
+"""Leaving out of a request what a site already holds of its weights."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 
 from cxrfed.common.protocol.held_weights import Recent
-from cxrfed.common.protocol.messages import Weights
-
-
-@dataclass(frozen=True)
-class _Ema:
-    fingerprint: str
-    recipe: Weights  # names the earlier EMA, and holds the latest weights
-    latest: str
+from cxrfed.common.protocol.messages import Change, Weights
 
 
 class HeldWeights:
     def __init__(self) -> None:
         self._held: dict[str, Recent[None]] = defaultdict(Recent)
-        self._ema: _Ema | None = None
-
-    def note_ema(self, result: Weights, earlier: Weights, latest: Weights, share: float) -> None:
-        """A site that holds `earlier` is then sent `latest`, which its next round of training needs anyway."""
-        recipe = Weights(latest.layout, latest.vector, held=earlier.fingerprint(), ema_share=share)
-        self._ema = _Ema(result.fingerprint(), recipe, latest.fingerprint())
+        self.changes: Recent[Change] = Recent()  # by the fingerprint of the weights that each leads to
 
     def for_site(self, site: str, weights: Weights, fingerprint: str) -> Weights:
         """If the site turns out not to hold what this names, it says so, and `forget` makes the next one whole."""
-        recent, ema = self._held[site], self._ema
+        recent, change, nothing = self._held[site], self.changes.items.get(fingerprint), np.zeros(0, np.float32)
         if fingerprint in recent.items:
-            weights = Weights(weights.layout, np.zeros(0, np.float32), held=fingerprint)
-        elif ema and ema.fingerprint == fingerprint and ema.recipe.held and ema.recipe.held in recent.items:
-            recent.use(ema.recipe.held, None)
-            recent.use(ema.latest, None)
-            weights = ema.recipe
+            weights = Weights(weights.layout, nothing, held=fingerprint)
+        elif change and change.since in recent.items:
+            recent.use(change.since, None)
+            weights = Weights(weights.layout, nothing, held=fingerprint, change=change)
         recent.use(fingerprint, None)
         return weights
 

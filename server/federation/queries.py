@@ -89,12 +89,16 @@ class Query:
         at_least: int = 1,
         deadline: float | None = None,
         any_order: bool = False,
+        for_site: Callable[[str], Request] | None = None,
     ) -> None:
-        """Replies come in the order of the sites' names or, with `any_order`, as they arrive, so that none is held."""
+        """Replies come in the order of the sites' names or, with `any_order`, as they arrive, so that none is held.
+
+        `for_site` gives each site's own part of the request, if the sites need different parts.
+        """
         self.failures: dict[str, Reason] = {}
         self._channel, self._roster, self._request = channel, channel.roster, request
         self._sites = sites if callable(sites) else lambda: sites
-        self._quorum, self._at_least, self._any_order = quorum, at_least, any_order
+        self._quorum, self._at_least, self._any_order, self._for_site = quorum, at_least, any_order, for_site
         self._deadline = min(deadline or channel.policy.deadline, channel.policy.deadline)
         self._weights = weights_of(request)
         self._fingerprint = self._weights.fingerprint() if self._weights and channel.held_weights else ""
@@ -141,10 +145,12 @@ class Query:
     def _content(self, name: str, request: Request) -> RecordDict:
         if request is not self._request:
             return wire.encode(request)
+        if self._for_site:
+            return wire.encode(self._for_site(name))
         variant = None
         if self._weights and self._channel.held_weights:
             abridged = self._channel.held_weights.for_site(name, self._weights, self._fingerprint)
-            request, variant = with_weights(request, abridged), abridged.held
+            request, variant = with_weights(request, abridged), (abridged.held, abridged.change is None)
         if variant not in self._encoded:
             self._encoded[variant] = wire.encode(request)
         return self._encoded[variant]

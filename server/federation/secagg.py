@@ -2,16 +2,17 @@
 
 import logging
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from cxrfed.common.privacy import masks
+from cxrfed.common.privacy import masks, shamir
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.messages import Code, Keys, KeyShare, Mask, Request, StartSum, Summed, Unmask
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat
-from cxrfed.common.protocol.wire import combine_shares
 from cxrfed.server.federation.queries import Channel, Query, Sites
 from cxrfed.server.federation.replies import Cause, Failed, Reason, Sum
 
@@ -58,9 +59,12 @@ class SecureAggregator:
             self._channel.clock.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _exchange(self, request: Request, among: Collection[int]) -> Iterator[tuple[int, Any]]:
+    def _exchange(
+        self, request: Request, among: Collection[int], for_site: Callable[[str], Request] | None = None
+    ) -> Iterator[tuple[int, Any]]:
         names = list(self._members)
-        query = Query(self._channel, request, [names[index] for index in among], quorum=False, any_order=True)
+        asked = [names[index] for index in among]
+        query = Query(self._channel, request, asked, quorum=False, any_order=True, for_site=for_site)
         answered = set()
         for name, reply in query:
             answered.add(name)
@@ -103,11 +107,12 @@ class SecureAggregator:
         _require((kept_weights >= _LEAST_WEIGHT_LEFT * sent_weights).all())
 
         checks.senders = len(senders)
-        revealed = [reply.shares for _, reply in self._exchange(Unmask(plan, attempt, tuple(survivors)), survivors)]
+        unmask = Unmask(plan, attempt, tuple(survivors))
+        revealed = {index: reply.shares for index, reply in self._exchange(unmask, survivors)}
         _require(len(revealed) >= masks.threshold(count))
         try:
-            _unmask(words, keys, senders, survivors, revealed[: masks.threshold(count)])
-        except (ValueError, ZeroDivisionError):
+            _unmask(words, keys, senders, survivors, dict(islice(revealed.items(), masks.threshold(count))))
+        except OverflowError:
             return Failed(Cause.FALSE_SHARES, self._failures)
         if (integers := fixed_point.from_words(words, self._form)) is None:
             return Failed(Cause.FAILED_CHECKS, self._failures)
@@ -116,10 +121,16 @@ class SecureAggregator:
         return Sum(integers / fixed_point.scales(self._form, sent_weights), seen, hidden, self._failures)
 
     def _add_masked(self, request: Mask) -> tuple[list[int], fixed_point.Words]:
+        """`request` holds the sealed shares of all members. Each is sent only its own."""
+        names = list(self._members)
+
+        def for_site(name: str) -> Mask:
+            return replace(request, sealed=request.sealed[:, names.index(name)].copy())
+
         narrow = int(self._form.narrow.sum())
         words = np.zeros(len(self._form.narrow) - narrow + 1, np.uint64), np.zeros(narrow, np.uint32)
         survivors = []
-        for index, reply in self._exchange(request, request.senders):
+        for index, reply in self._exchange(request, request.senders, for_site):
             survivors.append(index)
             for total, part in zip(words, fixed_point.unpack(reply)):
                 total += part
@@ -127,10 +138,13 @@ class SecureAggregator:
 
 
 def _unmask(
-    words: fixed_point.Words, keys: np.ndarray, senders: list[int], survivors: list[int], revealed: list[np.ndarray]
+    words: fixed_point.Words,
+    keys: np.ndarray,
+    senders: list[int],
+    survivors: list[int],
+    revealed: dict[int, np.ndarray],
 ) -> None:
-    for row, sender in enumerate(senders):
-        secret = combine_shares([shares[row].tobytes() for shares in revealed])
+    for sender, secret in zip(senders, shamir.combine(revealed)):
         if sender in survivors:
             masks.apply_mask(words, secret, add=False)
         else:

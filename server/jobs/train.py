@@ -8,8 +8,6 @@ import numpy as np
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import Failure
-from cxrfed.common.protocol.held_weights import ema
-from cxrfed.common.protocol.messages import Weights
 from cxrfed.server.federation.contributors import contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Failed, Reason, explain
@@ -80,10 +78,12 @@ def _run_round(
         return outcome
 
     state, record = outcome
+    if settings.wire_bits == 8 and not settings.privacy.on:
+        state = dataclasses.replace(state, current=federation.quantized(arrays["current"], state.current, number))
     arrays |= arrays_of(state)
     judged, failures, measured = strategy.final_weights(federation, state), absent | record.failures, UNMEASURED
     if not settings.privacy.on:
-        judged = _smoothed(federation, arrays, judged, settings.smoothing)
+        judged = _smoothed(federation, settings, arrays, judged, number)
         measured, unvalidated = validate(
             federation, settings, judged, set(federation.roster.trainers) - record.failures.keys()
         )
@@ -107,13 +107,17 @@ def _run_round(
     return None
 
 
-def _smoothed(federation: Federation, arrays: dict[str, np.ndarray], latest: np.ndarray, share: float) -> np.ndarray:
+def _smoothed(
+    federation: Federation, settings: Settings, arrays: dict[str, np.ndarray], latest: np.ndarray, number: int
+) -> np.ndarray:
     """The EMA of the rounds' models, which evens out the sites' pull this way and that. Training ignores it."""
-    if not share:
+    if not settings.smoothing:
         return latest
-    earlier, layout = arrays.get("ema"), federation.layout
-    arrays["ema"] = latest if earlier is None else ema(earlier, latest, share, layout)
-    if earlier is not None and federation.held_weights:
-        result, before, after = (Weights(layout.digest, each) for each in (arrays["ema"], earlier, latest))
-        federation.held_weights.note_ema(result, before, after, share)
-    return arrays["ema"]
+    ema = latest
+    if (earlier := arrays.get("ema")) is not None:
+        ema = latest + np.float32(settings.smoothing) * (earlier - latest)
+        np.rint(ema, out=ema, where=federation.layout.is_integer)
+        if settings.wire_bits == 8:
+            ema = federation.quantized(earlier, ema, number)
+    arrays["ema"] = ema
+    return ema

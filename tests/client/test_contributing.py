@@ -123,8 +123,9 @@ def started_sum(sites, tmp_path, policy):
 def test_a_site_holds_to_its_own_number_of_contributors_whatever_it_is_told(sites, tmp_path, policy, seen):
     visits, work, roster = started_sum(sites, tmp_path, policy)
     sealed = np.stack([visit.answer(roster).shares for visit in visits])
-    masked = [fixed_point.unpack(visit.answer(Mask(work.plan, roster.attempt, (0, 1), sealed))) for visit in visits]
-    revealed = [visit.answer(Unmask(work.plan, roster.attempt, (0, 1))).shares for visit in visits]
+    requests = [Mask(work.plan, roster.attempt, (0, 1), sealed[:, place]) for place in (0, 1)]
+    masked = [fixed_point.unpack(visit.answer(request)) for visit, request in zip(visits, requests)]
+    revealed = dict(enumerate(visit.answer(Unmask(work.plan, roster.attempt, (0, 1))).shares for visit in visits))
     words, form = tuple(map(np.add, *masked)), sum_format(work, visits[0].model, visits[0].layout)
     _unmask(words, roster.keys, [0, 1], [0, 1], revealed)
     assert np.unique(form.part_of[fixed_point.from_words(words, form) != 0]).tolist() == seen

@@ -42,7 +42,7 @@ def test_the_kept_model_is_the_best_rounds(sites, tmp_path):
 
 def test_the_judged_model_is_a_running_mean_that_training_ignores(tmp_path):
     sheet = write_site(tmp_path / "data/alone", PhantomSite((8, 8, 8))) / "labels.csv"
-    words = [*TINY, "recipe=fedavg", "recipe.validate=false", f"data={sheet.parent}"]
+    words = [*TINY, "recipe=fedavg", "recipe.validate=false", "wire_bits=32", f"data={sheet.parent}"]
     first, second, third = (weights(simulate(tmp_path / f"{n}", *words, f"rounds={n}")) for n in (1, 2, 3))
     smoothed = weights(simulate(tmp_path / "smoothed", *words, "rounds=3", "smoothing=0.75"))
     counters = (third == 3 * first) & (first > 0)
@@ -57,7 +57,9 @@ def test_a_run_of_format_1_goes_on_with_the_recipe_it_began_with(sites, tmp_path
     (run / "config.yaml").write_text(config.replace("SITES", str(sites)))
     then = ["batch_size=32", "learning_rate=0.0002", "dropout=[0.6,0.3]", "frozen_stages=4"]
     then += ["freeze_statistics=true", "class_weights=true"]
-    expected = simulate(tmp_path / "then", *words, "recipe=fedavg", *(f"recipe.{each}" for each in then))
+    expected = simulate(
+        tmp_path / "then", *words, "recipe=fedavg", "wire_bits=32", *(f"recipe.{each}" for each in then)
+    )
     assert np.array_equal(weights(simulate(run, *words)), weights(expected))
     with pytest.raises(InputError, match="holds a finished run"):
         simulate(run, *words)
