@@ -93,9 +93,9 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, teachers_run, exte
     east, size = deployed.audit("east"), weights(teachers_run).size
     assert [line["direction"] for line in east[:4]] == ["in", "out"] * 2
     assert not {"Update", "PixelSums"} & {line["kind"] for line in east}
-    # Each round's weights come once, and each update leaves in 24 bits a number.
-    large = [(line["direction"], round(line["size"] / size)) for line in east if line["size"] > 2 * size]
-    assert large[:7] == [("in", 4), ("out", 3)] * 3 + [("in", 4)]
+    # The weights come whole once, and then each round's change in 8 bits a number. Each update leaves in 24.
+    large = [(line["direction"], round(line["size"] / size)) for line in east if line["size"] > size]
+    assert large[:7] == [("in", 4)] + [("out", 3), ("in", 1)] * 3
     assert len(large) <= 8
     assert json.loads(command("flwr-client", "ledger", "--state", deployed.root / "east.state", "--json").stdout)[
         "unbounded"
