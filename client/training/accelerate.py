@@ -19,6 +19,8 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier, Stage
 
 SWITCH = "CXRFED_ACCELERATE"
+# Up to this many pixels, converting B0's weights to bfloat16 costs a CPU as much as it saves.
+_NO_GAIN_AT_SIDE = 64
 
 
 def level() -> str:
@@ -38,7 +40,7 @@ def uses_bfloat16(precision: str, stage: Stage) -> bool:
     if precision != "auto":
         return precision == "bfloat16"
     grouped = [each for each in stage.modules() if isinstance(each, nn.Conv2d) and each.groups > 1]
-    fast = level() in ("on", "cuda") and all(map(has_fast_gradients, grouped))
+    fast = level() in ("on", "cuda") and stage.side > _NO_GAIN_AT_SIDE and all(map(has_fast_gradients, grouped))
     return has_bfloat16(stage.mean.device) and (fast or not stage.mean.is_cpu)
 
 

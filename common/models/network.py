@@ -55,6 +55,7 @@ class Stage(nn.Module):
     def __init__(self, spec: ModelSpec, outputs: int, dropout: tuple[float, float]) -> None:
         super().__init__()
         side, margin = spec.preprocessing.side, spec.preprocessing.margin
+        self.side = side
         self._window = slice(margin, side - margin)
         try:
             self.backbone = create_backbone(spec.backbone, spec.preprocessing.window).eval()

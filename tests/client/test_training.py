@@ -46,7 +46,6 @@ def every_fast_path(monkeypatch):
 def test_a_federation_of_one_equals_plain_training(sites, tmp_path, monkeypatch, level):
     monkeypatch.setenv(accelerate.SWITCH, level)
     words = [*TINY, "recipe=fedavg", "recipe.keep_optimizer=true", "rounds=3", "recipe.learning_rate=0.001"]
-    words += ["recipe.precision=float32"]
     site = write_site(tmp_path / "data" / "alone", PhantomSite((12, 12, 12)))
     sheet = site / "labels.csv"
     sheet.write_text(sheet.read_text().replace(",val", ",train"))  # so that the last round is the one kept
@@ -137,18 +136,19 @@ def test_every_depthwise_convolution_takes_the_fast_gradient(backbone):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "level", "native", "halved"),
+    ("backbone", "side", "level", "native", "halved"),
     [
-        ("efficientnet_b0", "on", True, True),
-        ("efficientnet_b0", "on", False, False),
-        ("efficientnet_b0", "off", True, False),
-        ("convnext_atto", "on", True, False),  # its kernels are 7 wide
+        ("efficientnet_b0", 96, "on", True, True),
+        ("efficientnet_b0", 64, "on", True, False),
+        ("efficientnet_b0", 96, "on", False, False),
+        ("efficientnet_b0", 96, "off", True, False),
+        ("convnext_atto", 96, "on", True, False),  # its kernels are 7 wide
     ],
 )
-def test_a_cpu_takes_bfloat16_unasked_only_where_it_is_fast(monkeypatch, backbone, level, native, halved):
+def test_a_cpu_takes_bfloat16_unasked_only_where_it_is_fast(monkeypatch, backbone, side, level, native, halved):
     monkeypatch.setenv(accelerate.SWITCH, level)
     monkeypatch.setattr(accelerate, "has_bfloat16", lambda device: native)
-    stage = Stage(ModelSpec(backbone, preprocessing=Preprocessing(32)), 3, (0, 0))
+    stage = Stage(ModelSpec(backbone, preprocessing=Preprocessing(side)), 3, (0, 0))
     assert [accelerate.uses_bfloat16(each, stage) for each in ("auto", "float32", "bfloat16")] == [halved, False, True]
 
 
