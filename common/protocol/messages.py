@@ -391,7 +391,7 @@ MEANINGS = {
     Code.RUN_SPENT: "it has already spent that step's share of the run's ε, since work was repeated",
     Code.UNKNOWN_WEIGHTS: "it no longer holds weights that it was sent before",
     Code.NEEDS_DP: "its policy demands differential privacy; use privacy=dp",
-    Code.NEEDS_SECURE_SUM: "its policy demands secure aggregation, which this run does not use; set secure_aggregation=true",
+    Code.NEEDS_SECURE_SUM: "its policy demands secure aggregation; set secure_aggregation=true",
     Code.OVER_LIMIT: "this run would take it past its lifetime privacy limit; lower privacy.epsilon",
     Code.NO_PATIENT_IDS: "differential privacy protects patients, and some of its films have no patient id",
     Code.ALREADY_SUMMED: "it has already helped unmask this sum with other members or values",
