@@ -78,7 +78,7 @@ def _run_round(
         return outcome
 
     state, record = outcome
-    if settings.wire_bits == 8 and not settings.privacy.on:
+    if _rounds_changes(federation, settings):
         state = dataclasses.replace(state, current=federation.quantized(arrays["current"], state.current, number))
     arrays |= arrays_of(state)
     judged, failures, measured = strategy.final_weights(federation, state), absent | record.failures, UNMEASURED
@@ -107,6 +107,11 @@ def _run_round(
     return None
 
 
+def _rounds_changes(federation: Federation, settings: Settings) -> bool:
+    """A federation of one site stays the same as plain training, bit for bit."""
+    return settings.wire_bits == 8 and not settings.privacy.on and len(federation.roster.trainers) > 1
+
+
 def _smoothed(
     federation: Federation, settings: Settings, arrays: dict[str, np.ndarray], latest: np.ndarray, number: int
 ) -> np.ndarray:
@@ -117,7 +122,7 @@ def _smoothed(
     if (earlier := arrays.get("ema")) is not None:
         ema = latest + np.float32(settings.smoothing) * (earlier - latest)
         np.rint(ema, out=ema, where=federation.layout.is_integer)
-        if settings.wire_bits == 8:
+        if _rounds_changes(federation, settings):
             ema = federation.quantized(earlier, ema, number)
     arrays["ema"] = ema
     return ema

@@ -96,7 +96,8 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, teachers_run, exte
     # The weights come whole once, and then each round's change in 8 bits a number. Each update leaves in 24.
     large = [(line["direction"], round(line["size"] / size)) for line in east if line["size"] > size]
     assert large[:7] == [("in", 4)] + [("out", 3), ("in", 1)] * 3
-    assert len(large) <= 8
+    # The test's sums of histograms are about as large as a change. At most one later message holds whole weights.
+    assert sum(line["size"] > 2 * size for line in east) <= 5
     assert json.loads(command("flwr-client", "ledger", "--state", deployed.root / "east.state", "--json").stdout)[
         "unbounded"
     ]

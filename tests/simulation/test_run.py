@@ -121,7 +121,7 @@ def test_predict_and_evaluate_agree_with_the_run(teachers_run, teachers, externa
         assert found["intervals"][name] == expected["intervals"][name]
     # What a site sends is rounded: AUROC to three digits, and AU-PRC to two.
     assert found["auroc"] == pytest.approx(expected["auroc"], abs=0.0005)
-    assert found["auprc"] == pytest.approx(expected["auprc"], abs=0.005)
+    assert {name: figure and round(figure, 2) for name, figure in found["auprc"].items()} == expected["auprc"]
 
 
 @pytest.mark.slow
