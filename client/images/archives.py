@@ -30,11 +30,16 @@ MAX_RATIO, SPARE_BYTES = 100, 100_000_000
 # Past either, the archives that were used longest ago are closed.
 _MOST_OPEN, _MOST_COPIED = 16, 2_000_000_000
 _IN_MEMORY = 16_000_000  # a copy of more bytes goes to a temporary file
+_ZIP_TAIL = 22 + 0x10000  # the end record, and the longest comment
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.(gz|bz2|xz)|tgz|tbz2?|txz)(?=[/\\]|$)", re.IGNORECASE)
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 _UNSUPPORTED = re.compile(r"\.(7z|rar|iso|dmg|cab|zipx|z|z\d\d|zst|tzst|lz4|lz|lzma|lzh|arj|cpio)$", re.IGNORECASE)
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,  # with its first block's mark, since a list of ids may start with BZh
+    rb"\xfd7z": lzma.open,
+}
 # Zip and its split form, 7z, RAR and Zstandard; or tar.
 _SIGNATURE = re.compile(rb"PK\x03\x04|PK\x07\x08|7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd|.{257}ustar", re.DOTALL)
 _UNPACK = "Unpack it, and move the archive out of the site."
@@ -67,10 +72,14 @@ def _explained() -> Iterator[None]:
         raise Refused(_DAMAGED) from None
 
 
-def _decompressor(file: BinaryIO) -> Callable[..., BinaryIO] | None:
-    start = file.read(3)
+def _start(file: BinaryIO) -> bytes:
+    start = file.read(262)
     file.seek(0)
-    return _DECOMPRESSORS.get(start)
+    return start
+
+
+def _decompressor(start: bytes) -> Callable[..., BinaryIO] | None:
+    return next((opener for signature, opener in _DECOMPRESSORS.items() if re.match(signature, start)), None)
 
 
 def _copy(source: BinaryIO, target: BinaryIO, limit: int, too_large: str) -> None:
@@ -98,13 +107,20 @@ def _zip_members(file: BinaryIO) -> Iterator[tuple[str, _Member]]:
         archive = zipfile.ZipFile(file, metadata_encoding="utf-8")  # which macOS and Linux write without saying so
     except UnicodeDecodeError:
         archive = zipfile.ZipFile(file)
+    # zipfile stops wherever a damaged length ends the directory, and does not compare with the count at its end.
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _ZIP_TAIL))
+    count = int.from_bytes(file.read().rpartition(b"PK\x05\x06")[2][6:8], "little")
+    if count not in (len(archive.infolist()) % 0x10000, 0xFFFF):  # larger counts wrap, or stand in the Zip64 record
+        raise Refused(_DAMAGED)
     for info in archive.infolist():
         if info.flag_bits & 1:
             raise Refused(f"is an archive with a password. {_UNPACK}")
         # zipfile lacks Deflate64, and puts no bound on what bzip2 and LZMA unpack at once.
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise Refused(f"is a zip file with another compression than Deflate. {_UNPACK}")
-        if not info.filename.endswith(("/", "\\")):
+        if info.filename[-1:] in ("/", "\\", ""):
+            archive.open(info).close()  # raises if this is a film whose name was damaged
+        else:
             yield info.filename, _Member(info.file_size, partial(archive.open, info))
 
 
@@ -135,7 +151,7 @@ class _Archive:
             with _explained():
                 file = self.files.enter_context(source())
                 file = self._copied(file) if depth > 1 else file
-                if decompress := _decompressor(file):
+                if decompress := _decompressor(_start(file)):
                     file = self._copied(decompress(file))
                 self._list(file)
         except Refused as why:
@@ -153,8 +169,7 @@ class _Archive:
         return file
 
     def _list(self, file: BinaryIO) -> None:
-        start = file.read(262)
-        file.seek(0)
+        start = _start(file)
         is_zip = start.startswith(b"PK") and start[257:] != b"ustar"
         for given, member in _zip_members(file) if is_zip else _tar_members(file):
             # Without `..`, since previews and heatmaps are written under these names.
@@ -279,11 +294,11 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise Skipped(STRAY)
             file = files.enter_context(path.open("rb"))
-        if decompress := _decompressor(file):
+        if decompress := _decompressor(_start(file)):
             with _explained():
                 file = _in_memory(decompress(file))
         yield file
 
 
 def looks_packed(start: bytes) -> bool:
-    return bool(_SIGNATURE.match(start)) or start[:3] in _DECOMPRESSORS
+    return bool(_SIGNATURE.match(start) or _decompressor(start))

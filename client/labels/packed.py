@@ -1,31 +1,21 @@
-"""The bytes of a sheet or list, which may be compressed or in an archive. Nothing is unpacked to disk."""
+"""The bytes of a sheet or list, which may be compressed or in an archive."""
 
-import bz2
-import gzip
-import lzma
 import os
-import re
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from pathlib import Path
 
+from cxrfed.client.images import archives
+from cxrfed.client.images.film import Refused, Skipped
 from cxrfed.common.errors import InputError
 
 MAX_BYTES = 256_000_000
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".xlsm", ".ods")
-_COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_ARCHIVE = re.compile(r".*\.(zip|tgz|tar(\.gz|\.bz2|\.xz)?)", re.IGNORECASE | re.DOTALL)
-# RuntimeError is zipfile's for a password or a method that it lacks.
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error, EOFError, RuntimeError, ValueError)
 
 
 def plain_name(path: Path) -> Path:
     """labels.csv, for labels.csv.gz and labels.csv.zip."""
-    return Path(re.sub(r"(?<=.)\.(zip|tgz|tar|(tar\.)?(gz|bz2|xz))$", "", path.name, flags=re.IGNORECASE))
+    return Path(archives.unpacked_name(path.name))
 
 
 def is_table(path: Path) -> bool:
@@ -36,29 +26,27 @@ def is_table(path: Path) -> bool:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, *_DAMAGE) as error:
-        if isinstance(error, OSError) and error.errno:
-            remedy = "Check its permissions." if isinstance(error, PermissionError) else "Check the path and the disk."
-            raise InputError(f"{path}: cannot be read ({error.strerror}). {remedy}") from error
-        raise InputError(f"{path}: is damaged, or packed with a password. Unpack it, or export it again.") from error
+    except Refused as why:
+        raise InputError(f"{path}: {why}") from None
+    except (FileNotFoundError, NotADirectoryError, Skipped):
+        raise InputError(f"{path}: is missing. Restore it, or correct its name in site.yaml.") from None
+    except OSError as error:
+        remedy = "Check its permissions." if isinstance(error, PermissionError) else "Check the path and the disk."
+        raise InputError(f"{path}: cannot be read ({error.strerror}). {remedy}") from error
+    finally:
+        archives.close_archives()
 
 
 def tables_in(archive: Path, suffixes: tuple[str, ...] = TABLE_SUFFIXES) -> list[Path]:
     """Each as a path through the archive."""
     with _explained(archive):
-        if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive) as packed:
-                names = packed.namelist()
-        else:
-            with tarfile.open(archive) as tar:
-                names = tar.getnames()
-    inner = (PurePosixPath(name.lstrip("/")) for name in sorted(names))
-    return [archive / name for name in inner if name.suffix.lower() in suffixes and not name.name.startswith(".")]
+        members = [archive / name for name in archives.list_archive(archive)]
+    return [member for member in members if member.suffix.lower() in suffixes and not member.name.startswith(".")]
 
 
 def located(path: Path) -> Path:
     """An archive stands for the one table in it."""
-    if not _ARCHIVE.fullmatch(path.name) or not os.path.isfile(path):
+    if not archives.is_archive(path.name) or not os.path.isfile(path):
         return path
     found = tables_in(path) or tables_in(path, (".txt",))
     if len(found) != 1:
@@ -67,36 +55,10 @@ def located(path: Path) -> Path:
     return found[0]
 
 
-def _limited(path: Path, stream: IO[bytes]) -> bytes:
-    content = bytearray()
-    with stream:
-        while piece := stream.read(1 << 20):
-            content += piece
-            if len(content) > MAX_BYTES:
-                raise InputError(f"{path}: is over the limit of {MAX_BYTES:,} bytes. Keep only the columns in use.")
-    return bytes(content)
-
-
 def read_bytes(path: Path) -> bytes:
     path = located(path)
-    archive = next((each for each in path.parents if _ARCHIVE.fullmatch(each.name) and os.path.isfile(each)), None)
-    with _explained(archive or path):
-        if os.path.isfile(path):
-            return _limited(path, _COMPRESSED.get(path.suffix.lower(), open)(path, "rb"))
-        if archive and archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive) as packed:
-                for name in packed.namelist():
-                    if archive / name.lstrip("/") == path:
-                        return _limited(path, packed.open(name))
-        elif archive:
-            with tarfile.open(archive) as tar:
-                for member in tar:
-                    if (
-                        archive / member.name.lstrip("/") == path
-                        and member.isfile()
-                        and (file := tar.extractfile(member))
-                    ):
-                        return _limited(path, file)
-        else:
-            path.exists()  # raises if a folder on the way is closed
-    raise InputError(f"{path}: is missing. Restore it, or correct its name in site.yaml.")
+    with _explained(path), archives.open_file(path) as file:
+        if file.seek(0, os.SEEK_END) > MAX_BYTES:
+            raise Refused(f"is over the limit of {MAX_BYTES:,} bytes. Keep only the columns in use.")
+        file.seek(0)
+        return file.read()

@@ -160,16 +160,32 @@ def test_a_compressed_archive_is_passed_through_once_in_any_order(tmp_path, monk
     assert sum(sizes) == len(gzip.decompress((tmp_path / "a.tgz").read_bytes()))
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.sampled_from(list(PACKERS)), st.lists(st.tuples(st.integers(-200, 600), st.integers(0, 255)), max_size=4))
-def test_a_damaged_archive_never_passes_as_fewer_files(tmp_path_factory, name, changes):
+def lists_both_or_is_refused(folder, name, changes):
     content = bytearray(PACKERS[name]({"a.png": b"1" * 50, "b.png": b"2" * 50}))
     for place, value in changes:
         content[place % len(content)] = value
-    folder = put(tmp_path_factory.mktemp("damaged"), {name: content})
-    outcomes = [read_film(folder / each)[1] for each in list_files(folder).names]
+    names = list_files(put(folder, {name: content})).names
+    outcomes = [read_film(folder / each)[1] for each in names]
     assert all(isinstance(each, Refused | Skipped) for each in outcomes)
-    assert len(outcomes) == 2 or any(isinstance(each, Refused) for each in outcomes)
+    refused = [each for each, outcome in zip(names, outcomes) if isinstance(outcome, Refused)]
+    return len(names) == 2 or any(map(archives.is_archive, refused))
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.sampled_from(list(PACKERS)), st.lists(st.tuples(st.integers(-200, 600), st.integers(0, 255)), max_size=4))
+def test_a_damaged_archive_never_passes_as_fewer_files(tmp_path_factory, name, changes):
+    assert lists_both_or_is_refused(tmp_path_factory.mktemp("damaged"), name, changes)
+
+
+@pytest.mark.parametrize("value", b"\0/3\xff")
+def test_no_damaged_byte_of_a_zip_directory_hides_a_film(tmp_path, value):
+    hiding = [place for place in range(-124, 0) if not lists_both_or_is_refused(tmp_path, "A.ZIP", [(place, value)])]
+    assert hiding == []
+
+
+def test_a_zip_file_of_more_films_than_its_end_record_can_count(tmp_path):
+    put(tmp_path, {"a.zip": zipped({f"{number}.png": b"" for number in range(65_540)}, zipfile.ZIP_STORED)})
+    assert len(list_files(tmp_path).names) == 65_540
 
 
 @needs_shared

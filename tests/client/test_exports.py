@@ -74,12 +74,36 @@ def test_packed_sheets(folder, name, pack, monkeypatch):
     (folder / name).write_bytes(pack(SHEET))
     assert labels(read(folder)) == {"a.png": COVID}
     (folder / name).write_bytes(pack(SHEET)[:25])
-    with pytest.raises(InputError, match="is damaged"):
+    with pytest.raises(InputError, match="is a damaged or incomplete archive"):
         read_sheet(folder / name, SiteFile())
     monkeypatch.setattr(packed, "MAX_BYTES", 1000)
     (folder / name).write_bytes(pack(SHEET * 1000))
     with pytest.raises(InputError, match="over the limit"):
         read_sheet(folder / name, SiteFile())
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(
+    ("names", "method", "cause"),
+    [
+        (["ids.csv", "ids.csv"], zipfile.ZIP_DEFLATED, "holds two files called ids.csv"),
+        (["ids.csv"], zipfile.ZIP_BZIP2, "another compression than Deflate"),
+    ],
+)
+def test_an_archive_of_sheets_is_refused_for_the_same_causes_as_one_of_films(tmp_path, names, method, cause):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w", method) as archive:
+        for number, name in enumerate(names):
+            archive.writestr(name, f"patient_id\nP{number}\n")
+    for path in ("all.zip", "all.zip/ids.csv"):
+        with pytest.raises(InputError, match=f"{path}: .*{cause}"):
+            packed.read_bytes(tmp_path / path)
+
+
+@pytest.mark.parametrize("content", [b"BZh91A7\n", b"PK001\n", b""])
+@pytest.mark.parametrize("pack", [bytes, bz2.compress, gzip.compress, lzma.compress])
+def test_a_list_is_read_whatever_its_first_id(tmp_path, content, pack):
+    (tmp_path / "ids.txt").write_bytes(pack(content))
+    assert packed.read_bytes(tmp_path / "ids.txt") == content
 
 
 def test_one_of_several_tables_in_an_archive(folder):
