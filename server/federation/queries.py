@@ -109,6 +109,7 @@ class Query:
         self._answered: set[str] = set()
         self._resent: set[str] = set()
         self._asked: set[str] = set()
+        self._working_since: dict[str, float] = {}
         self._started = self._asked_at = self._reminded_at = channel.clock.now()
         self._seeks_latecomers = isinstance(request, Describe) and not quorum
 
@@ -263,6 +264,15 @@ class Query:
         if not (self._seeks_latecomers and self._channel.progress.stalled):
             self._channel.progress.wait_until(sites, seconds, at_work=at_work)
 
+    def _at_work(self, sites: set[str], now: float) -> set[str]:
+        """Those of the connected sites that are within their deadline. One that has hung must not hold the queue."""
+        channel, before = self._channel, self._working_since
+        self._working_since = {name: now if channel.grid.transfer(name) else before.get(name, now) for name in sites}
+        overdue = {name for name, since in self._working_since.items() if now - since > channel.policy.deadline}
+        for name in overdue:
+            channel.progress.leave_out(name, Cause.LATE)
+        return sites - overdue
+
     def _is_over(self) -> bool:
         channel = self._channel
         now, voters, connected = channel.clock.now(), self._roster.voters, set(channel.grid.connected())
@@ -294,7 +304,7 @@ class Query:
             awaited |= lacking
         if seconds is not None and not awaited:
             return True
-        working = (lacking & connected) - self.failures.keys()
+        working = self._at_work((lacking & connected) - self.failures.keys(), now) if short else set()
         self._publish(awaited, seconds, at_work=answered + len(working) >= needed)
         if now - self._asked_at > _ASK_AGAIN_SECONDS:
             self._asked_at = now

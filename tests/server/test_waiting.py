@@ -148,3 +148,17 @@ def test_a_slow_command_holds_up_nobody_and_is_stopped(tmp_path, monkeypatch):
     assert time.monotonic() - began < 1
     wait_until(lambda: [each["event"] for each in events(tmp_path / "told")] == ["first", "second"])
     time.sleep(1.5)  # until the second is stopped too
+
+
+def test_a_site_that_stays_connected_and_never_answers_holds_the_queue_only_until_the_deadline(study):
+    study.serve()
+    study.join("north")
+    study.invite("hung")
+    study.puppet("hung", lambda request, message, link: None)
+    study.wait_for_sites("north", "hung")
+    study.do("run", "out=held", *TINY, "sites=[hung]", "deadline=1", "--detach")
+    study.do("run", "out=next", *TINY, "rounds=1", "calibrate=false", "sites=[north]", "--detach")
+    wait_until(lambda: study.states()[1] == "finished")
+    late = {"hung": "it did not answer before the deadline"}
+    wait_until(lambda: study.status()["jobs"][0]["waiting_for"] == late)
+    assert "longer `deadline`" in study.do("status").stdout
