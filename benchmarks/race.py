@@ -22,6 +22,8 @@ from PIL import Image
 from benchmarks import baselines
 from benchmarks.baselines import Work
 from benchmarks.processes import CORES, Timed, deploy, line, spread, watched
+from cxrfed.common.config.loading import parse_settings
+from cxrfed.common.config.settings import Simulation
 
 _SAMPLED = 4  # one film in so many, to keep the races of a fixed length short
 _LARGE = (4248, 3480)
@@ -91,7 +93,9 @@ def auroc(work: Work, scratch: Path) -> Seconds:
     def enough(timed: Timed) -> bool:
         return max(aurocs(timed), default=0) >= _GOAL or timed.seconds > _PATIENCE * ours.seconds
 
-    flower = baselines.flower_simulated(replace(work, side=128, batch_size=16), scratch / "flower", enough)
+    defaults = parse_settings(Simulation, [])
+    alike = replace(work, side=defaults.spec.preprocessing.side, batch_size=defaults.recipe.batch_size)
+    flower = baselines.flower_simulated(alike, scratch / "flower", enough)
     print("AUROC by round: cxrfed", [round(each["val_healthy_against_sick"], 3) for each in ours.notes], end="; ")
     print("stock Flower", [round(each, 3) for each in aurocs(flower)])
     name = "stock Flower" if max(aurocs(flower), default=0) >= _GOAL else "stock Flower, stopped short of the goal"

@@ -65,7 +65,7 @@ def read_record(
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. {remedy}") from error
     except ValidationError as error:
-        raise InputError(f"{path}: is damaged, or is the wrong file ({complaints(error)[0][:-1]}). {remedy}") from error
+        raise InputError(f"{path}: is damaged, or is the wrong file: {complaints(error)[0]} {remedy}") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path}: is damaged, or is another kind of file. {remedy}") from error
 

@@ -12,8 +12,7 @@ StateFolder = Annotated[
     Option(
         "--state",
         metavar="DIR",
-        envvar="CXRFED_STATE",
-        help="The folder for the client's cache, logs and models. Give every command the same one.",
+        help="The folder for the client's cache, logs and models. Give every command the same, or set CXRFED_STATE.",
     ),
 ]
 OwnKey = Annotated[Path | None, Option("--key", metavar="KEY", help="The private key that `keygen` made.")]

@@ -46,9 +46,9 @@ class SharedResults:
 
     def _scored(self, request: Scoring, model: Classifier) -> ScoredFilms:
         films = self._portions[request.split].counted
-        if not self.holds(request):
-            if request.weights.fingerprint() != self._weights:
-                self._weights, self._raw_scores = request.weights.fingerprint(), {}
+        if (fingerprint := request.weights.fingerprint()) != self._weights:
+            self._weights, self._raw_scores = fingerprint, {}
+        if self._key(request) not in self._raw_scores:
             model.decision = OperatingPoint()
             self._raw_scores[self._key(request)] = score(model, films, blank=request.blank_lungs)
         model.decision = request.decision

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 import cxrfed
 from cxrfed.common.errors import InputError
 from cxrfed.simulation.phantoms import PhantomSite, write_site
-from tests.support import ROOT, TINY, command, metrics, rounds, save_film, simulate, weights
+from tests.support import APT, ROOT, TINY, command, metrics, rounds, save_film, simulate, weights
 
 
 def test_the_run_folder(tiny_run, open_page):
@@ -246,3 +246,13 @@ def test_the_wheel_holds_every_config_and_template(tmp_path):
         "README.md",
         "CHANGELOG.md",
     }
+
+
+@pytest.mark.slow
+def test_a_whole_run_learns_in_bfloat16(teachers, tmp_path):
+    full, half = (
+        simulate(tmp_path / precision, *APT, "rounds=4", f"recipe.precision={precision}", data=teachers)
+        for precision in ("float32", "bfloat16")
+    )
+    assert not np.array_equal(weights(full), weights(half))
+    assert all(metrics(run)["test"]["all"]["healthy_against_sick"] > 0.9 for run in (full, half))
