@@ -1,11 +1,12 @@
-# Images for a hospital and for the coordinator. The client image has been built with Buildah, on Debian 12's Python
-# 3.11 in place of python:3.11-slim, and `flwr-client check` ran in it. Docker, training and a GPU have not been tried.
+# Images for a hospital and for the coordinator. docs/hospital.md says how far they have been tried.
 #
 #   docker build -f deploy/Dockerfile --target client -t cxrfed-client .
 #   docker run --gpus all -v /srv/chest-films:/site:ro -v /etc/cxrfed/site.kit:/site.kit:ro -v cxrfed:/data cxrfed-client
 #
 #   docker build -f deploy/Dockerfile --target server -t cxrfed-server .
 #   docker run -v cxrfed-server:/data cxrfed-server init fed --host fed.example.org --port 9092
+#   docker run -v cxrfed-server:/data cxrfed-server invite fed north --out north.kit
+#   docker run -v cxrfed-server:/data --entrypoint cat cxrfed-server north.kit > north.kit
 #   docker run -v cxrfed-server:/data -p 9092:9092 cxrfed-server run fed out=runs/first
 #
 # The programs run as user 10001, who must own the kit and be able to read the films. Keep the /data volume: it holds
