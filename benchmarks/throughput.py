@@ -92,12 +92,13 @@ def convolution_share(epoch: Epoch) -> float:
 
 
 def cases(device: torch.device, compiled: bool) -> list[tuple[str, list[str]]]:
-    """Each with its value of the switch."""
+    """Each with its value of the switch. Compiling takes minutes, so it is timed on the baseline's layers alone."""
     levels = ["on", *["cuda"] * (device.type == "cuda"), *["compile"] * compiled]
-    precisions = ["float32", *["auto"] * has_bfloat16(device)]
+    precisions = ["float32", *["bfloat16"] * has_bfloat16(device)]
     return [
         (level, [f"recipe={recipe}", f"recipe.precision={precision}"])
         for level, recipe, precision in product(levels, ("fedavg", "default"), precisions)
+        if (level, recipe) != ("compile", "default")
     ]
 
 
