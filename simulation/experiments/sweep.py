@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -81,16 +81,18 @@ def _run(env: SimulationEnv, job: Job) -> None:
 
 
 @cache
-def _seconds_a_film(spec: ModelSpec, frozen_stages: int, device: str) -> float:
+def _seconds_a_film(spec: ModelSpec, frozen_stages: int, precision: str, device: str) -> float:
     """Of training, timed on this machine."""
     side, place = spec.preprocessing.side, choose_device(device)
     stage = Stage(spec, 2, (0, 0)).to(place).to(memory_format=torch.channels_last).train()
     freeze(stage, frozen_stages)
     films = torch.zeros(4 if place.type == "cpu" else 10, 1, side, side, device=place)
+    halved = accelerate.uses_bfloat16(precision, stage)
     with accelerate.for_training(stage):
         for _ in range(2):
             started = time.monotonic()
-            loss = stage(films).sum()
+            with torch.autocast(place.type, torch.bfloat16) if halved else nullcontext():
+                loss = stage(films).sum()
             loss.backward()
             loss.item()
     return (time.monotonic() - started) / len(films) * (1 if spec.hierarchy == "flat" else 1.6)
@@ -117,7 +119,7 @@ class Sweeper:
                 self._held[key] = task.count(training.labels)
         held = np.sum([self._held[key] for key in keys], axis=0)
         films = task.total(drawn(held, resample_ratios_for(held, task, recipe))) * settings.rounds * recipe.epochs
-        return films * _seconds_a_film(settings.spec, recipe.frozen_stages, self.env.settings.device)
+        return films * _seconds_a_film(settings.spec, recipe.frozen_stages, recipe.precision, self.env.settings.device)
 
     def _time_left(self, work: float) -> str:
         return duration(work * (self._taken / self._foreseen if self._foreseen else 1 / self.at_once))
@@ -131,7 +133,7 @@ class Sweeper:
         waiting = {job.name: (job, self.work(job)) for job in jobs if not job.done}
         if waiting:
             left = later + sum(work for _, work in waiting.values())
-            log.info(f"{len(waiting)} runs to start now. In all, about {self._time_left(left)} to go.")
+            log.info(f"Runs to start now: {len(waiting)}. In all, about {self._time_left(left)} to go.")
         last = time.monotonic()
         for job in self._finished([job for job, _ in waiting.values()]):
             work = waiting.pop(job.name)[1]

@@ -104,7 +104,7 @@ def test_a_table_runs_federated_with_seeds_and_skips_what_is_done(sites, tmp_pat
     capsys.readouterr()
     reproduce([*words, "seeds=[0,1]"])
     said = capsys.readouterr().err
-    assert ("seed 0: done" in said, "1 runs to start now" in said, "to go" in said) == (True,) * 3
+    assert ("seed 0: done" in said, "Runs to start now: 1." in said, "to go" in said) == (True,) * 3
     runs = [tmp_path / f"flat-balanced/seed-{seed}" for seed in (0, 1)]
     assert rounds(runs[0])[0]["sites"] == ["east", "north", "west"]
     assert float(results(tmp_path)[0]["ours"]) == pytest.approx(
