@@ -1,13 +1,16 @@
-"""What a model of the paper's recipe rests on: its scores with the lungs blanked, and with the films moved.
+"""What a model of the paper's recipe rests on: its scores with the lungs blanked, and the films moved or resized.
 
 python -m benchmarks.blanked EXTERNAL MODEL...
 """
 
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from cxrfed.client.device import choose_device, to_input
 from cxrfed.client.images.film_set import FilmSet
@@ -19,6 +22,22 @@ from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.simulation.sites import open_site
 
+_TRAINING_SIDE = 256  # COVID-QU-Ex's, from which nearly all the normal and pneumonia training films come
+
+
+def films_of(site: Path, model: Classifier) -> FilmSet:
+    return open_site(site, Simulation(), model.spec).by_split(test_only=True).splits["test"]
+
+
+def write_resized(site: Path, folder: Path) -> Path:
+    """Stored without loss, so that only the resizing differs."""
+    (folder / "images").mkdir()
+    shutil.copyfile(site / "labels.csv", folder / "labels.csv")
+    for file in site.glob("images/*"):
+        resized = Image.open(file).resize((_TRAINING_SIDE, _TRAINING_SIDE), Image.Resampling.LANCZOS)
+        resized.save(folder / "images" / file.name, "PNG")
+    return folder
+
 
 @torch.no_grad()
 def score_moved(model: Classifier, films: FilmSet) -> np.ndarray:
@@ -28,18 +47,20 @@ def score_moved(model: Classifier, films: FilmSet) -> np.ndarray:
     return torch.cat(scores).cpu().double().numpy()
 
 
-def show(external: Path, folder: Path) -> None:
+def show(external: Path, folder: Path, scratch: Path) -> None:
     model = load_model(folder)[0].to(choose_device("auto"))
     (focus,) = model.spec.task.focus
     for site in sorted(each for each in external.iterdir() if each.is_dir()):
-        films = open_site(site, Simulation(), model.spec).by_split(test_only=True).splits["test"]
+        films = films_of(site, model)
+        resized = films_of(write_resized(site, Path(tempfile.mkdtemp(dir=scratch))), model)
         ways = {
-            "as they are": score(model, films),
-            "lungs blanked": score(model, films, blank=True),
-            "moved": score_moved(model, films),
+            "as they are": (films, score(model, films)),
+            "lungs blanked": (films, score(model, films, blank=True)),
+            "moved": (films, score_moved(model, films)),
+            "resized": (resized, score(model, resized)),
         }
-        for way, scores in ways.items():
-            counts = scored_films(model, films, scores).tally()
+        for way, scored in ways.items():
+            counts = scored_films(model, *scored).tally()
             metrics = Metrics(counts, model.calls)
             figures = {
                 "Acc": metrics.accuracy(),
@@ -55,5 +76,6 @@ def show(external: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[2:]:
-        show(Path(sys.argv[1]), Path(argument))
+    with tempfile.TemporaryDirectory() as temporary:
+        for argument in sys.argv[2:]:
+            show(Path(sys.argv[1]), Path(argument), Path(temporary))
