@@ -25,9 +25,7 @@ _OFFLINE, _UNAPPROVED = explain(Cause.OFFLINE), explain(Code.AWAITING_APPROVAL)
 _REMEDIES = {
     _OFFLINE: "Ask the hospital to start its client.",
     _UNAPPROVED: "Ask the hospital to run `flwr-client approve`.",
-    explain(
-        Cause.LATE
-    ): "Ask the hospital to look at its client's log. If the site is only slow, use a longer `deadline`.",
+    explain(Cause.LATE): "Ask the hospital to read its client's log. If it is only slow, set a longer `deadline`.",
     **dict.fromkeys(map(explain, (Code.STUDY_REFUSED, Code.WITHDRAWN)), "Revoke it, or start a job without it."),
 }
 _ALL_SET_ASIDE = "every job waits for sites"
