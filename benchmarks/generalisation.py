@@ -6,7 +6,6 @@ python -m benchmarks.generalisation SITES choose OUT [TRIAL-SEED ...] [SETTING=V
 Without trials it runs each with three seeds. The same command resumes, and prints all that OUT holds.
 """
 
-import csv
 import json
 import shutil
 import sys
@@ -18,6 +17,8 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from benchmarks.boxes import read_sheet
+from benchmarks.left_out import write_site
 from cxrfed.client.device import choose_device
 from cxrfed.client.images.film_set import FilmSet, pool
 from cxrfed.client.inference.scoring import score, scored_films
@@ -44,28 +45,15 @@ SMALL = 50  # training films of each class
 HEALTHY_FILMS, SPECIFICITY, DRAWS = 30, 0.7, 500  # as in `calibrate --specificity`
 
 Figures = dict[str, float]
-Rows = list[dict[str, str]]
-
-
-def _read_sheet(site: Path) -> Rows:
-    with (site / "labels.csv").open(newline="") as sheet:
-        return list(csv.DictReader(sheet))
 
 
 def _numbered(site: Path) -> list[tuple[int, dict[str, str]]]:
     """Each row, with its place among those of its label and split."""
     seen: Counter[tuple[str, str]] = Counter()
-    return [(seen.update([key := (row["label"], row["split"])]) or seen[key] - 1, row) for row in _read_sheet(site)]
-
-
-def _write_site(site: Path, rows: Rows, folder: Path) -> None:
-    (folder / "images").mkdir(parents=True)
-    for row in rows:
-        shutil.copyfile(site / row["file"], folder / row["file"])
-    with (folder / "labels.csv").open("w", newline="") as sheet:
-        writer = csv.DictWriter(sheet, rows[0])
-        writer.writeheader()
-        writer.writerows(rows)
+    return [
+        (seen.update([key := (row["label"], row["split"])]) or seen[key] - 1, row)
+        for row in read_sheet(site / "labels.csv")
+    ]
 
 
 def write_trial_sites(sites: Path, folder: Path) -> None:
@@ -74,15 +62,15 @@ def write_trial_sites(sites: Path, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     for site, rare in THINNED.items():
         rows = [row for place, row in _numbered(sites / site) if row["label"] != rare or place % 10 == 0]
-        _write_site(sites / site, rows, folder / "skew" / site)
+        write_site(sites / site, rows, folder / "skew" / site)
     # Three sites: 100 of bethesda's training films, and guangzhou's patients in two halves.
     rows = [row for place, row in _numbered(sites / "bethesda") if place < (SMALL if row["split"] == "train" else 20)]
-    _write_site(sites / "bethesda", rows, folder / "joined" / "small")
-    rows = _read_sheet(sites / "guangzhou")
+    write_site(sites / "bethesda", rows, folder / "joined" / "small")
+    rows = read_sheet(sites / "guangzhou/labels.csv")
     patients = sorted({row["patient_id"] for row in rows})
     for half in (0, 1):
         own = set(patients[half::2])
-        _write_site(sites / "guangzhou", [row for row in rows if row["patient_id"] in own], folder / f"joined/{half}")
+        write_site(sites / "guangzhou", [row for row in rows if row["patient_id"] in own], folder / f"joined/{half}")
     (folder / "written").touch()
 
 

@@ -28,6 +28,7 @@ import cxrfed
 from cxrfed.client.config.policy import MIN_PATIENTS, Policy
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.inference.scoring import score, scored_films
+from cxrfed.client.inference.shared_results import reply_about, shared_tally
 from cxrfed.client.training.plain_handler import PlainHandler
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.metrics import bins, calibration, histograms, tally
@@ -44,6 +45,7 @@ WEIGHTS = "the weights, by a threshold on the loss"
 FINE_BINS = "control: a histogram of 8,192 bins, which is not sent"
 EXACT_SUMS = "control: PixelSums without rounding, which is not sent"
 _DRAWS = 30  # of other halves, which measure what the linear model misses
+_VALIDATION_DRAWS = 3
 _ADDED_FILMS = 150  # for each site
 
 Statistic = Callable[[ScoredFilms], np.ndarray]
@@ -105,6 +107,7 @@ def watch_run(words: Sequence[str], out: Path) -> dict[str, Watch]:
 def _tally_numbers(own: Tally, sent: Tally) -> np.ndarray:
     """Those of `own` that `sent` has too."""
     figures = [(own.loss, sent.loss or None), (own.calibration_error, sent.calibration_error)]
+    figures.append((own.correlation, sent.correlation))
     figures += zip(own.auroc + own.auprc, sent.auroc + sent.auprc)
     rates = own.confusion / np.maximum(own.films, 1)[:, None]
     return np.array([*rates.ravel(), *(mine or 0 for mine, theirs in figures if theirs is not None)])
@@ -168,7 +171,8 @@ def _numbers(seen: Seen, members: ScoredFilms) -> tuple[Statistic, np.ndarray]:
     reply = seen.reply
     match reply:
         case Scores():
-            return lambda films: _tally_numbers(films.tally(), reply.tally), _tally_numbers(reply.tally, reply.tally)
+            sent = _tally_numbers(reply.tally, reply.tally)
+            return lambda films: _tally_numbers(shared_tally(films, request, MIN_PATIENTS), reply.tally), sent
         case Histograms():
             return _histogram_numbers(seen, members)
         case Placements():
@@ -204,7 +208,7 @@ def _exact_shape(odds: np.ndarray) -> tuple[float, float, float]:
 @contextmanager
 def _unrounded() -> Iterator[None]:
     with (
-        mock.patch.object(tally, "_DIGITS", 12),
+        mock.patch.multiple(tally, _DIGITS=12, _ERRORS_A_STEP=1e-9),
         mock.patch.multiple(calibration, _LOSS_STEP=1e-12, _OFFSET_STEP=1e-12),
         mock.patch.object(bins, "rough_shape", _exact_shape),
     ):
@@ -275,6 +279,17 @@ def attack_scores(watch: Watch) -> Guesses:
             yield FINE_BINS, filled[np.arange(len(filled)), cells].all(axis=1).astype(float), truth
 
 
+def redrawn(watch: Watch, draw: int) -> Watch:
+    """The same requests, answered about another half of the validation patients. The weights never saw either."""
+    seen = [each for each in watch.seen if each.request.split == "val"]
+    members = half(seen[0].candidates, np.random.default_rng([draw, len(seen[0].candidates.labels)])) if seen else []
+    replies = (
+        reply_about(each.candidates[np.isin(each.candidates.patients, members)], each.request, MIN_PATIENTS)
+        for each in seen
+    )
+    return Watch(watch.plan, {}, {"val": members}, [dataclasses.replace(a, reply=b) for a, b in zip(seen, replies)])
+
+
 def attack_pixel_sums(plan: Plan, films: FilmSet, folder: Path) -> Guesses:
     """Two runs' sums, with one film added between them. The attacker asks which of two candidates it was."""
     random = np.random.default_rng(0)
@@ -331,7 +346,11 @@ def attack(watches: dict[str, Watch], run: Path) -> dict[str, tuple[int, float]]
 def main(words: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
-        results = attack(watch_run(words, run), run)
+        watches = watch_run(words, run)
+        results = attack(watches, run)
+    for draw in range(2, _VALIDATION_DRAWS + 1):
+        found = aurocs(guess for watch in watches.values() for guess in attack_scores(redrawn(watch, draw)))
+        results |= {f"{name}, draw {draw}": each for name, each in found.items()}
     print_table(
         ["attack", "candidates", "AUROC"], ([name, count, f"{auroc:.2f}"] for name, (count, auroc) in results.items())
     )

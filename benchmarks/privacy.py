@@ -59,7 +59,7 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     given = dict(word.partition("=")[::2] for word in options.words)
     state = Path(given.get("state", options.out / "state"))
-    words = [f"{key}={value}" for key, value in ({"model.side": 128, "state": state} | given).items()]
+    words = [f"{key}={value}" for key, value in ({"state": state} | given).items()]
     place = state, given.get("device", "auto")
 
     for epsilon in options.epsilons.split(","):

@@ -12,11 +12,12 @@ from cxrfed.client.handler import Handler
 from cxrfed.client.images.film_set import SiteFilms
 from cxrfed.client.inference.scoring import score, scored_films
 from cxrfed.client.privacy.dp_handler import DPHandler
-from cxrfed.client.privacy.exposure import what_is_seen, who_can_subtract
+from cxrfed.client.privacy.exposure import Exposure, who_can_subtract
 from cxrfed.client.privacy.job_limits import check_request
-from cxrfed.client.privacy.policy import check_plan, contributors_needed
+from cxrfed.client.privacy.policy import check_plan
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.privacy.secagg import SecureSum
+from cxrfed.client.privacy.small_groups import require_patient_ids
 from cxrfed.client.site_context import SiteContext
 from cxrfed.client.state import clear_working_files
 from cxrfed.client.training.groups import count_patients
@@ -99,9 +100,11 @@ class Hospital:
             private=plan.privacy.on,
         )
         folder = private_folder(context.run_folder(plan.run))
-        hidden = plan.min_contributors > 1 if context.is_simulated else plan.secure
-        if policy.needs_secure_sums and not hidden and not films.test_only:
-            raise Refuse(Code.NEEDS_SECURE_SUM)
+        exposure = Exposure.of(plan, policy, simulated=context.is_simulated)
+        if exposure.refusal and not films.test_only:
+            raise Refuse(exposure.refusal, str(exposure))
+        if not context.is_simulated:
+            require_patient_ids(films)
         ledger = context.ledger(plan.run, policy)
         handler: Handler
         if plan.privacy.on:
@@ -112,7 +115,7 @@ class Hospital:
         if study.job == "train":
             context.note_training(plan.run)
         if not context.is_simulated and not films.test_only:
-            log.info(what_is_seen(study.job, plan.secure, plan.privacy.on, contributors_needed(plan, policy)))
+            log.info(str(exposure))
         return _Run(plan, policy, films, folder, handler)
 
     def _admit(self, plan: Plan) -> Policy:
@@ -125,7 +128,9 @@ class Hospital:
     def _count(self, plan: Plan) -> PatientCounts:
         floor = self._admit(plan).floor
         self._run = None
-        return count_patients(self._context.films_to_count(plan.model.task), plan.model.task, floor)
+        films = self._context.films_to_count(plan.model.task)
+        require_patient_ids(films)
+        return count_patients(films, plan.model.task, floor)
 
     def _current_run(self, plan: Plan) -> _Run:
         policy = self._admit(plan)
@@ -201,7 +206,7 @@ class Hospital:
         else:
             part = summand(work, self._work(run, work), layout)
         form = sum_format(work, model, layout)
-        run.secure_sum = SecureSum(request, part, form, run.folder, contributors_needed(run.plan, run.policy))
+        run.secure_sum = SecureSum(request, part, form, run.folder, Exposure.of(run.plan, run.policy).contributors)
         return run.secure_sum.keys()
 
     def _continue_sum(self, run: _Run, request: KeyShare | Mask | Unmask) -> Reply:

@@ -112,11 +112,12 @@ class _SimulatedContext:
     is_simulated: bool = True
 
     def policy(self) -> Policy:
-        """A researcher holds all the films, so the limit on a run's ε holds only where privacy is demanded."""
+        """A researcher holds all the films, so the limits on updates and on ε hold only where they are demanded."""
         folders = self.site.folders
         policy = read_site_file(folders[0]).policy if len(folders) == 1 else Policy()
         most = policy.max_run_epsilon if policy.require_dp else _LARGEST_EPSILON
-        return dataclasses.replace(policy, min_patients=policy.min_patients or self.min_patients, max_run_epsilon=most)
+        floor = policy.min_patients or self.min_patients
+        return dataclasses.replace(policy, min_patients=floor, max_run_epsilon=most, allow_unmasked_updates=True)
 
     def admit(self, plan: Plan, policy: Policy) -> None:
         """Whoever runs a simulation has approved it."""

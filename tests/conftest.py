@@ -12,7 +12,7 @@ import pytest
 from cxrfed.common.telemetry import switch_off_telemetry
 from cxrfed.common.terminal import show_log
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation
-from tests.support import TINY, simulate
+from tests.support import TINY, allow_unmasked, simulate
 
 switch_off_telemetry()
 show_log()
@@ -68,12 +68,18 @@ def sites(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def teachers(tmp_path_factory):
-    """Three sites that each hold every class, so that a secure sum withholds nothing. Do not change them."""
+    """Three sites that each hold every class, so that a secure sum withholds nothing. Do not change them.
+
+    Their policies allow unmasked updates, which those of `sites` do not.
+    """
     gammas = {"east": 0.9, "north": 1.1, "west": 1.0}
-    return write_federation(
+    root = write_federation(
         tmp_path_factory.mktemp("teachers"),
         {name: PhantomSite((25, 25, 25), Scanner(gamma)) for name, gamma in gammas.items()},
     )
+    for name in gammas:
+        allow_unmasked(root / name)
+    return root
 
 
 @pytest.fixture(scope="session")

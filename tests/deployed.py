@@ -20,7 +20,7 @@ from cxrfed.server.federation import queries
 from cxrfed.server.status import read_status
 from cxrfed.server.transport.invitations import FederationFolder
 from tests.processes import Forked, program
-from tests.support import TINY, command, wait_until
+from tests.support import TINY, allow_unmasked, command, wait_until
 
 
 def free_port():
@@ -123,8 +123,7 @@ class Study(Deployed):
 
     def join(self, name, *words, policy=None, folder=None):
         site = shutil.copytree(folder or self.sites / name, self.root / name)
-        if policy:
-            (site / "site.yaml").write_text(f"policy: {json.dumps(policy)}")
+        allow_unmasked(site, **policy or {})
         self.invite(name)
         return self.client(name, *words, site=site)
 

@@ -88,6 +88,12 @@ def weights(folder):
     return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
 
 
+def allow_unmasked(site, **policy):
+    """So that it can train alone, or without secure aggregation."""
+    (site / "site.yaml").write_text(f"policy: {json.dumps({'allow_unmasked_updates': True} | policy)}")
+    return site
+
+
 def film(seed, label=0):
     return draw(label, Scanner(), np.random.default_rng(seed))[0]
 

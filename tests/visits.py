@@ -1,5 +1,7 @@
 """Putting requests to a hospital in this process."""
 
+from dataclasses import replace
+
 import torch
 
 from cxrfed.client.hospital import Hospital
@@ -28,14 +30,14 @@ def write_findings(folder, marks, patients=None):
 
 
 class Given(SiteFolder):
-    """A site folder with a policy that the test sets, and with a ledger and run folders of its own."""
+    """A site folder with a given policy, which allows unmasked updates, and a ledger and run folders of its own."""
 
     def __init__(self, folder, state, policy):
         super().__init__(folder, State(None))
         self.folder, self.state, self.given = folder, state, policy
 
     def policy(self):
-        return self.given or super().policy()
+        return replace(self.given or super().policy(), allow_unmasked_updates=True)
 
     def blocks_file(self):
         return self.state / f"{self.folder.name}.blocks"

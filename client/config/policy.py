@@ -27,6 +27,7 @@ class Policy(Checked):
     max_run_epsilon: Epsilon = 10
     min_contributors: Annotated[int, Field(ge=2, le=256)] | None = None
     allow_unhidden_parts: bool = False
+    allow_unmasked_updates: bool = False
     approve_studies: bool = False
 
     def __post_init__(self) -> None:

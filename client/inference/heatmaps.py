@@ -1,4 +1,4 @@
-"""Grad-CAM: where in a film the model found its reasons for the class it predicted."""
+"""Grad-CAM: where in a film the model found its reasons for a disease."""
 
 import io
 import os
@@ -12,6 +12,7 @@ import matplotlib
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
+from scipy.special import expit, logit
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,6 +23,10 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.models.decisions import log_odds
 from cxrfed.common.models.network import Classifier, Stage
 from cxrfed.common.storage import private_folder, write_whole
+
+Point = tuple[float, float]  # as shares of the film's width and height
+_PEAK_GRID = 256
+_FAINTEST = 0.2  # the heat below which there is no colour
 
 
 def _maps(stage: Stage, film: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,46 +47,76 @@ def _above_background(evidence: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def grad_cam(model: Classifier, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Evidence for a set of classes over the network's window, in [0, 1]. In a hierarchy the stages' is added.
+    """[..., row, column]: evidence over the network's window, in [0, 1], for each set of classes, [..., class].
 
-    A cell of the last map sees most of the film, so Grad-CAM is weighted by the evidence in a finer one.
+    A cell of the last map sees most of the film, so Grad-CAM is weighted by the evidence in a finer one. In a hierarchy
+    the stages' evidence is added.
     """
     film = to_input(pixels[None].copy(), model.device).requires_grad_()
     last, finer = zip(*(_maps(stage, film) for stage in model.stages))
     logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.stages, last)]
-    gradients = torch.autograd.grad(
-        log_odds(model.spec.task, model.from_logits(logits), classes[None]).sum(), last + finer
-    )
     channels = -1 if getattr(model.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 1
 
     def stacked(maps: Sequence[Tensor]) -> Tensor:
         return torch.cat([each.detach().movedim(channels, 1)[0] for each in maps]).cpu()
 
-    coarse = (stacked(last) * stacked(gradients[: len(last)]).mean(dim=(1, 2), keepdim=True)).sum(dim=0)
-    fine = (stacked(finer) * stacked(gradients[len(last) :])).clamp(min=0).sum(dim=0)
-    enlarged = functional.interpolate(_above_background(coarse)[None, None], fine.shape, mode="bilinear")[0, 0]
-    return _above_background(enlarged * fine).numpy()
+    def evidence(odds: Tensor) -> np.ndarray:
+        gradients = torch.autograd.grad(odds, last + finer, retain_graph=True)
+        coarse = (stacked(last) * stacked(gradients[: len(last)]).mean(dim=(1, 2), keepdim=True)).sum(dim=0)
+        fine = (stacked(finer) * stacked(gradients[len(last) :])).clamp(min=0).sum(dim=0)
+        enlarged = functional.interpolate(_above_background(coarse)[None, None], fine.shape, mode="bilinear")[0, 0]
+        return _above_background(enlarged * fine).numpy()
+
+    (odds,) = log_odds(model.spec.task, model.from_logits(logits), np.atleast_2d(classes))
+    found = np.stack(list(map(evidence, odds)))
+    return found.reshape(*classes.shape[:-1], *found.shape[1:])
+
+
+def _window(grey: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    """[corner, x or y]: what the network sees, as shares of the film."""
+    start, end = np.reshape(region(grey, preprocessing), (2, 2))
+    margin = (end - start) * preprocessing.margin / preprocessing.side
+    return np.stack([start + margin, end - margin])
 
 
 def on_film(evidence: np.ndarray, grey: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     """The evidence at the whole film's own size. What the network never saw is 0."""
-    corners = np.reshape(region(grey, preprocessing), (2, 2)) * grey.size
-    margin = (corners[1] - corners[0]) * preprocessing.margin / preprocessing.side
-    start, end = np.rint([corners[0] + margin, corners[1] - margin]).astype(int)
+    start, end = np.rint(_window(grey, preprocessing) * grey.size).astype(int)
     canvas = Image.new("F", grey.size)
     seen = Image.fromarray(evidence).resize(np.maximum(end - start, 1).tolist(), Image.Resampling.BICUBIC)
     canvas.paste(seen, tuple(start.tolist()))
     return np.asarray(canvas).clip(0, 1)
 
 
+def peaks(evidence: np.ndarray, grey: Image.Image, preprocessing: Preprocessing) -> list[Point | None]:
+    """For each map, [map, row, column]. None if it is empty."""
+    (start, end), found = _window(grey, preprocessing), list[Point | None]()
+    for each in evidence:
+        smooth = np.asarray(Image.fromarray(each).resize((_PEAK_GRID, _PEAK_GRID), Image.Resampling.BICUBIC))
+        row, column = divmod(smooth.argmax(), _PEAK_GRID)
+        x, y = (start + (np.array([column, row]) + 0.5) / _PEAK_GRID * (end - start)).round(3).tolist()
+        found.append((x, y) if each.any() else None)
+    return found
+
+
+def strength(model: Classifier, scores: np.ndarray, classes: np.ndarray) -> float:
+    """The heat of a film's peak, on one scale for all films: a half at the cut-off, and rising with the odds."""
+    task, thresholds = model.spec.task, model.decision.thresholds
+    own = (thresholds.get(answer, 0.5) for answer, side in zip(task.answers, task.sides) if (side == classes).all())
+    return float(expit(logit(min(np.exp(scores[classes]).sum(), 1)) - logit(next(own, 0.5))))
+
+
 def overlay(grey: Image.Image, heat: np.ndarray) -> Image.Image:
     colours = Image.fromarray((heat * 255).astype(np.uint8))
     colours.putpalette(matplotlib.colormaps["autumn"](np.arange(256), bytes=True)[:, :3].tobytes())
-    opacity = Image.fromarray((heat**2 * 150).astype(np.uint8))
-    picture = Image.composite(colours.convert("RGB"), grey.convert("RGB"), opacity)
-    if not heat.any():
-        words = "No heatmap: no part of this film\nmoved the model towards its answer."
-        ImageDraw.Draw(picture).text((4, 4), words, "yellow", font_size=max(grey.width / 20, 1))
+    opacity = Image.fromarray((np.interp(heat, [_FAINTEST, 0.6], [0, 130])).astype(np.uint8))
+    return Image.composite(colours.convert("RGB"), grey.convert("RGB"), opacity)
+
+
+def _without_heatmap(grey: Image.Image) -> Image.Image:
+    """So that it is not taken for the empty heatmap of a healthy film."""
+    picture, words = grey.convert("RGB"), "No heatmap: no part of this film\nmoved the model towards its answer."
+    ImageDraw.Draw(picture).text((4, 4), words, "yellow", font_size=max(grey.width / 20, 1))
     return picture
 
 
@@ -94,29 +129,50 @@ class HeatmapFolder:
         if any(folder.resolve().is_relative_to(place.resolve()) for place in places):
             raise InputError(f"{folder}: is among the films, where heatmaps would be read as films. Choose another.")
         self._model, self._folder = model, private_folder(folder)
+        calls = model.calls
+        # The classes that have a heatmap. Health has no place, and nor has what the model cannot tell.
+        self._mapped = [i for i in calls.task.named if not calls.is_undecided[i] and i != calls.task.healthy]
+        self.names = [calls.task.classes[index] for index in self._mapped]
         drives = defaultdict(list)
         for place in places:
             drives[place.anchor].append(place if place.is_dir() else place.parent)
         self._roots = {drive: os.path.commonpath(folders) for drive, folders in drives.items()}
 
-    def write(self, file: str, grey: Image.Image, pixels: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
-        """As DIR/<the file's path below what all the given paths share>.png, with a folder for each Windows drive.
-
-        That shows the call or, among findings, the likeliest. Each called finding also has <path>.<finding>.png.
-        """
+    def _target(self, file: str) -> Path:
+        """DIR/<the file's path below what all the given paths share>, with a folder for each Windows drive."""
         source = Path(os.path.abspath(file))
         drive = re.sub(r"\W+", "_", source.anchor).strip("_") if len(self._roots) > 1 else ""
         target = self._folder / drive / source.relative_to(self._roots[source.anchor])
         for folder in reversed(target.relative_to(self._folder).parents):
             private_folder(self._folder / folder)
-        calls = self._model.calls
-        task, called = calls.task, calls.asserted(chosen)
-        maps = {"": max(called or task.named, key=scores.__getitem__)}
+        return target
+
+    def write(
+        self, file: str, grey: Image.Image, pixels: np.ndarray, scores: np.ndarray, chosen: np.ndarray
+    ) -> dict[str, Point]:
+        """Returns the peaks by class.
+
+        <path>.png shows the disease that is called or, if none is, nearest to being called. Among several findings,
+        each called one also has <path>.<finding>.png.
+        """
+        model, target = self._model, self._target(file)
+        calls, preprocessing = model.calls, model.spec.preprocessing
+        task, sets = calls.task, calls.covers[self._mapped]
+        evidence = dict(zip(self._mapped, grad_cam(model, pixels, sets))) if self._mapped else {}
+        strengths = {index: strength(model, scores, calls.covers[index]) for index in evidence}
+        called = [index for index in calls.asserted(chosen) if index in evidence]
+        maps = {"": max(called or evidence, key=strengths.__getitem__, default=None)}
         maps |= {f".{task.classes[index]}": index for index in called if len(task.topics) > 1}
-        pictures: dict[int, io.BytesIO] = {}
+        pictures: dict[int | None, io.BytesIO] = {}
         for ending, index in maps.items():
             if index not in pictures:
-                classes = calls.covers[index] if called else task.members[index]
-                heat = on_film(grad_cam(self._model, pixels, classes), grey, self._model.spec.preprocessing)
-                overlay(grey, heat).save(pictures.setdefault(index, io.BytesIO()), "PNG", compress_level=1)
+                if index is None or (index in called and not evidence[index].any()):
+                    picture = _without_heatmap(grey)
+                else:
+                    # A call shows, even if it won among several classes with under half of the probability.
+                    peak = max(strengths[index], 0.5) if index in called else strengths[index]
+                    picture = overlay(grey, on_film(evidence[index], grey, preprocessing) * peak)
+                picture.save(pictures.setdefault(index, io.BytesIO()), "PNG", compress_level=1)
             write_whole(Path(f"{target}{ending}.png"), pictures[index].getvalue(), private=True)
+        found = peaks(np.array(list(evidence.values())), grey, preprocessing)
+        return {name: point for name, point in zip(self.names, found) if point}

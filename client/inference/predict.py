@@ -16,7 +16,7 @@ from cxrfed.client.images.archives import is_archive
 from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
 from cxrfed.client.images.file_tree import list_files
 from cxrfed.client.images.film import OPTED_OUT, Header, Skipped
-from cxrfed.client.inference.heatmaps import HeatmapFolder
+from cxrfed.client.inference.heatmaps import HeatmapFolder, Point
 from cxrfed.client.inference.ood import UNLIKE
 from cxrfed.client.inference.opted_out import OptOuts
 from cxrfed.client.inference.scoring import BATCH, judge
@@ -38,6 +38,7 @@ class Prediction:
     error: str = ""
     accession: str = ""
     instance_uid: str = ""
+    peaks: dict[str, Point] | None = None  # of the heatmaps, by class
 
 
 def _files(paths: Iterable[str], opt_outs: OptOuts) -> Iterator[_File | Prediction]:
@@ -89,11 +90,13 @@ def predict(
 
     def classified(film: _Film, scores: np.ndarray, warning: str) -> Prediction:
         chosen = model.decide(scores[None])[0]
+        row = film.row
         if heatmaps and film.grey:
-            heatmaps.write(film.row.file, film.grey, film.pixels, scores, chosen)
+            row = replace(row, peaks=heatmaps.write(row.file, film.grey, film.pixels, scores, chosen))
         probabilities = dict(zip(calls.task.names, np.exp(scores[list(calls.task.named)]).tolist()))
-        warning = warning or film.row.warning
-        return replace(film.row, prediction=calls.spoken(chosen), probabilities=probabilities, warning=warning)
+        return replace(
+            row, prediction=calls.spoken(chosen), probabilities=probabilities, warning=warning or row.warning
+        )
 
     files, calls = _files(paths, OptOuts(state or State(None), model.spec.task)), model.calls
     withheld: list[str] = []

@@ -1,5 +1,7 @@
 """What a site tells the coordinator of a model's results, without differential privacy."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -10,7 +12,7 @@ from cxrfed.client.training.groups import Portion
 from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.metrics.calibration import SiteContrast
 from cxrfed.common.metrics.histograms import ScoreHistograms
-from cxrfed.common.metrics.tally import ScoredFilms
+from cxrfed.common.metrics.tally import ScoredFilms, Tally
 from cxrfed.common.metrics.thresholds import cuts_for_sensitivity, thresholded_classes
 from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.models.network import Classifier
@@ -56,45 +58,51 @@ class SharedResults:
         return scored_films(model, films, scores)
 
     def answer(self, request: Scoring, model: Classifier) -> Scores | Fit | Histograms | Placements:
-        films = self._scored(request, model)
-        match request:
-            case Evaluate():
-                return self._scores(request, films)
-            case Calibrate():
-                return self._fit(request, films)
-            case BinScores(for_threshold=True):
-                merged = ScoreHistograms.merged(films, self._min_patients, thresholded_classes(films.calls, "f1"))
-                return Histograms(merged.balanced().counts)
-            case BinScores():
-                # Blanked films get no curves, and their pooled AUROC needs no more than each label's rough shape.
-                return Histograms(
-                    ScoreHistograms.merged(
-                        films, self._min_patients, films.calls.pooled, one_bin=request.blank_lungs
-                    ).counts
-                )
-            case RankScores() if request.pooled.shape == (len(films.task.classes), 2, BINS):
-                return Placements(ScoreHistograms(request.pooled).placements(films, self._min_patients))
+        films, portion = self._scored(request, model), self._portions[request.split]
+        reply = reply_about(films, request, self._min_patients)
+        if not isinstance(reply, Scores):
+            return reply
+        subgroups = subgroup_scores(portion.counted, films, self._min_patients) if _is_final(request) else ()
+        return replace(reply, withheld=portion.withheld, subgroups=subgroups)
+
+
+def _is_final(request: Scoring) -> bool:
+    return request.split == "test" and not request.blank_lungs
+
+
+def reply_about(films: ScoredFilms, request: Scoring, min_patients: int) -> Scores | Fit | Histograms | Placements:
+    match request:
+        case Evaluate():
+            cuts = cuts_for_sensitivity(films, min_patients, request.sensitivity) if request.sensitivity else ()
+            return Scores(shared_tally(films, request, min_patients), (), tuple(cuts))
+        case Calibrate():
+            return _fit(films, request)
+        case BinScores(for_threshold=True):
+            merged = ScoreHistograms.merged(films, min_patients, thresholded_classes(films.calls, "f1"))
+            return Histograms(merged.balanced().counts)
+        case BinScores():
+            # Blanked films get no curves, and their pooled AUROC needs no more than each label's rough shape.
+            merged = ScoreHistograms.merged(films, min_patients, films.calls.pooled, one_bin=request.blank_lungs)
+            return Histograms(merged.counts)
+        case RankScores() if request.pooled.shape == (len(films.task.classes), 2, BINS):
+            return Placements(ScoreHistograms(request.pooled).placements(films, min_patients))
+    raise Refuse(Code.BAD_REQUEST)
+
+
+def shared_tally(films: ScoredFilms, request: Scoring, min_patients: int) -> Tally:
+    tally, task = films.tally(), films.task
+    if request.split == "test":
+        return tally.final() if _is_final(request) else tally.only(task.class_contrast)
+    # Only what choosing a round needs, since it is sent many times about the same films.
+    tally = tally.only(range(len(task.pairs)), task.focus, loss=True)
+    return tally.coarse(task) if min_patients > 1 else tally
+
+
+def _fit(films: ScoredFilms, request: Calibrate) -> Fit:
+    questions = range(len(films.task.questions))
+    if len(request.slopes) not in (0, len(questions)):
         raise Refuse(Code.BAD_REQUEST)
-
-    def _scores(self, request: Evaluate, films: ScoredFilms) -> Scores:
-        tally, task, portion = films.tally(), films.task, self._portions[request.split]
-        is_final = request.split == "test" and not request.blank_lungs
-        if is_final:
-            tally = tally.final()
-        elif request.split == "test":
-            tally = tally.only(task.class_contrast)
-        else:
-            # Only what choosing a round needs, since it is sent many times about the same films.
-            tally = tally.only(range(len(task.pairs)), task.focus, loss=True)
-        cuts = cuts_for_sensitivity(films, self._min_patients, request.sensitivity) if request.sensitivity else ()
-        subgroups = subgroup_scores(portion.counted, films, self._min_patients) if is_final else ()
-        return Scores(tally, portion.withheld, tuple(cuts), subgroups)
-
-    def _fit(self, request: Calibrate, films: ScoredFilms) -> Fit:
-        questions = range(len(films.task.questions))
-        if len(request.slopes) not in (0, len(questions)):
-            raise Refuse(Code.BAD_REQUEST)
-        contrasts = [SiteContrast(films.task, index, films.labels, films.log_probabilities) for index in questions]
-        if not request.slopes:
-            return Fit(np.array([each.losses() for each in contrasts]))
-        return Fit(np.concatenate([each.offsets(slope) for each, slope in zip(contrasts, request.slopes)]))
+    contrasts = [SiteContrast(films.task, index, films.labels, films.log_probabilities) for index in questions]
+    if not request.slopes:
+        return Fit(np.array([each.losses() for each in contrasts]))
+    return Fit(np.concatenate([each.offsets(slope) for each, slope in zip(contrasts, request.slopes)]))

@@ -5,8 +5,8 @@ whole blocks. New patients therefore wait until they fill one, and a block that 
 
 A job that tests on all of a site's films also makes blocks across the splits, of patients whose own split has too few.
 
-When a block rests, so does one of every other label, or the label that fell would be that patient's diagnosis. Once
-`min_patients` blocks of a label rest, each gives up a patient for good, and the others are dealt anew.
+When a block rests, so does one of every other label, even its last, or the counts would show that patient's diagnosis.
+Once `min_patients` blocks have lost a film, each resting one gives up a patient for good, and the rest are dealt anew.
 """
 
 from array import array
@@ -136,12 +136,15 @@ class _Kind:
     def settle(self, resting: int, may_join: Sequence[int]) -> tuple[list[Block], bool]:
         """The blocks that count, while this many rest, and whether there are new patients among them."""
         dealt, fewest = self._dealt, self._min_patients
-        spare = max(0, min(resting - len(self.broken), len(self.whole) - 1))
+        spare = resting - len(self.broken)
         rest, counted = self.broken + self.whole[:spare], self.whole[spare:]
         stayers = [
             films for place, block in enumerate(rest) for films in self._by_patient(block)[place >= len(self.broken) :]
         ]
-        if added := self._deal_anew(stayers, dealt.former + rest) if len(rest) >= fewest else []:
+        added = []
+        # Also where too few rest to be dealt anew: a block that came back whole would show that nobody had left it.
+        if resting >= fewest:
+            added = self._deal_anew(stayers, dealt.former + rest)
             undone = {key for block in rest for key in block}
             dealt.former += rest
             dealt.blocks = [block for block in dealt.blocks if block[0] not in undone]

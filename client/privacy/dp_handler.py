@@ -14,11 +14,11 @@ from cxrfed.client.inference.scoring import BATCH, score, scored_films
 from cxrfed.client.privacy.dp_budget import RunBudget
 from cxrfed.client.privacy.dp_scores import noisy_counts, noisy_tally
 from cxrfed.client.privacy.dp_sgd import clipped_sum, per_sample_gradients
+from cxrfed.client.privacy.exposure import Exposure
 from cxrfed.client.privacy.ledger import Ledger
 from cxrfed.client.privacy.noise import add_noise, uniform
-from cxrfed.client.privacy.policy import contributors_needed
 from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.small_groups import representative_films, set_aside, usable_films
+from cxrfed.client.privacy.small_groups import representative_films, require_patient_ids, set_aside, usable_films
 from cxrfed.client.training.loss import Loss, WithinSiteLoss
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.parts import Parts, class_answers
@@ -54,8 +54,7 @@ _SHOWS_IN_TEST = 1.0
 
 class DPHandler:
     def __init__(self, site: str, plan: Plan, films: SiteFilms, policy: Policy, ledger: Ledger, folder: Path) -> None:
-        if not films.knows_patients:
-            raise Refuse(Code.NO_PATIENT_IDS, "Add a patient_id column, or `one_film_per_patient: true` in site.yaml.")
+        require_patient_ids(films)
         self._plan = plan
         self._films = films
         self._policy = policy
@@ -98,7 +97,7 @@ class DPHandler:
             # Within sites the weights say whom to ask, and the others can still help to mask a sum.
             trains=self.trains and (self._plan.recipe.within_site or self._shows_enough(counts)),
             weights=tuple(self._parts.weights(self._counted(counts)).tolist()),
-            min_contributors=contributors_needed(self._plan, self._policy),
+            min_contributors=Exposure.of(self._plan, self._policy).contributors,
             set_aside=self._aside,
         )
 

@@ -46,11 +46,6 @@ def _check_model(plan: Plan, policy: Policy) -> None:
         raise Refuse(Code.BAD_REQUEST, f"The model {backbone} is not installed here. Upgrade timm.") from None
 
 
-def contributors_needed(plan: Plan, policy: Policy) -> int:
-    """A plan cannot lower it, except by doing without secure aggregation, which a policy can refuse."""
-    return policy.contributors_needed(plan.min_contributors) if plan.secure or plan.min_contributors > 1 else 1
-
-
 def check_plan(plan: Plan, policy: Policy) -> None:
     """A count runs no model, and only a training job has epochs."""
     if plan.study.job != "count":

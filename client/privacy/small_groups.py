@@ -10,7 +10,10 @@ aside, and a label is used only if its noisy count reaches the floor.
 
 import numpy as np
 
+from cxrfed.client.images.film_set import SiteFilms
 from cxrfed.client.privacy.noise import uniform
+from cxrfed.client.privacy.refusal import Refuse
+from cxrfed.common.protocol.messages import Code
 from cxrfed.common.task.task import Task
 
 
@@ -39,3 +42,9 @@ def usable_films(labels: np.ndarray, patients: np.ndarray, aside: int) -> np.nda
         return np.arange(len(labels))
     groups = patients * (labels.max(initial=0) + 1) + labels[:, 0]
     return np.flatnonzero(np.isin(groups, groups[representative_films(labels, patients, aside)]))
+
+
+def require_patient_ids(films: SiteFilms) -> None:
+    """Without them a group of five films may be one person, who may also be in two splits."""
+    if not films.knows_patients:
+        raise Refuse(Code.NO_PATIENT_IDS, "Add a patient_id column, or `one_film_per_patient: true` in site.yaml.")

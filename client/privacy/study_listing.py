@@ -4,9 +4,12 @@ import json
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from cxrfed.client.privacy.exposure import what_is_seen
+from cxrfed.client.config.site_file import read_site_file
+from cxrfed.client.privacy.exposure import Exposure
+from cxrfed.common.errors import InputError
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.terminal import one_line, print_table
 
@@ -31,6 +34,22 @@ def _protection(settings: dict[str, Any]) -> list[tuple[str, str]]:
     return [("differential privacy", promise), ("secure aggregation", "on" if settings["secure"] else "off")]
 
 
+def _who_sees_what(study: dict[str, Any]) -> str:
+    """Under the site's policy as it is now, which is the one that the next request meets."""
+    try:
+        policy, settings = read_site_file(Path(study["site"])).policy, study["settings"]
+    except InputError as error:
+        return f"Nothing is sent while the policy cannot be read. {error}"
+    exposure = Exposure(
+        policy=policy,
+        job=study["job"],
+        private=bool(settings["privacy"]["epsilon"]),
+        masked=settings["secure"],
+        by_the_run=settings["min_contributors"],
+    )
+    return str(exposure)
+
+
 def print_study(study: dict[str, Any]) -> None:
     settings = study["settings"]
     task = task_of(settings["model"])
@@ -51,8 +70,7 @@ def print_study(study: dict[str, Any]) -> None:
     if study["job"] == "train":
         rows.append(("rounds", str(settings["rounds"])))
     if "min_contributors" in settings:
-        private, fewest = bool(settings["privacy"]["epsilon"]), max(2, settings["min_contributors"])
-        rows.append(("who sees what", what_is_seen(study["job"], settings["secure"], private, fewest)))
+        rows.append(("who sees what", _who_sees_what(study)))
     if earlier := study.get("earlier_runs"):
         rows.append(("model comes from", f"runs {', '.join(earlier)}, at {', '.join(study['trained_at'])}"))
     # A count's plan names a model only because every plan does.

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _TURN, _ZOOM = math.radians(15), 1.2
+_CURVE_PIECES = 4
 
 
 def _uniform(films: Tensor, low: float, high: float) -> Tensor:
@@ -73,6 +74,15 @@ def _rescan(films: Tensor) -> Tensor:
     return (films - 0.5) * each(0.75, 1.25) + 0.5 + each(0, 0.02) * torch.randn_like(films)
 
 
+def _retone(films: Tensor) -> Tensor:
+    """As if from another maker's processing: more or less local contrast, and a random rising curve of grey levels."""
+    surroundings = functional.interpolate(functional.adaptive_avg_pool2d(films, 8), films.shape[-2:], mode="bilinear")
+    films = films + _uniform(films, -0.25, 0.75).view(-1, 1, 1, 1) * (films - surroundings)
+    rises = torch.empty(len(films), _CURVE_PIECES, device=films.device).uniform_(-0.6, 0.6).softmax(dim=1)
+    pieces = ((films * _CURVE_PIECES - piece).clamp(0, 1) for piece in range(_CURVE_PIECES))
+    return sum((rise.view(-1, 1, 1, 1) * piece for rise, piece in zip(rises.T, pieces)), torch.zeros_like(films))
+
+
 _STEPS = {
     "none": (),
     "paper": (_move,),
@@ -80,6 +90,7 @@ _STEPS = {
     "crop": (_crop,),
     "shift": (_shift,),
     "varied": (_reframe, _rescan),
+    "toned": (_reframe, _retone, _rescan),
 }
 
 

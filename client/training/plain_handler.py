@@ -10,7 +10,7 @@ from cxrfed.client.config.policy import Policy
 from cxrfed.client.images.film_set import SiteFilms
 from cxrfed.client.inference.scoring import BATCH
 from cxrfed.client.inference.shared_results import SharedResults
-from cxrfed.client.privacy.policy import contributors_needed
+from cxrfed.client.privacy.exposure import Exposure
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.training.groups import patients_by_label, portions
 from cxrfed.client.training.loop import adopt_statistics, make_optimizer, round_seed, train_stage
@@ -49,13 +49,13 @@ _BRIGHTNESS_STEP = 0.5
 class PlainHandler:
     def __init__(self, site: str, plan: Plan, films: SiteFilms, policy: Policy, folder: Path) -> None:
         self._site, self._plan, self._policy, self._folder = site, plan, policy, folder
-        self._min_patients = policy.floor
+        self._min_patients, self._knows_patients = policy.floor, films.knows_patients
         self._left_out = -(-films.left_out // self._min_patients) * self._min_patients
         self._portions = portions(films, plan.recipe, self._min_patients)
         self._results = SharedResults(self._portions, self._min_patients)
         self._training = self._portions["train"].films
         self._parts = Parts(plan.model, plan.recipe.within_site)
-        self._min_contributors = contributors_needed(plan, policy)
+        self._min_contributors = Exposure.of(plan, policy).contributors
         self.trains = self._training.patient_count >= self._min_patients
 
     def _weights(self, resample_ratios: tuple[float, ...] = ()) -> np.ndarray:
@@ -84,6 +84,7 @@ class PlainHandler:
             tuple(weights.tolist()),
             self._min_contributors,
             tuple(self._portions[split].withheld for split in SPLITS),
+            knows_patients=self._knows_patients,
         )
 
     def describe(self, request: Describe) -> Description:

@@ -35,5 +35,6 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Title = Annotated[str, Field(max_length=200)]
 Purpose = Annotated[str, Field(max_length=2000)]
 Hierarchy = Literal["flat", "hierarchical"]
+Start = Literal["cxr", "imagenet", "random", "file"]  # the weights that a model's first run started from
 HeadKind = Literal["x", "linear"]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]

@@ -25,8 +25,8 @@ def settings_of_model(folder: Path) -> dict[str, Any]:
         }
         if margin:
             values["recipe.augmentation"] = "crop"
-        if record.get("provenance") and not record["provenance"]["pretrained"]:
-            values["model.weights"] = "random"
+        if (start := (record.get("provenance") or {}).get("start")) in ("cxr", "random"):
+            values["model.weights"] = start
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{folder}: holds no model that can be read. Give a run's whole `model` folder, such as runs/first/model."

@@ -19,7 +19,7 @@ from cxrfed import configs
 from cxrfed.common.complaints import closest, complaints
 from cxrfed.common.config.initial import settings_of_model
 from cxrfed.common.config.migrations import read_stored_settings
-from cxrfed.common.config.settings import OPERATIONAL, Settings
+from cxrfed.common.config.settings import NAMED_WEIGHTS, OPERATIONAL, PACKAGED_BACKBONE, Settings
 from cxrfed.common.config.training import PLAIN_FEDAVG
 from cxrfed.common.config.user_folder import as_word, base_settings, check_folder
 from cxrfed.common.errors import InputError, Problems
@@ -31,8 +31,12 @@ S = TypeVar("S", bound=Settings)
 CONFIGS = Path(configs.__file__).parent
 # Taken as typed: Hydra's grammar would stumble over the commas, brackets and accents of real paths and names.
 _AS_TYPED = ("data", "external", "out", "state", "init", "model.weights", "partition.column", "study", "purpose")
-# Of the default recipe, unless a model is named. Its films are cut to the lungs, and twice the steps fit in the time.
-_DEFAULT_SIDE = 128
+# Where the starting weights change the default recipe.
+_BY_WEIGHTS: dict[str, dict[str, Any]] = {
+    "cxr": {"rounds": 4, "recipe.frozen_stages": 6, "recipe.augmentation": "toned"},
+    # Random weights and their statistics hold nothing that is worth freezing.
+    "random": {"recipe.frozen_stages": 0, "recipe.freeze_statistics": False},
+}
 TASK_WORDS = ("task", "classes", "findings", "healthy")
 # Private training has a schedule and rates of its own. Of the recipe it uses only these.
 _OF_A_PRIVATE_RECIPE = ("name", "within_site", "crop", "lung_crop", "validate")
@@ -183,17 +187,13 @@ def _fit_defaults_to_model(values: dict[str, Any], given: set[str]) -> None:
         from cxrfed.common.models.backbones import own_side  # loads PyTorch
 
         model["side"] = own_side(str(model["backbone"])) or model.get("side", 224)
-    if (
-        recipe["within_site"]
-        and not any(key in given for key in ("model", "model.backbone", "model.side"))
-        and "init" not in values
-    ):
-        model["side"] = _DEFAULT_SIDE
-    if model.get("weights") == "random":
-        # Random weights and their statistics hold nothing that is worth freezing.
-        for name, thawed in (("frozen_stages", 0), ("freeze_statistics", False)):
-            if f"recipe.{name}" not in given:
-                recipe[name] = thawed
+    is_default = recipe["name"] == "default" or recipe["within_site"]
+    if is_default and model.get("backbone") == PACKAGED_BACKBONE and "init" not in values:
+        model.setdefault("weights", "cxr")
+    usual, chosen = dict(flatten(to_plain(Settings()))), dict(flatten(values))
+    for key, value in _BY_WEIGHTS.get(str(model.get("weights")), {}).items():
+        if key not in given and chosen.get(key, usual[key]) == usual[key]:
+            _assign(values, key, value)
 
 
 def _over_stored(file: Path, kind: type[Settings], values: dict[str, Any], given: set[str]) -> dict[str, Any]:
@@ -219,7 +219,7 @@ def _as_typed(key: str, value: str) -> str:
     if value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
     if key in ("partition.column", "study", "purpose", *TASK_WORDS) or (
-        key == "model.weights" and value in ("imagenet", "random")
+        key == "model.weights" and value in NAMED_WEIGHTS
     ):
         return value
     return str(Path(value).expanduser().resolve())

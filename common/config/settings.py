@@ -1,7 +1,7 @@
 """Every setting of a run, with its default and its limits. Those of the recipe are in `training`."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import Field
 
@@ -17,6 +17,7 @@ from cxrfed.common.config.fields import (
     RoundCount,
     Seed,
     Side,
+    Start,
     Threshold,
     Title,
 )
@@ -26,6 +27,8 @@ from cxrfed.common.task.task import Task
 
 MAX_PRIVATE_STEPS = 1000
 LUNG_FINDER = 1  # the version that new models use
+PACKAGED_BACKBONE = "efficientnet_b0.ra_in1k"
+NAMED_WEIGHTS = ("cxr", "imagenet", "random")
 _NOT_UNDER_DP = ("site_statistics", "fedprox", "fedadam", "folds", "stop_patience")
 
 
@@ -70,10 +73,19 @@ class ModelSpec(Checked):
 
 @dataclass(frozen=True)
 class Model(Checked):
-    backbone: Backbone = "efficientnet_b0.ra_in1k"
+    backbone: Backbone = PACKAGED_BACKBONE
     side: Side = 224
-    weights: str = "imagenet"  # or "random", or a file
+    weights: str = "imagenet"  # one of NAMED_WEIGHTS, or a file
     head: HeadKind = "x"
+
+    def __post_init__(self) -> None:
+        if self.weights == "cxr" and self.backbone != PACKAGED_BACKBONE:
+            raise ValueError("model.weights=cxr is for model=b0 alone; leave one of them out")
+
+    @property
+    def start(self) -> Start:
+        """A file's path is the coordinator's own business."""
+        return cast(Start, self.weights if self.weights in NAMED_WEIGHTS else "file")
 
 
 @dataclass(frozen=True)

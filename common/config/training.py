@@ -1,4 +1,7 @@
-"""The recipe: how sites train, and what the coordinator decides around that. `Recipe()` is the default recipe."""
+"""The recipe: how sites train, and what the coordinator decides around that.
+
+`Recipe()` is the default recipe, before `loading` fits it to the starting weights.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -45,7 +48,7 @@ class LocalTrainConfig(Checked):
     cycle_rounds: RoundCount | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     dropout: tuple[Dropout, Dropout] = (0.3, 0.3)
-    augmentation: Literal["none", "paper", "scanner", "crop", "shift", "varied"] = "varied"
+    augmentation: Literal["none", "paper", "scanner", "crop", "shift", "varied", "toned"] = "varied"
     validate: bool = True  # if not, the validation films are trained on
     folds: Annotated[int, Field(ge=2, le=10)] | None = None
     fold: Annotated[int, Field(ge=0)] = 0

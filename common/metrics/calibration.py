@@ -20,8 +20,10 @@ from cxrfed.common.task.task import Task, having
 SLOPES = MAX_SLOPE / 2.0 ** np.arange(17)[::-1]
 # Luck reaches this AUROC 4 times in 100 with five patients a side, the fewest that a site reports on by default.
 CONVINCING = 0.85
-_LOSS_STEP = 0.25  # in nats; an interval on the slope spans 2
-_OFFSET_STEP = 0.05
+_MOST_LUCK = 0.035  # under 5% with room for the normal approximation; see benchmarks/verdicts.py
+# Over the root of the number of films, these are about two standard errors. The first is of the loss's logarithm.
+_LOSS_STEP, _OFFSET_STEP = 7.0, 5.0
+_COARSEST_AT = 50  # films; still wider steps would lose the slope
 
 
 class SiteContrast:
@@ -53,22 +55,24 @@ class SiteContrast:
     def _least_loss(self, slope: float) -> float:
         return self._loss(self.intercepts(slope) + slope * self._centre, slope)[0]
 
+    def _rounded(self, values: np.ndarray, step: float) -> np.ndarray:
+        step /= max(len(self._targets), _COARSEST_AT) ** 0.5
+        return np.rint(values / step) * step
+
     def losses(self) -> np.ndarray:
         """[slope]: the loss above its least, rounded. All zero unless the site holds two sides."""
         if self._held.sum() < 2:
             return np.zeros(len(SLOPES))
         # At steep slopes the loss is that of a few misplaced films, so it is cut off.
         losses = np.minimum([self._least_loss(slope) for slope in SLOPES], 2 * self._least_loss(0))
-        excess = losses - losses.min()
-        step = _LOSS_STEP * 2.0 ** np.floor(np.log2(np.maximum(excess / 4, 1)))
-        return np.rint(excess / step) * step
+        return np.expm1(self._rounded(np.log1p(losses - losses.min()), _LOSS_STEP))
 
     def offsets(self, slope: float) -> np.ndarray:
         """[side]: the intercepts less the site's log shares, rounded. Zero for a side that it lacks."""
         offsets = np.zeros(len(self._held))
         if self._held.sum() >= 2:
             found = self.intercepts(slope) - self.intercepts(0)
-            offsets[self._held] = np.rint((found - found.mean()) / _OFFSET_STEP) * _OFFSET_STEP
+            offsets[self._held] = self._rounded(found - found.mean(), _OFFSET_STEP / 2)
         return offsets
 
 
@@ -90,14 +94,40 @@ def common_offsets(offsets: Sequence[np.ndarray], films: Sequence[np.ndarray]) -
     return np.linalg.lstsq(np.sum(weights, axis=0), pull, rcond=1e-9)[0]
 
 
+def _luck(auroc: Estimate) -> float:
+    """The chance of so high an AUROC from a model that tells nothing, as its interval has it."""
+    return float(norm.sf(Z * (auroc.value - 0.5) / max(auroc.value - auroc.low, 1e-9)))
+
+
+def verdicts_on(aurocs: Sequence[Estimate | None], looks: int = 1) -> list[Verdict]:
+    """From within-site AUROCs that are judged together, of the best of `looks` rounds.
+
+    Holm's rule keeps down the chance that any of them passes by luck, and Bonferroni's allows for the rounds.
+    """
+    verdicts, luck = [Verdict.UNCHECKED] * len(aurocs), 0.0
+    ranked = sorted((_luck(auroc), index, auroc.value) for index, auroc in enumerate(aurocs) if auroc)
+    for place, (own, index, value) in enumerate(ranked):
+        luck = max(luck, own * (len(ranked) - place))
+        if luck * max(looks, 2) < 0.05:
+            verdicts[index] = Verdict.SUPPORTED
+        else:
+            verdicts[index] = Verdict.UNCONFIRMED if value >= CONVINCING and luck < _MOST_LUCK else Verdict.UNSUPPORTED
+    return verdicts
+
+
 def verdict_on(auroc: Estimate | None, looks: int = 1) -> Verdict:
-    """From the within-site AUROC of the best of `looks` rounds. Bonferroni's rule widens the interval for that."""
-    if auroc is None:
-        return Verdict.UNCHECKED
-    widening = norm.isf(0.05 / max(looks, 2)) / Z
-    if auroc.value - (auroc.value - auroc.low) * widening > 0.5:
-        return Verdict.SUPPORTED
-    return Verdict.UNCONFIRMED if auroc.value >= CONVINCING else Verdict.UNSUPPORTED
+    return verdicts_on([auroc], looks)[0]
+
+
+def still_stands(earlier: Judgement, auroc: Estimate) -> bool:
+    """Whether what a starting model had shown outlasts new films that do not show it.
+
+    Only if those agree with it and say far less. Equal evidence must win, since the earlier may have been luck.
+    """
+    if not (shown := earlier.auroc) or earlier.verdict.unsupported:
+        return False
+    says_less = auroc.high - auroc.low > 1.5 * (shown.high - shown.low) or auroc.value >= CONVINCING
+    return says_less and auroc.value > 0.5 and auroc.high >= min(shown.value, CONVINCING)
 
 
 def base_rates(films: np.ndarray, task: Task) -> np.ndarray:

@@ -77,12 +77,6 @@ class ScoreHistograms:
         tp, fp = np.cumsum(self.counts[index][:, filled][:, ::-1], axis=1)
         return fp / fp[-1], tp / tp[-1], tp / (tp + fp)
 
-    def auprc(self, index: int) -> float | None:
-        if (curves := self.curves(index)) is None:
-            return None
-        _, sensitivity, ppv = curves
-        return min(1.0, float(np.diff(sensitivity, prepend=0) @ ppv))
-
     def reliability(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """For each tenth of the probability scale that has films: their number, mean probability and true share."""
         if not self.has_both_sides(index):
@@ -94,9 +88,9 @@ class ScoreHistograms:
         filled = count >= 0.5
         return count[filled], said[filled] / count[filled], seen[filled] / count[filled]
 
-    def calibration_error(self) -> float | None:
-        """The mean gap between probability and true share, over films and then over classes."""
-        tables = [table for index in range(len(self.counts)) if (table := self.reliability(index))]
+    def calibration_error(self, classes: np.ndarray) -> float | None:
+        """The mean gap between probability and true share, over films and then over these classes, [class]."""
+        tables = [table for index in np.flatnonzero(classes).tolist() if (table := self.reliability(index))]
         errors = [np.average(np.abs(said - seen), weights=count) for count, said, seen in tables if len(count)]
         return float(np.mean(errors)) if errors else None
 

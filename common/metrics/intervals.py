@@ -24,12 +24,16 @@ def proportion(value: float, size: float) -> Estimate:
     return Estimate(float(value), float(min(value, max(0, centre - half))), float(max(value, min(1, centre + half))))
 
 
-def weighted_mean(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
-    """Of independent estimates, by Zou and Donner's recovery of variances from their intervals."""
+def weighted_mean(parts: Sequence[Estimate], weights: Sequence[float], correlation: float = 0.0) -> Estimate:
+    """By Zou and Donner's recovery of variances from the intervals. `correlation` is that between any two parts."""
+
+    def combined(distances: list[float]) -> float:
+        return sqrt((1 - correlation) * hypot(*distances) ** 2 + correlation * sum(distances) ** 2)
+
     shares = [float(weight / sum(weights)) for weight in weights]
     value = min(1.0, sum(share * part.value for share, part in zip(shares, parts)))
-    below = hypot(*(share * (part.value - part.low) for share, part in zip(shares, parts)))
-    above = hypot(*(share * (part.high - part.value) for share, part in zip(shares, parts)))
+    below = combined([share * (part.value - part.low) for share, part in zip(shares, parts)])
+    above = combined([share * (part.high - part.value) for share, part in zip(shares, parts)])
     return Estimate(value, max(0.0, value - below), min(1.0, value + above))
 
 

@@ -134,11 +134,10 @@ class NoisyMetrics(Figures):
         """Scores of different sites are never compared."""
         return self.within_sites(contrast) if len(self.tallies) == 1 else None
 
-    def beats_chance(self, contrast: int) -> bool:
-        """Whether the AUROC's interval lies above 1/2, even if it is too noisy to be given as a figure."""
+    def evidence(self, contrast: int) -> Estimate | None:
+        """The AUROC within sites, even if it is too noisy to be given as a figure."""
         ranks = self._ranks(contrast)
-        estimate = ranks.estimate(np.inf) if ranks.size else None
-        return estimate is not None and estimate.low > 0.5
+        return ranks.estimate(np.inf) if ranks.size else None
 
     def share(self, hits: np.ndarray, among: np.ndarray) -> Estimate | None:
         # Only cells of calls that the model can make have noise, or patients.

@@ -16,9 +16,9 @@ OVERALL = ("healthy_against_sick", "mean_auroc", "accuracy", "balanced_accuracy"
 BY_CLASS = ("sensitivity", "specificity", "ppv", "auroc", "auprc")
 
 
-def mean_of(estimates: Sequence[Estimate | None]) -> Estimate | None:
+def mean_of(estimates: Sequence[Estimate | None], correlation: float) -> Estimate | None:
     found = [each for each in estimates if each]
-    return intervals.weighted_mean(found, [1] * len(found)) if found else None
+    return intervals.weighted_mean(found, [1] * len(found), correlation) if found else None
 
 
 class Figures(ABC):
@@ -50,6 +50,10 @@ class Figures(ABC):
         """The mean gap between probability and true share, over films and then over classes."""
         return None
 
+    def correlation(self) -> float:
+        """Between the pairs' AUROCs, which share their films. Where it is not known, the widest interval is given."""
+        return 1.0
+
     def _rows(self, labels: np.ndarray) -> np.ndarray:
         return labels[:, None] & (self.task.label_topic[:, None] == self.task.topic_of)
 
@@ -58,7 +62,8 @@ class Figures(ABC):
 
     def balanced_accuracy(self) -> Estimate | None:
         recalls = [self.share(self.calls.right, self._rows(group)) for group in self.calls.balanced_groups(self.films)]
-        return mean_of(recalls) if all(recalls) else None
+        # One topic's recalls are of different films, and several topics' of the same.
+        return mean_of(recalls, len(self.task.topics) > 1) if all(recalls) else None
 
     def _cells(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For the call that a class stands for: the rows of its own films, those of its rivals, and its columns."""
@@ -104,11 +109,11 @@ class Figures(ABC):
             for number, pair in enumerate(task.pairs)
             if task.questions[pair.question].given and (index is None or task.contrasts[number, :, index].any())
         ]
-        return mean_of([self.within_sites(number) for number in wanted])
+        return mean_of([self.within_sites(number) for number in wanted], self.correlation())
 
     def mean_auroc(self) -> Estimate | None:
         """Over the findings, or all pairs of answers, within sites."""
-        return mean_of(self.pair_aurocs())
+        return mean_of(self.pair_aurocs(), self.correlation())
 
     def lead(self) -> Estimate | None:
         """The figure that reports lead with."""
@@ -177,13 +182,20 @@ class Metrics(Figures):
             if pooled and placements is not None and auroc[task.class_contrast[index]] is None:
                 auroc[task.class_contrast[index]] = pooled.auroc(index, placements)
         sizes = [task.total(tally.films) for tally in tallies]
+
+        def mean(figures: list[float | None]) -> float | None:
+            known = [(figure, size) for figure, size in zip(figures, sizes) if figure is not None]
+            return float(np.average([figure for figure, _ in known], weights=[s for _, s in known])) if known else None
+
         total = Tally(
             sum((tally.confusion for tally in tallies), np.zeros(task.members.shape, np.int64)),
             sum((tally.squares for tally in tallies), np.zeros(len(task.labels), np.int64)),
-            float(np.dot([tally.loss for tally in tallies], sizes) / max(sum(sizes), 1)),
+            mean([tally.loss for tally in tallies]) or 0.0,
             auroc=tuple(auroc),
-            auprc=tuple(pooled.auprc(index) if pooled else None for index in range(len(task.classes))),
-            calibration_error=pooled.calibration_error() if pooled else None,
+            # It turns on the order of the very highest scores, which no site shares.
+            auprc=(None,) * len(task.classes),
+            calibration_error=pooled.calibration_error(calls.is_alone) if pooled else None,
+            correlation=mean([tally.correlation for tally in tallies]),
         )
         metrics = cls(total, calls)
         metrics._sites = [cls(tally, calls) for tally in tallies]
@@ -229,3 +241,6 @@ class Metrics(Figures):
 
     def calibration_error(self) -> float | None:
         return self.tally.calibration_error
+
+    def correlation(self) -> float:
+        return 1.0 if self.tally.correlation is None else self.tally.correlation

@@ -1,6 +1,6 @@
 """A model's results on some films: the scores, which stay at the site, and the figures, which may leave."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Self
@@ -16,6 +16,7 @@ from cxrfed.common.task.task import UNKNOWN, Task, having
 Proportion = Annotated[float, Field(ge=0, le=1)]
 # Figures keep three digits. With all sixteen, one sum would single out its films among any set of candidates.
 _DIGITS = 3
+_ERRORS_A_STEP = 1.0  # set with benchmarks/membership.py
 
 
 def rounded(loss: float) -> float:
@@ -38,10 +39,14 @@ def confusion_of(task: Task, labels: np.ndarray, predictions: np.ndarray) -> np.
     return confusion
 
 
+def _beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    """[score]: twice the number of rivals below it, a tie counting half."""
+    ordered = np.sort(rivals)
+    return np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
+
+
 def exact_auroc(positives: np.ndarray, negatives: np.ndarray) -> float:
-    ordered = np.sort(negatives)
-    beaten = np.searchsorted(ordered, positives, "left") + np.searchsorted(ordered, positives, "right")
-    return float(beaten.mean() / 2 / len(negatives))
+    return float(_beaten(positives, negatives).mean() / 2 / len(negatives))
 
 
 def _average_precision(positives: np.ndarray, negatives: np.ndarray) -> float:
@@ -65,6 +70,7 @@ class Tally(Checked):
     auroc: tuple[Proportion | None, ...]  # [contrast]
     auprc: tuple[Proportion | None, ...]  # [class]
     calibration_error: Proportion | None
+    correlation: Proportion | None = None  # the mean of that between the pairs' AUROCs, rounded up to a tenth
 
     @property
     def films(self) -> np.ndarray:
@@ -78,6 +84,32 @@ class Tally(Checked):
             auroc=tuple(figure if index in contrasts else None for index, figure in enumerate(self.auroc)),
             auprc=tuple(figure if index in classes else None for index, figure in enumerate(self.auprc)),
             calibration_error=None,
+            correlation=None,
+        )
+
+    def coarse(self, task: Task) -> Self:
+        """Each figure in steps of about its standard error. Finer steps say more of the films than of the model."""
+        films, sizes = self.films, self.films**2 / np.maximum(self.squares, 1)  # Kish's effective sizes
+
+        def area(figure: float | None, contrast: int, towards: Callable[[float], float]) -> float | None:
+            if figure is None:
+                return None
+            # On this scale the error is the same at every value, and is that of an AUROC of 0.5.
+            step = _ERRORS_A_STEP * np.sqrt((1 / (task.contrast_labels[contrast] @ sizes)).sum() / 12)
+            steps = towards(round((np.arcsin(figure**0.5) - np.pi / 4) / step, 6))
+            return round(float(np.sin(np.clip(np.pi / 4 + steps * step, 0, np.pi / 2)) ** 2), _DIGITS)
+
+        shares = self.confusion.cumsum(axis=1) / np.maximum(films, 1)[:, None]
+        parts = np.maximum(np.ceil(np.sqrt(sizes) / _ERRORS_A_STEP), 1)[:, None]
+        counts = np.rint(np.rint(shares * parts) / parts * films[:, None]).astype(np.int64)
+        ratio = 2 * _ERRORS_A_STEP / max(task.total(sizes), 1) ** 0.5
+        return replace(
+            self,
+            confusion=np.diff(counts, prepend=0),
+            loss=self.loss and rounded(np.exp(np.rint(np.log(self.loss) / ratio) * ratio)),
+            # Towards 0.5, so that rounding can never show that a model tells two answers apart.
+            auroc=tuple(area(figure, contrast, np.trunc) for contrast, figure in enumerate(self.auroc)),
+            auprc=tuple(area(figure, contrast, np.rint) for contrast, figure in zip(task.class_contrast, self.auprc)),
         )
 
     def final(self) -> Self:
@@ -131,6 +163,26 @@ class ScoredFilms:
         odds = contrast_odds(self.log_probabilities, self.task.contrasts[contrast])
         return round(exact_auroc(odds[first], odds[second]), _DIGITS)
 
+    def _correlation(self) -> float | None:
+        """DeLong's, by patient."""
+        owners, influences = np.unique(self.patients, return_inverse=True)[1], []
+        for pair in range(len(self.task.pairs)):
+            first, second = self.contrast_sides(pair)
+            if first.any() and second.any():
+                odds = contrast_odds(self.log_probabilities, self.task.contrasts[pair])
+                influence = np.zeros(len(owners))
+                for own, rivals, sign in ((first, second, 1), (second, first, -1)):
+                    beaten = _beaten(sign * odds[own], sign * odds[rivals])
+                    influence[own] = (beaten - beaten.mean()) / own.sum() / rivals.sum()
+                influences.append(np.bincount(owners, influence))
+        if len(influences) < 2:
+            return None
+        covariance = np.array(influences) @ np.array(influences).T
+        most = np.sqrt(covariance.diagonal()).sum() ** 2 - covariance.trace()
+        if most < 1e-12:
+            return None
+        return float(np.clip(np.ceil(10 * (covariance.sum() - covariance.trace()) / most) / 10, 0, 1))
+
     def _odds_by_side(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
         own, rivals = self.sides(index)
         is_wanted = index in self.task.named and own.any() and rivals.any()
@@ -144,7 +196,7 @@ class ScoredFilms:
             squares[label] = (np.unique(self.patients[films], return_counts=True)[1] ** 2).sum()
             loss -= np.logaddexp.reduce(self.log_probabilities[films][:, task.members[label]], axis=1).sum()
         against_rest = [self._odds_by_side(index) for index in range(len(task.classes))]
-        gaps = [_calibration_gap(*sides) for sides in against_rest if sides]
+        gaps = [_calibration_gap(*sides) for sides, alone in zip(against_rest, self.calls.is_alone) if sides and alone]
         return Tally(
             confusion_of(task, self.labels, self.predictions),
             squares,
@@ -152,4 +204,5 @@ class ScoredFilms:
             auroc=tuple(map(self._auroc, range(len(task.contrasts)))),
             auprc=tuple(sides and round(_average_precision(*sides), _DIGITS) for sides in against_rest),
             calibration_error=round(float(np.mean(gaps)), _DIGITS) if gaps else None,
+            correlation=self._correlation(),
         )

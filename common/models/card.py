@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.figures import SYNTHETIC, describe_limits, listed
 from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.models.lineage import SEEN_BY_PACKAGED_WEIGHTS, START_NAMES
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.terminal import NOT_A_DEVICE, printable
 from cxrfed.common.verdict import COLUMNS
@@ -28,5 +29,6 @@ def render_card(spec: ModelSpec, facts: ModelMetadata) -> str:
     pages = Environment(
         loader=PackageLoader("cxrfed.common.models"), finalize=_as_text, undefined=StrictUndefined, trim_blocks=True
     )
+    pages.globals.update(START_NAMES=START_NAMES, SEEN_BY_PACKAGED_WEIGHTS=SEEN_BY_PACKAGED_WEIGHTS)
     pages.globals.update(NOT_A_DEVICE=NOT_A_DEVICE, SYNTHETIC=SYNTHETIC, VERDICT_COLUMNS=COLUMNS, listed=listed)
     return pages.get_template("card.md").render(spec=spec, facts=facts, limits=describe_limits(spec.task, facts))

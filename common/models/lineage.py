@@ -6,9 +6,21 @@ from typing import Annotated
 
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked
+from cxrfed.common.config.fields import Checked, Start
 
 MAX_ANCESTORS = 100
+START_NAMES: dict[Start | None, str] = {
+    "cxr": "cxrfed's chest X-ray weights (cxr)",
+    "imagenet": "its backbone's stock weights (imagenet)",
+    "random": "random weights",
+    "file": "a file of weights",
+    None: "pretrained weights",
+}
+SEEN_BY_PACKAGED_WEIGHTS = (
+    "The starting weights, cxr, were trained from ImageNet's on films of the NIH Clinical Center: ChestX-ray14 (Wang "
+    "et al. 2017) with its radiologists' boxes, and the RSNA Pneumonia Detection Challenge, as copied in COVIDx and "
+    "COVID-QU-Ex. NIH's films, in those sets or any other, are therefore no independent test of this model."
+)
 
 Text = Annotated[str, Field(max_length=500)]
 RunName = Annotated[str, Field(pattern=r"^[\w-]{0,100}$")]
@@ -26,6 +38,7 @@ class Ancestor(Checked):
     epsilon: dict[Text, float | None] | None = None  # by site, of that run alone
     adapted: bool = False  # at one hospital, without differential privacy
     synthetic: bool = False
+    start: Start | None = None
 
 
 def composed(

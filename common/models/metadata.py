@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked, ClassName, Threshold
+from cxrfed.common.config.fields import Checked, ClassName, Start, Threshold
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.lineage import MAX_ANCESTORS, Ancestor
@@ -162,6 +162,7 @@ class Provenance(Checked):
     exposures: tuple[Text, ...] = ()  # on who could work out whose update
     verdict: Brief | None = None
     pooled_sources: bool = False  # its sites were made by pooling or dealing out films
+    start: Start | None = None  # before format 4, only whether they were `pretrained` was noted
 
 
 @dataclass(frozen=True)

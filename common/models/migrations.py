@@ -5,7 +5,7 @@ from typing import Any
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.migrations import stored_healthy, stored_task
 
-MODEL_FORMAT = 3
+MODEL_FORMAT = 4
 
 
 def upgraded_model(fields: dict[str, Any]) -> dict[str, Any]:
@@ -17,4 +17,6 @@ def upgraded_model(fields: dict[str, Any]) -> dict[str, Any]:
         if task.answers[0] != stored_healthy(classes, fields["hierarchy"]):
             for scaling in fields.get("scalings", ()):
                 scaling["offsets"].reverse()
+    if (provenance := fields.get("provenance")) and "start" not in provenance:
+        provenance["start"] = None if provenance["pretrained"] else "random"
     return fields

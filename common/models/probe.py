@@ -8,7 +8,8 @@ from timm.models import group_parameters
 from torch import Tensor, nn
 
 from cxrfed.common.config.settings import Privacy
-from cxrfed.common.models.network import Stage
+from cxrfed.common.models.network import Classifier, Stage
+from cxrfed.common.models.parts import class_answers, output_answers
 
 # All films' features point much the same way. Damping that direction leaves more of the clipping bound for the rest.
 # Centring each site on its own noisy mean ranked validation films no better, and misplaced the decision.
@@ -19,6 +20,16 @@ LENGTH_SHARE, LOG_LENGTH_RANGE = 0.25, 8.0
 
 def damp(vectors: Tensor, direction: Tensor) -> Tensor:
     return vectors - _DAMPING * (vectors @ direction)[:, None] * direction
+
+
+@torch.enable_grad()
+def probe_like(model: Classifier, direction: np.ndarray, length: float) -> np.ndarray:
+    """[class, feature]: the probe that agrees with the model's first head around the features' mean, to first order."""
+    task, head, along = model.spec.task, model.stages[0].head, torch.tensor(direction, dtype=torch.float32)
+    slopes = torch.autograd.functional.jacobian(lambda features: head(features[None])[0], along * length) * length
+    # The probe has no bias. What lies along the mean stands in for one, and is damped there.
+    rows = slopes + (head(along[None] * length)[0].detach() / (1 - _DAMPING) - slopes @ along)[:, None] * along
+    return (class_answers(task)[:, None] == output_answers(model.spec)[0]) @ rows.double().numpy()
 
 
 def _layer_groups(backbone: Any) -> list[list[nn.Parameter]]:

@@ -122,8 +122,8 @@ def reliability(histograms: ScoreHistograms, classes: tuple[str, ...]) -> str | 
     return plot.address
 
 
-def curves(histograms: ScoreHistograms, classes: tuple[str, ...]) -> str | None:
-    """ROC and precision-recall, for each class that has films on both sides."""
+def curves(histograms: ScoreHistograms, classes: tuple[str, ...], *, exact: bool = True) -> str | None:
+    """For each class that has films on both sides: ROC and, from `exact` histograms only, precision-recall."""
     drawable = {classes[index]: curve for index in range(len(classes)) if (curve := histograms.curves(index))}
     if not drawable:
         return None
@@ -139,5 +139,6 @@ def curves(histograms: ScoreHistograms, classes: tuple[str, ...]) -> str | None:
         limits = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
         roc.set(title="ROC", xlabel="1 − specificity", ylabel="sensitivity", **limits)
         precision.set(title="Precision–recall", xlabel="sensitivity", ylabel="PPV", **limits)
+        precision.set_visible(exact)
         _legend(plot, lines, list(drawable))
     return plot.address

@@ -22,7 +22,7 @@ from cxrfed.common.models.lineage import MAX_ANCESTORS, RunName, Text
 from cxrfed.common.models.metadata import MAX_SLOPE, ModelMetadata, OperatingPoint
 from cxrfed.common.task.task import MAX_LABELS, MAX_QUESTIONS
 
-VERSION = 5
+VERSION = 6
 MAX_FILMS = 10_000_000
 MAX_RESAMPLE_RATIO = 100
 MAX_SITES = 256  # in one secure sum
@@ -249,6 +249,7 @@ class Description(Checked):
     min_contributors: MinContributors = 1  # that it demands of a part with its own update in it
     withheld: Annotated[tuple[Labels, ...], Field(max_length=3)] = ((), (), ())  # by split: labels with such a group
     set_aside: Count = 0  # under differential privacy: of each label's patients
+    knows_patients: bool = True  # only a simulated site may lack ids
 
 
 @dataclass(frozen=True)
@@ -365,6 +366,7 @@ class Code(StrEnum):
     UNKNOWN_WEIGHTS = "unknown-weights"
     NEEDS_DP = "needs-dp"
     NEEDS_SECURE_SUM = "needs-secure-sum"
+    UNMASKED_UPDATE = "unmasked-update"
     OVER_LIMIT = "over-limit"
     NO_PATIENT_IDS = "no-patient-ids"
     ALREADY_SUMMED = "already-summed"
@@ -392,8 +394,15 @@ MEANINGS = {
     Code.UNKNOWN_WEIGHTS: "it no longer holds weights that it was sent before",
     Code.NEEDS_DP: "its policy demands differential privacy; use privacy=dp",
     Code.NEEDS_SECURE_SUM: "its policy demands secure aggregation; set secure_aggregation=true",
+    Code.UNMASKED_UPDATE: (
+        "without secure aggregation you would see its own update; train it with another site under secure aggregation, "
+        "or ask it to add `allow_unmasked_updates: true` under `policy:` in its site.yaml"
+    ),
     Code.OVER_LIMIT: "this run would take it past its lifetime privacy limit; lower privacy.epsilon",
-    Code.NO_PATIENT_IDS: "differential privacy protects patients, and some of its films have no patient id",
+    Code.NO_PATIENT_IDS: (
+        "some of its films have no patient id, so its patients cannot be protected; it needs a patient_id column, or "
+        "`one_film_per_patient: true` in its site.yaml"
+    ),
     Code.ALREADY_SUMMED: "it has already helped unmask this sum with other members or values",
     Code.LOST_KEYS: "it restarted in the middle of a secure sum",
     Code.OUT_OF_RANGE: "its values are too large to be added exactly; lower recipe.learning_rate",

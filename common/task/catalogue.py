@@ -112,18 +112,18 @@ def _known_spellings(name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(word for group in groups if squash(name) in map(squash, group) for word in group))
 
 
-def _is_among(name: str, words: Sequence[str | None]) -> bool:
+def is_among(name: str, words: Sequence[str | None]) -> bool:
     return not {squash(word) for word in words if word}.isdisjoint(map(squash, (name, *_known_spellings(name))))
 
 
 def _is_packaged_class(name: str) -> bool:
-    return _is_among(name, [each for task in packaged_tasks().values() for each in task.names])
+    return is_among(name, [each for task in packaged_tasks().values() for each in task.names])
 
 
 def _denies(name: str, other: str) -> bool:
     """A disease denies nothing, even if it is also spelt "non-covid pneumonia"."""
     denials = [f"{word} {each}" for word in ("non", "not", "no") for each in (other, *_known_spellings(other))]
-    return _is_among(name, denials) and not _is_packaged_class(name)
+    return is_among(name, denials) and not _is_packaged_class(name)
 
 
 def healthy_class(classes: Sequence[str], stated: str | None = None) -> str | None:
@@ -132,7 +132,7 @@ def healthy_class(classes: Sequence[str], stated: str | None = None) -> str | No
         if stated not in (*classes, NO_HEALTHY_CLASS):
             raise InputError(f"healthy={stated}: is not a class. Choose one of {', '.join(classes)}, or none.")
         return stated if stated in classes else None
-    found = [name for name in classes if _is_among(name, _WORDS_FOR_HEALTHY)]
+    found = [name for name in classes if is_among(name, _WORDS_FOR_HEALTHY)]
     if not found and len(classes) == 2:
         found = [name for name, other in (classes, classes[::-1]) if _denies(name, other)]
     if len(found) == 1:
@@ -149,12 +149,12 @@ def _positive_among(names: Sequence[str]) -> str | None:
     """The first that a packaged task of classes singles out, the default task's before any other."""
     tasks = [task for task in (default_task(), *packaged_tasks().values()) if not task.findings]
     wanted = [task.classes[index] for task in tasks for index in task.positives]
-    return next((name for each in wanted for name in names if _is_among(name, [each])), None)
+    return next((name for each in wanted for name in names if is_among(name, [each])), None)
 
 
 def _synonyms(classes: Sequence[str], healthy: str | None) -> dict[str, tuple[str, ...]]:
     synonyms = {name: _known_spellings(name) for name in classes}
-    if healthy and _is_among(healthy, _WORDS_FOR_HEALTHY):
+    if healthy and is_among(healthy, _WORDS_FOR_HEALTHY):
         synonyms[healthy] = _known_spellings(_WORDS_FOR_HEALTHY[0])
     for name, other in ((name, other) for name in classes for other in classes if name != other):
         denials = [word for each in _known_spellings(other) for word in _known_spellings(f"non-{each}")]
@@ -186,11 +186,11 @@ def task_of_classes(classes: Sequence[str], healthy: str | None = None) -> Task:
         either = "any disease" if "sick" in map(squash, classes) else "sick"
         questions = [{"name": "illness", "answers": [well, either], "positive": either}, among_sick | {"given": either}]
     includes = {
-        name: tuple(other for other in sick if _is_among(other, words))
+        name: tuple(other for other in sick if is_among(other, words))
         for task in packaged_tasks().values()
         for key, words in task.includes.items()
         for name in sick
-        if _is_among(name, [key])
+        if is_among(name, [key])
     }
     values = {"questions": questions, "classes": classes, "synonyms": _synonyms(classes, well), "includes": includes}
     task = _checked(values | {"has_healthy": well is not None}, "classes")

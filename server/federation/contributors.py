@@ -103,9 +103,9 @@ def _why_withheld(federation: Federation, names: list[str]) -> str:
             "are enough, or invite another site that holds both."
         )
     return (
-        f"{cause}, and secure aggregation needs {most} contributors to hide what each has learnt. Add "
-        "secure_aggregation=false to let the coordinator see that, invite another site that holds both, or ask "
-        f"{listed(names)} to set policy.allow_unhidden_parts."
+        f"{cause}, and secure aggregation needs {most} contributors to hide what each has learnt. Invite "
+        f"another site that holds both, or ask {listed(names)} to let you see that part of its update, with "
+        "`allow_unhidden_parts: true` under `policy:` in its site.yaml. A simulation can add secure_aggregation=false."
     )
 
 

@@ -61,29 +61,34 @@ class Calibrator:
     def _training(self) -> Figures:
         return self._results("train")
 
+    @cached_property
+    def _verdicts(self) -> list[Verdict]:
+        """[pair], by the validation films alone."""
+        history, metrics = self._history, self._validation
+        if isinstance(metrics, NoisyMetrics):
+            return calibration.verdicts_on(list(map(metrics.evidence, range(len(self._task.pairs)))))
+        # The last round of a cosine schedule is not picked for its score.
+        is_last = prefers_later_rounds(self._settings.recipe) and history.best_round == len(history.rounds)
+        looks = 1 if is_last else sum(bool(each["val_films"]) for each in history.rounds)
+        return calibration.verdicts_on(metrics.pair_aurocs(), looks)
+
     def _privately_judged(self, pair: int) -> Judgement:
         """Noisy figures can say whether two answers are told apart, but not how sure the model should be."""
-        metrics, auroc = self._validation, self._validation.within_sites(pair)
-        if auroc is None and len(self._task.pairs) > 1 and (pair or self._task.findings):
-            # Its figure is mostly too noisy to be given, and a row of noise would name diseases at random.
-            shown = isinstance(metrics, NoisyMetrics) and metrics.beats_chance(pair)
-            return Judgement(Verdict.SUPPORTED if shown else Verdict.UNSUPPORTED, auroc)
-        return Judgement(calibration.verdict_on(auroc), auroc)
+        auroc, verdict = self._validation.within_sites(pair), self._verdicts[pair]
+        if auroc or verdict is Verdict.SUPPORTED:
+            return Judgement(verdict, auroc)
+        # Its figure is mostly too noisy to be given, and a row of noise would name diseases at random.
+        is_one_of_several = len(self._task.pairs) > 1 and (pair or self._task.findings)
+        return Judgement(Verdict.UNSUPPORTED if is_one_of_several else Verdict.UNCHECKED)
 
     def _judged(self, pair: int) -> tuple[Judgement, Split | None]:
         """Also the films that its question's scale can be fitted to."""
-        history, auroc = self._history, self._validation.within_sites(pair)
-        # The last round of a cosine schedule is not picked for its score.
-        is_last = prefers_later_rounds(self._settings.recipe) and history.best_round == len(history.rounds)
-        verdict = calibration.verdict_on(
-            auroc, 1 if is_last else sum(bool(each["val_films"]) for each in history.rounds)
-        )
+        auroc, verdict = self._validation.within_sites(pair), self._verdicts[pair]
         if auroc and not verdict.unsupported:
             return Judgement(verdict, auroc), "val"
-        earlier = history.inherited[pair] if history.inherited else None
-        if auroc and earlier and earlier.auroc and not earlier.verdict.unsupported and auroc.high >= earlier.auroc.low:
-            # These films are too few to confirm what the starting model had shown, and do not contradict it.
-            # A scale that was fitted to them would flatten the model until it gave every film one answer.
+        earlier = self._history.inherited[pair] if self._history.inherited else None
+        if auroc and earlier and calibration.still_stands(earlier, auroc):
+            # A scale that was fitted to these few films would flatten the model until it gave every film one answer.
             return Judgement(Verdict.UNCONFIRMED, auroc), "train"
         held = self._federation.roster.films_by_site("val").values()
         rarer = sum((self._task.contrast_labels[pair] @ films).min() for films in held)
@@ -94,9 +99,10 @@ class Calibrator:
         # With too few validation patients, training films can still set the scale, or show that nothing was learnt.
         trained = self._training.within_sites(pair)
         was_shown = earlier and earlier.verdict in (Verdict.SUPPORTED, Verdict.UNCONFIRMED)
-        if (trained and trained.value < calibration.CONVINCING and not was_shown) or (
-            not trained and earlier and earlier.verdict is Verdict.UNSUPPORTED
-        ):
+        # A network learns a rare finding's few training films by heart, whatever they show.
+        is_one_of_several = len(self._task.topics) > 1 and self._plan.recipe.validate
+        is_doubtful = is_one_of_several or (trained and trained.value < calibration.CONVINCING)
+        if (is_doubtful and not was_shown) or (not trained and earlier and earlier.verdict is Verdict.UNSUPPORTED):
             return Judgement(Verdict.UNSUPPORTED, auroc), "train"
         return Judgement(Verdict.UNCHECKED), "train"
 

@@ -18,7 +18,7 @@ from cxrfed.common.storage import to_plain, write_whole
 from cxrfed.server.federation.roster import Enrolment
 from cxrfed.server.jobs.migrations import upgrade_checkpoint
 
-_FORMAT = 3
+_FORMAT = 4
 
 SiteFigures = dict[str, tuple[float, float]]  # by `recipe.keep_by`: one site's figure, and its weight among the sites
 

@@ -34,6 +34,7 @@ def ancestry(record: ModelRecord) -> tuple[Ancestor, ...]:
         privacy.epsilon if privacy else None,
         adapted=record.adaptation is not None,
         synthetic=record.synthetic,
+        start=provenance.start if provenance else None,
     )
     return (*record.earlier, own)
 

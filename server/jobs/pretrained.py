@@ -1,4 +1,4 @@
-"""The model that a run starts from. Only the coordinator fetches weights."""
+"""The model that a run starts from. Only the coordinator fetches weights, and by default it needs none."""
 
 import logging
 from pathlib import Path
@@ -12,6 +12,7 @@ from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.models.backbones import is_from_timm
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.packaged import load_packaged
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,10 @@ def _from_file(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"{path}: is not a file. Give model.weights= a .safetensors or .pth file of timm weights.")
     try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
+        # Not by its suffix: a file in the Hugging Face cache has none.
+        with path.open("rb") as file:
+            if file.read(9)[8:] == b"{":
+                return safetensors.torch.load_file(path)
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:
         raise InputError(f"{path}: is not a file of weights, or is damaged. Download it again.") from error
@@ -60,6 +63,9 @@ def starting_model(settings: Settings) -> Classifier:
     source, backbone = settings.model.weights, settings.model.backbone
     if source == "random":
         log.info(f"{backbone} starts from random weights, not ImageNet's, so it needs far more films and rounds.")
+        return model
+    if source == "cxr":
+        load_packaged(model)
         return model
     if source == "imagenet" and not is_from_timm(backbone):
         log.info(f"Starting from the weights that {backbone} comes with.")

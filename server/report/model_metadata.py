@@ -34,7 +34,7 @@ def model_metadata(results: Results) -> ModelMetadata:
         rounds=len(results.history.rounds),
         kept_round=results.history.best_round,
         seed=settings.seed,
-        pretrained=settings.model.weights != "random",
+        pretrained=results.start != "random",
         secure=results.plan.secure,
         threshold_rule=settings.threshold,
         training_films={
@@ -55,6 +55,7 @@ def model_metadata(results: Results) -> ModelMetadata:
         # The card tells the limits as they now stand, since a hospital's own films can lift one.
         verdict=of_run({**metrics, "limits": ()}),
         pooled_sources=metrics["pooled_sources"],
+        start=results.start,
     )
     own, earlier = results.guarantee, tuple(results.history.earlier)
     return ModelMetadata(

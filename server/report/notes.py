@@ -46,6 +46,15 @@ def notes_on_results(test: SiteResults, plan: Plan) -> list[str]:
     return notes + _pooling_gaps(test.together.metrics, plan)
 
 
+def notes_on_patient_ids(history: History) -> list[str]:
+    if not (sites := sorted(name for name, each in history.descriptions.items() if not each.knows_patients)):
+        return []
+    return [
+        f"Some films at {listed(sites)} have no patient id, so each of those counts as a patient. One person may then "
+        "be in both training and test, which makes results look better and intervals narrower than they are."
+    ]
+
+
 def notes_on_kept_round(history: History) -> list[str]:
     later = history.rounds[history.best_round :]
     if not later:

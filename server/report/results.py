@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import cxrfed
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.config.fields import SPLITS, Start
 from cxrfed.common.config.settings import Settings, Simulation
 from cxrfed.common.figures import describe_limits
 from cxrfed.common.models.metadata import Guarantee, ModelRecord, OperatingPoint
@@ -23,7 +23,7 @@ from cxrfed.server.jobs.checkpoint import History
 from cxrfed.server.jobs.pooling import pooled_group
 from cxrfed.server.report.contributions import contributions
 from cxrfed.server.report.groups import Group, SiteResults
-from cxrfed.server.report.notes import notes_on_kept_round, notes_on_results
+from cxrfed.server.report.notes import notes_on_kept_round, notes_on_patient_ids, notes_on_results
 from cxrfed.server.report.shortcut import Audit, audit
 
 
@@ -54,6 +54,10 @@ class Results:
     notes: Sequence[str] = ()  # on the calibration
     evaluated: ModelRecord | None = None  # the model, if the job only tested it
 
+    @property
+    def start(self) -> Start | None:
+        return self.history.earlier[0].start if self.history.earlier else self.settings.model.start
+
     def _pairs(self) -> list[dict[str, Any]]:
         return [
             {
@@ -76,6 +80,7 @@ class Results:
             "job": self.plan.study.job,
             "run": self.plan.run,
             "earlier": [to_plain(each) for each in history.earlier],
+            "start": self.start,
             "extended_after": history.extended_after,
             "cancelled": history.cancelled,
             "rounds": len(history.rounds),
@@ -92,7 +97,12 @@ class Results:
             "distinctions": [] if self.evaluated else self._pairs(),
             "limits": describe_limits(settings.task, self.decision),
             "test": self.test.summary(),
-            "notes": [*notes_on_kept_round(history), *notes_on_results(self.test, self.plan), *self.notes],
+            "notes": [
+                *notes_on_patient_ids(history),
+                *notes_on_kept_round(history),
+                *notes_on_results(self.test, self.plan),
+                *self.notes,
+            ],
             "exposures": exposures(self.plan, [line["contributors"] for line in history.rounds]),
             "untested": self.test.untested,
             "shortcut": self.audit and to_plain(self.audit),

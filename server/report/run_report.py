@@ -2,6 +2,7 @@
 
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.figures import describe_thresholds, lead_figure, which_sites, within_rows
+from cxrfed.common.models.lineage import SEEN_BY_PACKAGED_WEIGHTS, START_NAMES
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
 from cxrfed.common.task.task import Task
@@ -43,6 +44,8 @@ def render_run(results: Results) -> str:
         synthetic=results.synthetic,
         labels=[name for name in task.labels if name in used or name in task.classes],
         splits=SPLITS,
+        START_NAMES=START_NAMES,
+        SEEN_BY_PACKAGED_WEIGHTS=SEEN_BY_PACKAGED_WEIGHTS,
         which_sites=which_sites,
         root=root,
         only_external=only_external,
@@ -54,7 +57,7 @@ def render_run(results: Results) -> str:
             *((f"{name} (external)", summary) for name, summary in test["external"].items()),
         ],
         kept_by=_KEPT_BY[results.settings.recipe.keep_by] if validated else None,
-        curves=whole.pooled and plots.curves(whole.pooled, task.classes),
+        curves=whole.pooled and plots.curves(whole.pooled, task.classes, exact=False),
         reliability=whole.pooled and plots.reliability(whole.pooled, task.classes),
         learning_curves=_learning_curves(history, task),
     )

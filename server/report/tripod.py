@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cxrfed.common.figures import figure, lead_figure, listed
+from cxrfed.common.models.lineage import START_NAMES
 from cxrfed.common.verdict import of_run
 from cxrfed.server.report.results import Results
 
@@ -57,8 +58,7 @@ def _performance(results: Results) -> str:
 def _building(results: Results) -> str:
     settings, history = results.settings, results.history
     recipe = settings.recipe
-    start = "random" if settings.model.weights == "random" else "pretrained"
-    start = f"the model of run {history.earlier[-1].run}" if history.earlier else f"{start} weights"
+    start = f"the model of run {history.earlier[-1].run}" if history.earlier else START_NAMES[results.start]
     method = "private gradient descent" if results.guarantee else f"{settings.strategy.name or settings.strategy.kind}"
     choice = "the last" if results.guarantee or not recipe.validate else f"by validation {recipe.keep_by}"
     return (

@@ -8,7 +8,7 @@ import torch
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.models.parts import output_answers
-from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, damp, parameters_of, trained_layers
+from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, damp, parameters_of, probe_like, trained_layers
 from cxrfed.common.models.vector import load_vector, to_vector
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, Orient, Weights
@@ -52,6 +52,7 @@ class DPGradientDescent:
     def __init__(self, settings: Settings) -> None:
         self._privacy, self._task = settings.privacy, settings.task
         self._schedule = schedule(settings.privacy, settings.rounds)
+        self._starts_from_head = settings.model.weights == "cxr" and not settings.init
 
     def _backbone(self, federation: Federation) -> list[torch.nn.Parameter]:
         return parameters_of(trained_layers(federation.model.stages[0], self._privacy))
@@ -75,8 +76,10 @@ class DPGradientDescent:
             share = total.vector[-1] / self._patients(federation, sites) / LENGTH_SHARE
             log_length = np.clip(share, -1, 1) * LOG_LENGTH_RANGE
         probe = np.zeros((len(self._task.classes), width))
+        if self._starts_from_head and direction.any():
+            probe = probe_like(federation.model, direction, float(np.exp(log_length)))
         velocity = np.zeros(probe.size + sum(parameter.numel() for parameter in self._backbone(federation)))
-        return DPState(vector, direction, np.exp([log_length]), probe, probe.copy(), velocity)
+        return DPState(vector, direction, np.exp([log_length]), probe, np.zeros_like(probe), velocity)
 
     def _pace(self, federation: Federation, part_weights: dict[str, np.ndarray]) -> _Pace:
         """`part_weights` says, by site, which parts of a sum it is in."""

@@ -70,6 +70,21 @@ def test_an_opt_out_does_not_show_which_label_fell_and_resting_patients_return()
     assert counts(130, 135, 140, 145, 150) == counts(130, 135, 140, 145, 150) == [55, 55, 55]
 
 
+@given(st.integers(1, 6), st.integers(1, 8), st.integers(0, 5))
+def test_counts_never_show_which_label_lost_a_patient_however_few_blocks_it_has(rare, common, others):
+    task, films = default_task(), everyone(np.repeat([0, 2], [FLOOR * (common + 5), FLOOR * rare])[:, None])
+
+    def counts(leaver):
+        """Patients of other blocks leave too, and the site is asked twice after each."""
+        memory, gone, found = Memory(), [leaver, *range(1, 1 + others)], []
+        for number in np.repeat(range(len(gone) + 1), 2):
+            portion = counted(memory, task, films[~np.isin(films.ids, gone[:number])])
+            found.append((task.count(portion.counted.labels).tolist(), portion.withheld))
+        return found
+
+    assert counts(0) == counts(len(films) - 1)
+
+
 def test_new_patients_wait_for_a_block_and_a_higher_floor_joins_blocks():
     task, films, memory = default_task(), everyone(np.repeat([0, 2], [23, 6])[:, None]), Memory()
     found = [counted(memory, task, films[:count]) for count in (23, 24, 27, 28)]

@@ -6,6 +6,7 @@ from scipy.special import log_expit, log_softmax
 from scipy.stats import binomtest, norm
 from sklearn import metrics as reference
 
+from benchmarks import verdicts
 from cxrfed.common.metrics import intervals
 from cxrfed.common.metrics.bins import merged_edges, position_of
 from cxrfed.common.metrics.histograms import ScoreHistograms
@@ -221,3 +222,33 @@ def test_auroc_intervals_cover_the_truth():
     areas = [reference.roc_auc_score(labels, random.normal(size=60) + labels) for _ in range(400)]
     found = [intervals.area_under_roc(area, 20, 40) for area in areas]
     assert 0.92 <= np.mean([each.low <= truth <= each.high for each in found]) <= 0.99
+
+
+def test_the_calibration_error_leaves_out_classes_that_share_a_call():
+    films = sample(2, 1000, sureness=3)
+    chances = np.exp(films.log_probabilities[:, 0])
+    gap = np.abs(np.bincount((chances * 10).astype(int).clip(max=9), chances - films.with_label(0))).sum() / 1000
+    found = scored(films.labels, films.log_probabilities, calls=Calls(TASK, frozenset({1}))).tally()
+    assert found.calibration_error == pytest.approx(gap, abs=0.000501)
+
+
+def test_auprc_is_a_sites_own_or_absent():
+    films = sample(0, 400)
+    assert together([films]).auprc(2).value == films.tally().auprc[2]
+    assert together([films[::2], films[1::2]]).auprc(2) is None
+
+
+@pytest.mark.parametrize(("shared", "widest"), [(0, 0.07), (0.9, 0.16)])
+def test_the_interval_of_the_mean_auroc_covers_it_when_findings_go_together(shared, widest):
+    coverage, width = verdicts.mean_auroc_interval([(150, 40)], shared, 200)
+    assert coverage >= 0.93 and width < widest
+
+
+@given(st.integers(0, 10_000), st.integers(15, 400), st.floats(0, 4))
+def test_coarse_figures_are_near_the_exact_ones_and_never_further_from_chance(seed, count, skill):
+    exact = guessed(np.arange(count) % 3, np.random.default_rng(seed), skill).tally()
+    coarse = exact.coarse(TASK)
+    assert (coarse.films == exact.films).all() and coarse.confusion.min() >= 0
+    assert np.abs(coarse.confusion - exact.confusion).max() <= (count / 3) ** 0.5 + 1
+    for rough, fine in zip(coarse.auroc, exact.auroc):
+        assert -0.001 <= abs(fine - 0.5) - abs(rough - 0.5) <= (count / 2) ** -0.5 * 0.6

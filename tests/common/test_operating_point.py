@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, log_softmax, logit, ndtri
 from sklearn.metrics import f1_score, precision_recall_curve
 
+from benchmarks import verdicts
 from cxrfed.client.inference.adapt import calibrated_layers
 from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
@@ -110,6 +112,41 @@ def test_the_best_of_ten_rounds_is_supported_by_skill_and_seldom_by_luck(skill, 
         best = max(exact_auroc(own + skill, rivals) for own, rivals in zip(*rounds))
         kept.append(not calibration.verdict_on(intervals.area_under_roc(best, *sides), looks=10).unsupported)
     assert least <= np.mean(kept) <= most
+
+
+@pytest.mark.parametrize("sides", [[(5, 5)], [(5, 95)], [(40, 160)], [(5, 5)] * 3])
+def test_luck_seldom_lets_any_of_14_noise_findings_be_called(sides):
+    random = np.random.default_rng(0)
+    interval = functools.cache(intervals.area_under_roc)
+
+    def auroc():
+        own = [interval(exact_auroc(random.normal(size=n), random.normal(size=m)), n, m) for n, m in sides]
+        return intervals.weighted_mean(own, [1] * len(own))
+
+    runs = [calibration.verdicts_on([auroc() for _ in range(14)]) for _ in range(400)]
+    assert np.mean([not all(each.unsupported for each in run) for run in runs]) < 0.05
+
+
+def test_real_findings_are_still_called_from_coarse_replies():
+    called = verdicts.called([(200, 40)], np.sign(np.arange(14)), 10)
+    assert called[:, 1:].mean() > 0.95 and not called[:, 0].any()
+
+
+@pytest.mark.parametrize(
+    ("earlier", "now", "stands"),
+    [
+        ((0.69, 20), (0.56, 20), False),  # luck, and then as many films that show nothing
+        ((0.69, 20), (0.56, 60), False),
+        ((0.95, 200), (0.56, 20), False),
+        ((0.95, 200), (0.45, 5), False),
+        ((0.95, 200), (0.72, 5), True),
+        ((0.75, 200), (0.66, 15), True),
+    ],
+)
+def test_new_evidence_withdraws_an_earlier_verdict_unless_it_says_far_less(earlier, now, stands):
+    earlier, now = (intervals.area_under_roc(value, size, size) for value, size in (earlier, now))
+    assert calibration.verdict_on(earlier) is Verdict.SUPPORTED and calibration.verdict_on(now).unsupported
+    assert calibration.still_stands(Judgement(Verdict.SUPPORTED, earlier), now) == stands
 
 
 @pytest.mark.parametrize("changes", [{}, {"factorised": False}, {"factorised": False, "hierarchy": "hierarchical"}])

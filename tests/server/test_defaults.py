@@ -1,19 +1,27 @@
 """What a deployment hides, withholds and refuses when nobody has changed a setting, and what changes that."""
 
 import csv
+import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import cxrfed
+from cxrfed.client.hospital import Hospital
+from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.privacy.studies import decide, read_studies
+from cxrfed.client.site_context import SiteFolder
+from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
 from cxrfed.common.protocol.held_weights import weights_of
-from cxrfed.common.protocol.messages import Describe, Finish, StartSum
+from cxrfed.common.protocol.messages import Code, CountPatients, Describe, Finish, StartSum, Study
+from tests.deployed import ask_again_soon
 from tests.scripted import Hospitals
 from tests.support import APT, SHARED, TINY, command, metrics, needs_shared, rounds, simulate, weights
+from tests.visits import Visit
 
 
 def with_policy(site, root, policy):
@@ -95,15 +103,80 @@ def test_a_command_that_two_masked_sites_cannot_serve_is_refused_at_its_start(de
 
 def test_a_run_that_can_learn_nothing_ends_before_round_1_and_its_remedy_works(deployed, sites):
     deployed.invite("east", "west")
-    for name in ("east", "west"):
-        deployed.client(name, site=sites / name)
+    east = shutil.copytree(sites / "east", deployed.root / "east")
+    deployed.client("east", site=east)
+    deployed.client("west", site=sites / "west")
     assert deployed.server("rounds=1").wait(120) == 2
     said = " ".join(deployed.log("server").split())
-    assert "only east has enough patients of both" in said and "Add secure_aggregation=false" in said
+    assert "only east has enough patients of both" in said and "`allow_unhidden_parts: true`" in said
     assert not (deployed.out / "model").exists() and not rounds(deployed.out)
     assert {line["kind"] for line in deployed.audit("east")} == {"Describe", "Description"}
-    assert deployed.server("rounds=1", "secure_aggregation=false").wait(120) == 0, deployed.log("server")
+    (east / "site.yaml").write_text("policy: {allow_unhidden_parts: true}")
+    assert deployed.server("rounds=1").wait(120) == 0, deployed.log("server")
     assert rounds(deployed.out)[0]["sites"] == ["east"]
+
+
+@pytest.mark.parametrize("word", ["sites=[north]", "secure_aggregation=false"])
+def test_no_unmasked_update_leaves_until_the_sites_own_file_allows_it(deployed, sites, word):
+    deployed.invite("east", "north")
+    folders = {name: shutil.copytree(sites / name, deployed.root / name) for name in ("east", "north")}
+    for name, folder in folders.items():
+        deployed.client(name, site=folder)
+    server, line = deployed.server("rounds=1", word, prepare=ask_again_soon), "allow_unmasked_updates: true"
+    deployed.wait_for_log("server", "north is left out")
+    assert f"`{line}` under `policy:`" in deployed.log("server") and line in deployed.log("north")
+    for name in folders:
+        assert {each["kind"] for each in deployed.audit(name)} <= {"Describe", "Refusal"}
+    for folder in folders.values():
+        (folder / "site.yaml").write_text(f"policy:\n  {line}")
+    assert server.wait(120) == 0, deployed.log("server")
+    assert "Update" in {each["kind"] for each in deployed.audit("north")}
+
+
+@pytest.mark.parametrize(
+    ("policy", "secure", "promise", "enforced"),
+    [
+        ("", True, "only in a sum of 2 or more. Where just two", 2),
+        ("min_contributors: 3", True, "only in a sum of 3 or more.", 3),
+        ("require_secure_aggregation: true", True, "only in a sum of 3 or more.", 3),
+        ("allow_unhidden_parts: true", True, "wherever no other contributes", 1),
+        ("allow_unmasked_updates: true", False, "will also see this site's own update", 1),
+        ("", False, "The client will refuse", Code.UNMASKED_UPDATE),
+        ("allow_unhidden_parts: true", False, "The client will refuse", Code.UNMASKED_UPDATE),
+        ("allow_unmasked_updates: true, min_contributors: 2", False, "The client will refuse", Code.NEEDS_SECURE_SUM),
+    ],
+)
+def test_the_approval_screen_and_the_log_say_what_is_enforced(
+    sites, tmp_path, caplog, policy, secure, promise, enforced
+):
+    site, state = with_policy(sites / "east", tmp_path, policy), State(tmp_path / "state")
+    plan = dataclasses.replace(Visit(site).plan, secure=secure, min_contributors=1 + secure)
+    with caplog.at_level("INFO", "cxrfed"):
+        try:
+            found = Hospital("east", SiteFolder(site, state), torch.device("cpu")).answer(Describe(plan))
+            found, logged = found.min_contributors, caplog.text
+        except Refuse as refusal:
+            found, logged = refusal.code, str(refusal)
+    (study,) = read_studies(state)
+    shown = " ".join(command("flwr-client", "studies", study.id, "--state", state.folder).stdout.split())
+    assert found == enforced and promise in shown and promise in logged
+    assert ("set `min_contributors: 3`" in shown) == (enforced == 2)
+
+
+def test_a_site_without_patient_ids_refuses_and_a_simulation_says_so(sites, tmp_path, open_page):
+    site = shutil.copytree(sites / "east", tmp_path / "east")
+    rows = list(csv.reader((site / "labels.csv").read_text().splitlines()))
+    (site / "labels.csv").write_text("".join(f"{file},{label},{split}\n" for file, label, _, split in rows))
+    visit = Visit(site)
+    requests = Describe(visit.plan), CountPatients(dataclasses.replace(visit.plan, study=Study(job="count")))
+    for request in requests:
+        with pytest.raises(Refuse, match="one_film_per_patient") as caught:
+            visit.answer(request)
+        assert caught.value.code is Code.NO_PATIENT_IDS
+    run, note = simulate(tmp_path / "run", *TINY, "rounds=1", data=site), "films at east have no patient id"
+    assert note in card(run) and note in open_page(run / "report.html")
+    (site / "site.yaml").write_text("one_film_per_patient: true")
+    assert all(visit.answer(request).patients for request in requests)
 
 
 def test_a_private_run_that_could_report_nothing_stops_after_the_counts(sites, tmp_path):

@@ -23,6 +23,7 @@ from cxrfed.client.privacy.audit import AuditLog
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.client.transport.fleet import Link
 from cxrfed.common.errors import InputError
+from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Code, Describe, Refusal, Reply, Train, Update, Weights
 from cxrfed.common.terminal import explain
@@ -96,8 +97,10 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, teachers_run, exte
     # The weights come whole once, and then each round's change in 8 bits a number. Each update leaves in 24.
     large = [(line["direction"], round(line["size"] / size)) for line in east if line["size"] > size]
     assert large[:7] == [("in", 4)] + [("out", 3), ("in", 1)] * 3
-    # The test's sums of histograms are about as large as a change. At most one later message holds whole weights.
-    assert sum(line["size"] > 2 * size for line in east) <= 5
+    # The test's histograms are about as large as a change. At most one later message holds weights.
+    histograms = 8 * 2 * 3 * BINS
+    others = [line for line in east if line["size"] > size and not 0 < line["size"] - histograms < 10_000]
+    assert len(others) <= 8 and len(large) - len(others) <= 5
     assert json.loads(command("flwr-client", "ledger", "--state", deployed.root / "east.state", "--json").stdout)[
         "unbounded"
     ]

@@ -19,7 +19,7 @@ from cxrfed.common.protocol.messages import Code, Describe, Description, Refusal
 from cxrfed.server.stock import app as server_app
 from cxrfed.server.transport.grid import Member, SiteGrid
 from cxrfed.server.transport.stock import StockGrid
-from tests.support import PLAN, ROOT, TINY, metrics, rounds, simulate, weights
+from tests.support import PLAN, ROOT, TINY, allow_unmasked, metrics, rounds, simulate, weights
 
 NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
@@ -68,7 +68,7 @@ def test_flwr_run_on_a_stock_superlink_gives_the_simulations_model(sites, tmp_pa
         "secure_aggregation=false",
     ]
     for name in ("east", "north"):
-        sheet = shutil.copytree(sites / name, tmp_path / "MARKsites" / name) / "labels.csv"
+        sheet = allow_unmasked(shutil.copytree(sites / name, tmp_path / "MARKsites" / name)) / "labels.csv"
         sheet.write_text(sheet.read_text().replace(",test", ",train").replace(",val", ",train"))
     done = subprocess.run(
         [
@@ -98,8 +98,8 @@ def test_flwr_run_on_a_stock_superlink_gives_the_simulations_model(sites, tmp_pa
         assert "MARK" not in text and "east.state" not in text
 
 
-def test_named_sites_and_one_that_only_tests(sites, external, tmp_path):
-    folders = {7: sites / "north", 8: external / "abroad"}
+def test_named_sites_and_one_that_only_tests(teachers, external, tmp_path):
+    folders = {7: teachers / "north", 8: external / "abroad"}
     nodes = Nodes({key: node(site=str(folder), **{"evaluate-only": key == 8}) for key, folder in folders.items()})
     config = {"settings": f"{' '.join(TINY)} rounds=1 out={tmp_path}", "sites": "north=7 'far away=8'"}
     server_app(nodes, Context(1, 0, {}, RecordDict(), config | {"evaluate-only": "'far away'"}))
@@ -125,6 +125,8 @@ def test_a_run_that_cannot_be_held_is_refused_at_the_start(config, cause, tmp_pa
 
 def test_a_site_that_needs_secure_aggregation_refuses_and_no_error_leaves_as_text(sites, tmp_path):
     site = shutil.copytree(sites / "east", tmp_path / "site")
+    assert describe(site=str(site), state=str(tmp_path / "state")) == Refusal(Code.UNMASKED_UPDATE)
+    allow_unmasked(site)
     assert isinstance(describe(site=str(site), state=str(tmp_path / "state")), Description)
     (tmp_path / "state/ledger.json").write_text("torn")
     assert describe(site=str(site), state=str(tmp_path / "state")) == Refusal(Code.INTERNAL)

@@ -11,7 +11,7 @@ from cxrfed.server.jobs.queue import JobQueue
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from tests.deployed import Study, free_port
 from tests.released.test_0_2_1 import archive, stored  # noqa: F401
-from tests.support import TINY, command, metrics, rounds, wait_until, weights
+from tests.support import TINY, allow_unmasked, command, metrics, rounds, wait_until, weights
 
 pytestmark = pytest.mark.slow
 
@@ -150,7 +150,7 @@ def test_a_secure_run_is_extended_and_loses_nothing_to_an_interruption(served):
     try:
         served.do("evaluate", "extended/model", "out=private", "sites=[east]", "privacy=dp", "privacy.epsilon=100")
     finally:
-        (served.root / "east/site.yaml").unlink()
+        allow_unmasked(served.root / "east")
     assert 0 < metrics(served.root / "private")["privacy"]["epsilon"]["east"] <= 100
 
 
