@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from cxrfed.common.errors import InputError
-from cxrfed.common.storage import write_whole
+from cxrfed.common.storage import removed_on_error, write_whole
 from cxrfed.common.task.task import Task
 
 
@@ -64,7 +64,8 @@ def write_key_pair(path: Path) -> Path:
     if path.exists() or public.exists():
         raise InputError(f"{path}: a key of this name exists, and was kept. Choose another name.")
     write_whole(path, private_text(key), private=True)
-    write_whole(public, public_text(key.public_key()))
+    with removed_on_error(path):
+        write_whole(public, public_text(key.public_key()))
     return public
 
 

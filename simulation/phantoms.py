@@ -11,6 +11,8 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
+from cxrfed.common.storage import whole_folder
+
 _CLASSES = ("normal", "pneumonia", "covid-19")
 SIDE = 128
 # Burnt-in marks, as rows and columns. The last two lie between the lungs, where no crop removes them.
@@ -80,15 +82,15 @@ def draw(label: int | None, scanner: Scanner, random: np.random.Generator) -> tu
 def write_site(folder: Path, site: PhantomSite) -> Path:
     """The same folder name always gives the same films."""
     random = np.random.default_rng(list(folder.name.encode()))
-    (folder / "images").mkdir(parents=True)
-    with (folder / "labels.csv").open("w", newline="") as sheet:
+    with whole_folder(folder, replace=True) as draft, (draft / "labels.csv").open("w", newline="") as sheet:
+        (draft / "images").mkdir()
         writer = csv.writer(sheet)
         writer.writerow(["file", "label", "patient_id", "split"])
         for label, (name, count) in enumerate(zip(_CLASSES, site.patients)):
             for number in range(count):
                 patient = f"p{label}{number:04}"
                 film, _ = draw(label if site.lesions else None, site.scanner, random)
-                Image.fromarray(film).save(folder / "images" / f"{patient}.png")
+                Image.fromarray(film).save(draft / "images" / f"{patient}.png")
                 split = ("train", "test", "train", "val", "train")[number % 5]
                 writer.writerow([f"images/{patient}.png", name, patient, split])
     return folder

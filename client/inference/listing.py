@@ -1,15 +1,17 @@
 """Predictions as a table on the terminal, or in a CSV."""
 
+import codecs
 import csv
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from cxrfed.client.inference.predict import Prediction
 from cxrfed.common.errors import InputError
 from cxrfed.common.spreadsheet import as_text
-from cxrfed.common.storage import PARTIAL
+from cxrfed.common.storage import is_stream, whole_file
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.terminal import one_line
 
@@ -33,7 +35,7 @@ def printed(rows: Iterable[Prediction], calls: Calls) -> Iterator[Prediction]:
 
 
 def _holds_something(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0
+    return path.is_file() and not is_stream(path) and path.stat().st_size > 0
 
 
 def check_csv_target(path: Path, films: Sequence[str]) -> None:
@@ -47,35 +49,30 @@ def check_csv_target(path: Path, films: Sequence[str]) -> None:
         raise InputError(*(f"{name}: does not exist, so {path} was kept. Correct the path." for name in missing))
 
 
-def _write(rows: Iterable[Prediction], classes: tuple[str, ...], path: Path) -> Iterator[Prediction]:
-    path.touch(0o600)
-    if path.is_file():
-        path.chmod(0o600)  # it holds ids and accession numbers
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["file", "prediction", *classes, "warning", "error", "accession", "instance_uid"])
-        for row in rows:
-            shares = [row.probabilities[name] if row.probabilities else "" for name in classes]
-            texts = (row.warning, row.error, row.accession, row.instance_uid)
-            writer.writerow([as_text(row.file), row.prediction, *shares, *map(as_text, texts)])
-            yield row
+def _write(rows: Iterable[Prediction], classes: tuple[str, ...], file: BinaryIO) -> Iterator[Prediction]:
+    writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+    writer.writerow(["file", "prediction", *classes, "warning", "error", "accession", "instance_uid"])
+    for row in rows:
+        shares = [row.probabilities[name] if row.probabilities else "" for name in classes]
+        texts = (row.warning, row.error, row.accession, row.instance_uid)
+        writer.writerow([as_text(row.file), row.prediction, *shares, *map(as_text, texts)])
+        yield row
+
+
+class _NothingClassified(Exception):
+    pass
 
 
 def written(rows: Iterable[Prediction], classes: tuple[str, ...], path: Path) -> Iterator[Prediction]:
     """Write each row as it passes. An earlier file stays until the new one is whole and holds a prediction."""
-    if not _holds_something(path):
-        yield from _write(rows, classes, path)
-        return
-    earlier = path.resolve()
-    partial = earlier.with_name(f".{earlier.name}{PARTIAL}")
+    target = path.resolve() if path.is_symlink() and not is_stream(path) else path
     try:
-        classified = False
-        for row in _write(rows, classes, partial):
-            classified |= bool(row.prediction)
-            yield row
-        if classified:
-            partial.replace(earlier)
-        else:
-            log.info(one_line(f"No film was classified, so {path} was kept as it was."))
-    finally:
-        partial.unlink(missing_ok=True)
+        with whole_file(target, private=True) as file:  # it holds ids and accession numbers
+            classified = False
+            for row in _write(rows, classes, file):
+                classified |= bool(row.prediction)
+                yield row
+            if not classified and _holds_something(path):
+                raise _NothingClassified
+    except _NothingClassified:
+        log.info(one_line(f"No film was classified, so {path} was kept as it was."))

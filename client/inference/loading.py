@@ -9,6 +9,7 @@ from cxrfed.common.figures import SYNTHETIC
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.storage import is_vacant
 
 log = logging.getLogger(__name__)
 
@@ -21,5 +22,5 @@ def open_model(folder: Path, device: str) -> tuple[Classifier, ModelRecord]:
 
 
 def check_new_folder(out: Path) -> None:
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if not is_vacant(out):
         raise InputError(f"{out}: already exists, and was not changed. Choose another --out.")

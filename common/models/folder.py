@@ -12,17 +12,17 @@ from cxrfed.common.models.card import render_card
 from cxrfed.common.models.metadata import ModelMetadata, ModelRecord, fields_of
 from cxrfed.common.models.migrations import MODEL_FORMAT, upgraded_model
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.storage import read_record, to_plain, write_record, write_whole
+from cxrfed.common.storage import read_record, to_plain, whole_folder, write_record, write_whole
 
 
-def save_model(model: Classifier, folder: Path, facts: ModelMetadata) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def save_model(model: Classifier, folder: Path, facts: ModelMetadata, *, replace: bool = True) -> None:
     weights = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()})
-    write_whole(folder / "model.safetensors", weights)
-    write_whole(folder / "MODEL_CARD.md", render_card(model.spec, facts))
     digest = hashlib.sha256(weights).hexdigest()
     record = ModelRecord(**fields_of(model.spec, ModelSpec), **fields_of(facts, ModelMetadata), sha256=digest)
-    write_record(folder / "model.json", {"classes": record.task.names, **to_plain(record)}, version=MODEL_FORMAT)
+    with whole_folder(folder, replace=replace) as draft:
+        write_whole(draft / "model.safetensors", weights)
+        write_whole(draft / "MODEL_CARD.md", render_card(model.spec, facts))
+        write_record(draft / "model.json", {"classes": record.task.names, **to_plain(record)}, version=MODEL_FORMAT)
 
 
 def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:

@@ -1,14 +1,13 @@
 """More rounds for a finished run. Its results stay whole, in place and in a copy, until the new ones are."""
 
 import logging
-import shutil
 from pathlib import Path
 
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import Description
-from cxrfed.common.storage import PARTIAL, write_whole
+from cxrfed.common.storage import whole_folder, write_whole
 from cxrfed.server.jobs.checkpoint import Checkpoint, History, read_checkpoint, write_checkpoint
 from cxrfed.server.jobs.migrations import upgrade_round
 from cxrfed.server.jobs.rounds_file import read_rounds
@@ -45,14 +44,12 @@ def _history_from_results(folder: RunFolder) -> History:
 
 
 def _copy_results(folder: RunFolder, copy: Path) -> None:
-    partial = copy.with_name(f".{copy.name}{PARTIAL}")
-    shutil.rmtree(partial, ignore_errors=True)
-    for file in (folder.config, folder.metrics, folder.report, folder.path / "rounds.jsonl", *folder.model.iterdir()):
-        if file.is_file():
-            target = partial / file.relative_to(folder.path)
-            target.parent.mkdir(parents=True, exist_ok=True)
+    files = (folder.config, folder.metrics, folder.report, folder.path / "rounds.jsonl", *folder.model.iterdir())
+    with whole_folder(copy) as draft:
+        for file in filter(Path.is_file, files):
+            target = draft / file.relative_to(folder.path)
+            target.parent.mkdir(exist_ok=True)
             write_whole(target, file.read_bytes())
-    partial.rename(copy)
 
 
 def begin_extension(folder: RunFolder) -> None:

@@ -4,7 +4,7 @@ import ipaddress
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from cxrfed.common.errors import InputError
 from cxrfed.common.kit import Kit, new_key, parse_private, private_text, public_text, read_public
-from cxrfed.common.storage import private_folder, read_record, write_record, write_whole
+from cxrfed.common.storage import is_vacant, read_record, removed_on_error, whole_folder, write_record, write_whole
 from cxrfed.common.task.task import Task
 from cxrfed.server.transport import certificates
 
@@ -62,14 +62,14 @@ class FederationFolder:
     def create(self, host: str, port: int, bind: str | None, task: Task | None = None) -> None:
         register = Register(host, port, _default_bind(host), task=task)
         register.bind = bind or register.bind
-        if self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
+        if not is_vacant(self.path):
             raise InputError(f"{self.path}: exists and is not empty, so it was kept. Choose another folder.")
-        private_folder(self.path).chmod(0o700)
         key = new_key()
-        write_whole(self._authority_key, private_text(key), private=True)
-        write_whole(self._authority, certificates.authority_certificate(key))
-        write_whole(self.identity, certificates.server_identity(host, key), private=True)
-        write_record(self._register, register, private=True)
+        with whole_folder(self.path, private=True) as draft:
+            write_whole(draft / self._authority_key.name, private_text(key), private=True)
+            write_whole(draft / self._authority.name, certificates.authority_certificate(key))
+            write_whole(draft / self.identity.name, certificates.server_identity(host, key), private=True)
+            write_record(draft / self._register.name, register, private=True)
 
     def _read(self) -> Register:
         return read_record(self._register, Register, "Give the federation's folder, which `flwr-server init` made.")
@@ -102,7 +102,7 @@ class FederationFolder:
             raise InputError(f"{out}: already exists, and was not changed. Choose another --out.")
         key = new_key()
         public = public_text(read_public(public_key) if public_key else key.public_key())
-        with self._changing() as register:
+        with ExitStack() as undo, self._changing() as register:
             if site in register.members:
                 raise InputError(f"{site}: is already invited. To give it a new kit, revoke it first.")
             if any(invitation.public_key == public for invitation in register.invitations):
@@ -112,6 +112,7 @@ class FederationFolder:
                 site, register.host, register.port, evaluate_only, self._authority.read_text(), private, register.task
             )
             write_record(out, kit, private=True)
+            undo.enter_context(removed_on_error(out))
             register.invitations.append(Invitation(site, public, 2 + secrets.randbits(52), evaluate_only))
 
     def revoke(self, site: str) -> None:
