@@ -1,13 +1,67 @@
 """A versioned SQLite file in the private state folder."""
 
 import errno
+import logging
 import os
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from cxrfed.common.errors import InputError
+from cxrfed.common.terminal import duration
+
+log = logging.getLogger(__name__)
+
+LOCK_SECONDS = 600.0
+_TRY_SECONDS = 2.0
+_LOCKED = "is locked by another program, and is not damaged. Let that finish, or close it, and try again."
+_CAUSES = {
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL), _LOCKED),
+    **dict.fromkeys(
+        (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM),
+        "cannot be opened for writing. Check the owner and permissions of the file and its folder.",
+    ),
+    sqlite3.SQLITE_IOERR: "cannot be read or written. Check the disk, its free space and any quota, and try again.",
+}
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF  # without the detail of an extended code
+
+
+class _Connection(sqlite3.Connection):
+    """Waits for a lock in short tries, since SQLite's own wait is silent and deaf to signals."""
+
+    file: Path
+
+    def _waiting(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        deadline, has_said = time.monotonic() + LOCK_SECONDS, False
+        while True:
+            began = time.monotonic()
+            try:
+                return step(*arguments)
+            except sqlite3.OperationalError as error:
+                # SQLite gives up at once where two programs would wait for each other.
+                if _code(error) != sqlite3.SQLITE_BUSY or not began + _TRY_SECONDS / 2 < time.monotonic() < deadline:
+                    raise
+            if not has_said:
+                log.info(f"Waiting up to {duration(LOCK_SECONDS)} for another program to finish with {self.file}.")
+                has_said = True
+
+    def execute(self, statement: str, values: Any = (), /) -> sqlite3.Cursor:
+        return self._waiting(super().execute, statement, values)
+
+    def executemany(self, statement: str, rows: Iterable[Any], /) -> sqlite3.Cursor:
+        return self._waiting(super().executemany, statement, list(rows))
+
+    def executescript(self, script: str, /) -> sqlite3.Cursor:
+        return self._waiting(super().executescript, script)
+
+    def commit(self) -> None:
+        self._waiting(super().commit)
 
 
 class Database:
@@ -20,7 +74,8 @@ class Database:
         if not file.exists():
             file.touch(0o600)
         with self._explained():
-            self._connection = database = sqlite3.connect(file, timeout=600)
+            self._connection = database = sqlite3.connect(file, timeout=_TRY_SECONDS, factory=_Connection)
+            database.file = file
             database.execute("PRAGMA secure_delete = ON")
             found = database.execute("PRAGMA user_version").fetchone()[0]
             if found > version and not disposable:
@@ -36,14 +91,16 @@ class Database:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+            if _code(error) == sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._file)) from error
-            raise InputError(f"{self._file}: is damaged, or cannot be written. {self._remedy}") from error
+            cause = _CAUSES.get(_code(error), f"is damaged. {self._remedy}")
+            raise InputError(f"{self._file}: {cause}") from error
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         with self._explained(), self._connection:
             yield self._connection
+            self._connection.commit()
 
     def close(self) -> None:
         self._connection.close()
