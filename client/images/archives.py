@@ -8,6 +8,7 @@ import lzma
 import os
 import re
 import stat
+import struct
 import tarfile
 import tempfile
 import threading
@@ -18,8 +19,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
+from cxrfed.client.images.clamped import Clamped
 from cxrfed.client.images.film import MAX_FILE_BYTES, STRAY, TOO_LARGE_FILE, Refused, Skipped
 
 MAX_NESTING = 3
@@ -30,6 +32,7 @@ MAX_RATIO, SPARE_BYTES = 100, 100_000_000
 # Past either, the archives that were used longest ago are closed.
 _MOST_OPEN, _MOST_COPIED = 16, 2_000_000_000
 _IN_MEMORY = 16_000_000  # a copy of more bytes goes to a temporary file
+_TAR_HEADERS, _TAR_GLOBALS = 200_000, 100  # bytes before one member, and fields that all members share
 _ZIP_TAIL = 22 + 0x10000  # the end record, and the longest comment
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.(gz|bz2|xz)|tgz|tbz2?|txz)(?=[/\\]|$)", re.IGNORECASE)
@@ -42,6 +45,14 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 }
 # Zip and its split form, 7z, RAR and Zstandard; or tar.
 _SIGNATURE = re.compile(rb"PK\x03\x04|PK\x07\x08|7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd|.{257}ustar", re.DOTALL)
+_PAX_KINDS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE)
+_PAX_RECORD = re.compile(rb"(\d{1,9}) [^=]+=")
+_LONG_NUMBER = re.compile(rb"(?<!\d)\d{256}")
+# What the standard library's readers raise on damage.
+_READ_ERRORS = (
+    *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error),
+    *(EOFError, ValueError, RuntimeError, OverflowError, LookupError),
+)
 _UNPACK = "Unpack it, and move the archive out of the site."
 _DAMAGED = "is a damaged or incomplete archive. Copy or export it again."
 _TOO_MANY = f"has over {MAX_MEMBERS:,} files, or a path of over {MAX_NAME:,} characters. {_UNPACK}"
@@ -51,6 +62,11 @@ _TOO_LARGE = f"unpacks to over {MAX_RATIO} times its size, which is the limit. I
 def is_archive(name: str) -> bool:
     """By its name, so that listing a folder opens no other file."""
     return any(found.end() == len(name) for found in _ARCHIVE.finditer(name))
+
+
+def _archives_above(path: str, separator: str) -> Iterator[str]:
+    """Each start of the path that is named like an archive, the shortest first."""
+    return (path[: found.end()] for found in _ARCHIVE.finditer(path) if path.startswith(separator, found.end()))
 
 
 def unpacked_name(name: str) -> str:
@@ -65,10 +81,13 @@ def _explained() -> Iterator[None]:
     except OSError as error:
         if error.errno == errno.ENOSPC:
             raise Refused(f"does not fit into {tempfile.gettempdir()}. Set TMPDIR, or unpack it yourself.") from None
-        if error.errno in (None, errno.EINVAL):  # a decompressor's complaint, or an offset outside the file
+        # A decompressor's complaint, or an offset outside the file.
+        if error.errno in (None, errno.EINVAL, errno.EOVERFLOW):
             raise Refused(_DAMAGED) from None
         raise
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError):
+    except MemoryError:  # an xz header may ask for a dictionary of 4 GB
+        raise Refused("needs more memory to unpack than there is, and may be damaged. Unpack it yourself.") from None
+    except _READ_ERRORS:
         raise Refused(_DAMAGED) from None
 
 
@@ -124,15 +143,47 @@ def _zip_members(file: BinaryIO) -> Iterator[tuple[str, _Member]]:
             yield info.filename, _Member(info.file_size, partial(archive.open, info))
 
 
+def _is_tar_header(block: bytes) -> bool:
+    with suppress(tarfile.HeaderError):
+        return bool(tarfile.TarInfo.frombuf(block, "latin-1", "strict"))
+    return False
+
+
+class _TarHeaders(Clamped):
+    """A tar file while it is listed. tarfile believes any length, and takes quadratic time over a false pax record."""
+
+    room, _is_pax = _TAR_HEADERS, False
+
+    def read(self, size: int = -1) -> bytes:
+        self.room -= size
+        if size < 0 or self.room < 0:
+            raise Refused(_DAMAGED)
+        block, start = super().read(size), 0
+        while self._is_pax and block[start : start + 1].strip(b"\0"):
+            record = _PAX_RECORD.match(block, start)
+            if not record or record.end() >= (start := start + int(record[1])) or block[start - 1 : start] != b"\n":
+                raise Refused(_DAMAGED)
+        if self._is_pax and _LONG_NUMBER.search(block):
+            raise Refused(_DAMAGED)
+        self._is_pax = block[156:157] in _PAX_KINDS and _is_tar_header(block)
+        return block
+
+
 def _tar_members(file: BinaryIO) -> Iterator[tuple[str, _Member]]:
-    archive = tarfile.TarFile(fileobj=file)
-    for info in archive:
+    headers = _TarHeaders(file)
+    archive = tarfile.TarFile(fileobj=cast(BinaryIO, headers))
+    for number, info in enumerate(archive):
+        headers.room = _TAR_HEADERS
+        if number >= 2 * MAX_MEMBERS:  # with a folder for each file
+            raise Refused(_TOO_MANY)
         if info.issym() or info.islnk():
             raise Refused(f"holds a link, {info.name}, in place of a file. {_UNPACK}")
-        if info.size < 0:
+        # A negative length would lead back to an earlier header, for ever.
+        if info.size < 0 or archive.offset < info.offset_data or len(archive.pax_headers) > _TAR_GLOBALS:
             raise Refused(_DAMAGED)
         if info.isfile():
             yield info.name, _Member(info.size, partial(archive.extractfile, info))
+    archive.fileobj = file
     # tarfile takes a damaged or missing header for the end, and does not look past the first end.
     file.seek(archive.offset)
     rest = file.read(1 << 20)
@@ -179,9 +230,14 @@ class _Archive:
             name = "/".join(parts)
             if len(self.members) >= MAX_MEMBERS or len(name) > MAX_NAME:
                 raise Refused(_TOO_MANY)
+            if "\0" in name:
+                raise Refused(_DAMAGED)
             if name in self.members:
                 raise Refused(f"holds two files called {name}. Export it again, with a folder for each study.")
             self.members[name] = member
+        for name in self.members:
+            if inner := next((start for start in _archives_above(name, "/") if start in self.members), None):
+                raise Refused(f"holds both a file and a folder called {inner}. {_UNPACK}")
 
 
 _open: dict[tuple[int, Path, str], _Archive] = {}  # the one used last comes last
@@ -198,23 +254,24 @@ def _holder(path: Path) -> Path | None:
     """The innermost archive that a path leads through. A real folder may have an archive's name."""
     if not _ARCHIVE.search(os.path.dirname(path)) or os.path.isdir(path.parent):
         return None
-    return next((parent for parent in path.parents if is_archive(parent.name) and _is_file(parent)), None)
-
-
-def _is_file(path: Path) -> bool:
-    if holder := _holder(path):
-        return path.relative_to(holder).as_posix() in _archive(holder).members
-    return os.path.isfile(path)
+    holder, archive = "", None
+    for start in _archives_above(str(path), os.sep):
+        if start[len(holder) + 1 :].replace(os.sep, "/") in archive.members if archive else os.path.isfile(start):
+            holder, archive = start, _archive(Path(start))
+            if archive.depth > MAX_NESTING:
+                break
+    return Path(holder) if holder else None
 
 
 def stamp(path: str | Path) -> str:
     """Changes whenever the file does, or the archive that holds it."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return stamp(os.path.dirname(path)) if _ARCHIVE.search(os.path.dirname(path)) else ""
-    # The change time catches a file replaced by one of the same size and date.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    for each in (path, *_archives_above(os.fspath(path), os.sep)):
+        with suppress(OSError):
+            status = os.stat(each)
+            if each is path or not stat.S_ISDIR(status.st_mode):
+                # The change time catches a file replaced by one of the same size and date.
+                return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return ""
 
 
 def _member(path: Path, holder: Path) -> _Member:
@@ -256,10 +313,14 @@ def list_archive(path: Path) -> list[str]:
             if archive.depth > MAX_NESTING:
                 raise Refused(f"has archives within archives, over the limit of {MAX_NESTING} deep. {_UNPACK}")
             for name in sorted(archive.members):
-                if is_archive(name) and not (inner := _archive(path / prefix / name)).fault:
+                inner = _archive(path / prefix / name) if is_archive(name) else None
+                if inner and not inner.fault:
                     walk(inner, f"{prefix}{name}/")
                 else:
                     names.append(prefix + name)
+                    # Finding the fault was work too.
+                    if inner and (room := room - inner.copied) < 0:
+                        raise Refused(_TOO_LARGE)
                 if len(names) > MAX_MEMBERS:
                     raise Refused(_TOO_MANY)
 
@@ -270,11 +331,13 @@ def list_archive(path: Path) -> list[str]:
 
 
 def has_same_bytes(member_path: Path, file: Path) -> bool:
-    """Whether a file is a member unpacked: of the same size, and with the same start, where DICOM has its UIDs."""
+    """Whether a file is a member unpacked: of the same size, and the same throughout or, in DICOM, at the start."""
     with _lock, suppress(OSError, Refused), _explained():
         if (holder := _holder(member_path)) and (member := _member(member_path, holder)).size == file.stat().st_size:
             with member.open() as packed, file.open("rb") as unpacked:
-                return packed.read(1 << 16) == unpacked.read(1 << 16)
+                while (block := packed.read(1 << 16)) == unpacked.read(1 << 16):
+                    if not block or block[128:132] == b"DICM":  # its UIDs tell it from any other
+                        return True
     return False
 
 

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from itertools import product
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 import pydicom
@@ -12,6 +12,7 @@ from pydicom import Dataset, uid
 from pydicom.pixels import apply_color_lut
 
 from cxrfed.client.images import frontal, grey_levels, lungs, tags
+from cxrfed.client.images.clamped import Clamped
 from cxrfed.client.images.film import MAX_FILE_BYTES, PAINTED, Refused, Skipped
 from cxrfed.client.images.grey_levels import Curve, luminance, to_bytes
 from cxrfed.client.images.stored_values import stored_values
@@ -40,12 +41,13 @@ def is_dicom(start: bytes) -> bool:
 
 def open_dicom(file: BinaryIO) -> Dataset:
     """Read the header. The pixels stay in the file until they are asked for."""
+    file = cast(BinaryIO, Clamped(file))
     pydicom.filereader.read_preamble(file, force=True)
     meta = pydicom.filereader._read_file_meta_info(file)
     if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
         # pydicom inflates such a file whole, however large it turns out.
         inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-        while block := file.read(1 << 14):
+        while not inflater.eof and (block := file.read(1 << 14)):
             size += len(inflater.decompress(block))
             if size > MAX_FILE_BYTES:
                 raise Refused(f"inflates to over {MAX_FILE_BYTES:,} bytes. Export it smaller.")

@@ -3,6 +3,7 @@
 pydicom's own decoders for lossless, 12-bit and JPEG-LS data are GPL or abort on damage, so imagecodecs does that work.
 """
 
+import math
 import struct
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from pydicom.pixels import get_decoder
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner
 
 from cxrfed.client.images import tags
-from cxrfed.client.images.film import Refused, check_size
+from cxrfed.client.images.film import MAX_FILE_BYTES, TOO_LARGE_FILE, Refused, check_size
 from cxrfed.client.images.grey_levels import sample
 
 _JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
@@ -149,6 +150,8 @@ def stored_values(dataset: Dataset) -> np.ndarray:
     check_size(layout["columns"], layout["rows"])
     decoder, source = _decoder(syntax), dataset.PixelData
     shape = layout["rows"], layout["columns"], layout["samples_per_pixel"]
+    if math.prod(shape) * layout["bits_allocated"] > 8 * MAX_FILE_BYTES:
+        raise Refused(TOO_LARGE_FILE)
     if syntax in _JPEG_2000:
         source = encapsulate([_bare_jpeg_2000(get_frame(source, 0, number_of_frames=1), shape)], has_bot=False)
     elif syntax.is_encapsulated and syntax != uid.RLELossless:

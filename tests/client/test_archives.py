@@ -104,6 +104,12 @@ def test_an_archive_left_beside_its_unpacked_films_adds_only_what_they_lack(tmp_
     assert set(list_files(tmp_path).names) == {*(where + name for name in films), "y.zip/DICOM/IM1"}
 
 
+def test_a_namesake_that_starts_alike_is_not_taken_for_the_unpacked_film(tmp_path):
+    one, other = (b"II*\0" + bytes(100_000) + end for end in (b"1", b"2"))
+    put(tmp_path, {"a.zip": zipped({"1.tif": one}), "b.zip": zipped({"1.tif": other}), "b/1.tif": other})
+    assert list_files(tmp_path).names == ["a.zip/1.tif", "b/1.tif"]
+
+
 def test_names_are_read_as_each_system_writes_them_and_stay_inside(tmp_path, films):
     png = films["b.png"]
     unflagged = zipped({"RXXntgen.png": png}).replace(b"RXXntgen", "Röntgen".encode())
