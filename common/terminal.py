@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import logging
+import os
 import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
@@ -20,6 +22,8 @@ from cxrfed.common.telemetry import switch_off_telemetry
 log = logging.getLogger(__name__)
 
 NOT_A_DEVICE = "Research software, not a medical device. Do not use it to diagnose or treat."
+
+STOP_SECONDS = 30.0  # for the work to unwind after SIGTERM
 
 # No markup: names of sites and files are users' text.
 notices = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -110,17 +114,36 @@ def _options(
     pass
 
 
+def _end_by_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+    os._exit(128 + signal.SIGTERM)  # the first process of a container is not ended by the signal
+
+
 @contextlib.contextmanager
 def _stopping_on_sigterm() -> Iterator[None]:
     """SIGTERM unwinds the work as Ctrl-C does. Unless the command then ends well, the process ends by that signal.
 
     Scripts see that it did not finish, and systemd counts it as a clean stop, unlike any exit status but 0.
     """
-    terminated = False
+    terminated = is_overdue = False
+
+    def give_up() -> None:
+        nonlocal is_overdue
+        is_overdue = True
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    # Unwinding waits for threads, which no signal reaches. What is stored stays whole however the process ends.
+    watchdog = threading.Timer(STOP_SECONDS, give_up)
+    watchdog.daemon = True
 
     def interrupt(*_: object) -> None:
         nonlocal terminated
-        terminated = True
+        if is_overdue:
+            _end_by_sigterm()
+        if not terminated:
+            terminated = True
+            watchdog.start()
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, interrupt)
@@ -131,9 +154,9 @@ def _stopping_on_sigterm() -> Iterator[None]:
             raise
         with contextlib.suppress(OSError):
             sys.stdout.flush()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-        sys.exit(128 + signal.SIGTERM)  # the first process of a container is not ended by the signal
+        _end_by_sigterm()
+    finally:
+        watchdog.cancel()
 
 
 class Command(typer.Typer):
