@@ -13,6 +13,7 @@ from cxrfed.common.terminal import one_line, print_table
 Summary = Mapping[str, Any]  # one entry of metrics.json
 
 COLUMNS = ("of 100 with it, found", "of 100 without it, cleared")
+NOT_MEASURED = "not measured"
 
 
 def _answers(task: Task, summary: Summary) -> str:
@@ -26,13 +27,26 @@ def _answers(task: Task, summary: Summary) -> str:
 
 def _of_100(summary: Summary, name: str, label: str) -> str:
     found = estimate_in(summary, name, label)
-    return f"{100 * found.value:.0f} ({100 * found.low:.0f} to {100 * found.high:.0f})" if found else ""
+    return f"{100 * found.value:.0f} ({100 * found.low:.0f} to {100 * found.high:.0f})" if found else NOT_MEASURED
 
 
 def _rates(task: Task, summary: Summary, where: str = "") -> list[tuple[str, str, str]]:
-    """Never one without the other: a model that flags every film finds all 100."""
+    """A side is shown even if the other has no patients, since it may be the one that shows a useless model."""
     rows = ((title, *(_of_100(summary, *each) for each in pair)) for title, pair in rated_calls(task, summary).items())
-    return [(title + where, found, cleared) for title, found, cleared in rows if found and cleared]
+    return [(title + where, found, cleared) for title, found, cleared in rows if {found, cleared} != {NOT_MEASURED}]
+
+
+def _has_both_sides(task: Task, summary: Summary) -> bool:
+    return any(NOT_MEASURED not in row for row in _rates(task, summary))
+
+
+def _half_measured(rates: list[tuple[str, str, str]]) -> list[str]:
+    if names := [row[0] for row in rates if NOT_MEASURED in row[1:]]:
+        return [
+            f"Only one side could be measured for {'; '.join(names)}. That cannot show that the model is good: one "
+            "that flags every film finds all 100, and one that flags none clears all 100."
+        ]
+    return []
 
 
 def _guessing(task: Task, sites: Mapping[str, Summary]) -> list[str]:
@@ -41,7 +55,7 @@ def _guessing(task: Task, sites: Mapping[str, Summary]) -> list[str]:
     for name, summary in sites.items():
         calls = len(summary.get("confusion_columns", task.classes)) - len(summary.get("classes_left_out", ()))
         chance = 1 / max(calls, 1) if len(task.topics) == 1 else 0.5
-        if (score := summary["balanced_accuracy"]) is not None and chance < 1 and _rates(task, summary):
+        if (score := summary["balanced_accuracy"]) is not None and chance < 1 and _has_both_sides(task, summary):
             low, high = summary["intervals"]["balanced_accuracy"]
             if low <= chance or score < chance + 0.05:
                 named[score < chance + 0.05 or high < chance + 0.15].append(f"{name} ({score:.2f})")
@@ -64,7 +78,7 @@ def of_sites(
     if len(ranked) > 1:
         worst = min(ranked, key=lambda name: ranked[name][key])
         elsewhere.append(f"It ranks films worst at {worst}: {title} AUROC {' '.join(figure(ranked[worst], key))}.")
-    called = {name: each["balanced_accuracy"] for name, each in sites.items() if _rates(task, each)}
+    called = {name: each["balanced_accuracy"] for name, each in sites.items() if _has_both_sides(task, each)}
     if called := {name: score for name, score in called.items() if score is not None}:
         worst = min(called, key=called.__getitem__)
         if len(called) > 1:
@@ -72,13 +86,18 @@ def of_sites(
             elsewhere.append(f"Its calls are worst at {worst}: balanced accuracy {score}.")
         if not inside or (len(task.topics) == 1 and len(sites) > 1):
             rates += _rates(task, sites[worst], f", at {worst}")
+    for name, each in external.items():
+        if not inside or len(task.topics) == 1:
+            rates += [row for row in _rates(task, each, f", at {name}") if NOT_MEASURED in row and row not in rates]
     if tested := [name for name, each in external.items() if each["n"]]:
         elsewhere.append(f"It was tested at {listed(tested)}, which did not train it.")
     else:
         elsewhere.append("It has not been tested at a hospital that did not train it, and may do much worse there.")
     of = "Patients' test films at the training sites, unless a row names one" if inside else "Patients' films"
     answers = _answers(task, together if inside else next(iter(external.values()), together))
-    return Brief(answers, (*warnings, *_guessing(task, sites)), tuple(rates), of, tuple(elsewhere))
+    return Brief(
+        answers, (*warnings, *_guessing(task, sites), *_half_measured(rates)), tuple(rates), of, tuple(elsewhere)
+    )
 
 
 def of_run(metrics: Mapping[str, Any]) -> Brief:
@@ -94,8 +113,9 @@ def of_run(metrics: Mapping[str, Any]) -> Brief:
 
 def of_hospital(task: Task, name: str, summary: Summary) -> Brief:
     """From `flwr-client evaluate`."""
-    warnings = (*summary["limits"], *_guessing(task, {name: summary}))
-    return Brief(_answers(task, summary), warnings, tuple(_rates(task, summary)), "This hospital's films", ())
+    rates = _rates(task, summary)
+    warnings = (*summary["limits"], *_guessing(task, {name: summary}), *_half_measured(rates))
+    return Brief(_answers(task, summary), warnings, tuple(rates), "This hospital's films", ())
 
 
 def print_verdict(verdict: Brief) -> None:

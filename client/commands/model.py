@@ -22,6 +22,9 @@ Thresholds = Annotated[
 IncludeTrained = Annotated[
     bool, Option("--include-trained", help="Also use patients that the model has, or may have, seen.")
 ]
+IncludeTest = Annotated[
+    bool, Option("--include-test", help="Also use test patients, whom evaluate must then leave out.")
+]
 
 
 @app.command()
@@ -140,6 +143,7 @@ def calibrate(
     ] = None,
     confidence: Annotated[float, Option(help="How sure to be that the rate holds.")] = 0.9,
     include_trained: IncludeTrained = False,
+    include_test: IncludeTest = False,
     as_json: AsJson = False,
     state: StateFolder = None,
     device: Device = "auto",
@@ -157,7 +161,17 @@ def calibrate(
     if len(promises) != 1:
         raise InputError("Give exactly one of --sensitivity, --specificity and --flag-rate, as in --sensitivity 0.9.")
     network, record = open_model(model, device)
-    found = set_cutoff(network, record, site, State(state), out, promises[0], finding, include_trained=include_trained)
+    found = set_cutoff(
+        network,
+        record,
+        site,
+        State(state),
+        out,
+        promises[0],
+        finding,
+        include_trained=include_trained,
+        include_test=include_test,
+    )
     lines = [json.dumps(found, indent=2)] if as_json else map(one_line, [*describe(found), f"Wrote {out}."])
     print(*lines, sep="\n")
 
@@ -169,6 +183,7 @@ def adapt(
     out: Annotated[Path, Option(metavar="DIR", help="The new model folder.")] = Path("adapted-model"),
     sensitivity: Annotated[float | None, Option(help="Set the cut-off for this sensitivity, such as 0.9.")] = None,
     include_trained: IncludeTrained = False,
+    include_test: IncludeTest = False,
     as_json: AsJson = False,
     state: StateFolder = None,
     device: Device = "auto",
@@ -189,7 +204,9 @@ def adapt(
     rule = (
         sensitivity if sensitivity is not None else "f1" if isinstance(inherited, str) or inherited == 1 else inherited
     )
-    found, written = fit(network, record, site, State(state), out, rule, include_trained=include_trained)
+    found, written = fit(
+        network, record, site, State(state), out, rule, include_trained=include_trained, include_test=include_test
+    )
     cutoffs = [each for each in written.cutoffs if each not in record.cutoffs] if written else []
     if as_json:
         print(json.dumps(to_plain(found) | {"kept": bool(written), "cutoffs": list(map(to_plain, cutoffs))}, indent=2))

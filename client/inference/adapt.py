@@ -11,12 +11,11 @@ from torch import Tensor
 
 from cxrfed.client.device import to_input
 from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.inference.cutoffs import Promise, with_cut
+from cxrfed.client.inference.cutoffs import Promise, films_to_fit, with_cut
 from cxrfed.client.inference.loading import check_new_folder
 from cxrfed.client.inference.paired import paired_difference
 from cxrfed.client.inference.scoring import BATCH, scored_films
 from cxrfed.client.inference.targets import Target
-from cxrfed.client.site.held_out_patients import films_to_adapt
 from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
 from cxrfed.client.training.groups import patients_by_label
@@ -182,8 +181,8 @@ def _with_enough_patients(films: FilmSet, task: Task, folder: Path) -> FilmSet:
     few = f"{folder}: has fewer than {_FOLDS} patients of {listed(list(np.array(task.classes)[lacking]))}"
     if topics.all():
         raise InputError(
-            f"{few}. Test patients do not count, and those that the model has seen count only with --include-trained. "
-            "Label more films, or set only a cut-off with `flwr-client calibrate`."
+            f"{few}. Test patients count only with --include-test, and those that the model has seen only with "
+            "--include-trained. Label more films, or set only a cut-off with `flwr-client calibrate`."
         )
     if topics.any():
         log.info(f"{few}, so the model stays as it is for those findings.")
@@ -221,6 +220,7 @@ def adapt(
     rule: str | float,
     *,
     include_trained: bool = False,
+    include_test: bool = False,
 ) -> tuple[Adaptation, ModelRecord | None]:
     """What cross-validation found, and the model that was written to `out`, if any.
 
@@ -232,7 +232,7 @@ def adapt(
         raise InputError("MODEL: has been adapted before, and may have seen these films. Start from the run's model.")
     site = load_site(folder, state, record.task, record.preprocessing)
     site.require_usable()
-    chosen = films_to_adapt(site, record, include_trained=include_trained)
+    chosen = films_to_fit(site, record, include_trained=include_trained, include_test=include_test)
     films = _with_enough_patients(site.film_set(chosen), record.task, folder)
     last, everything = _LastLayers(model, films), np.ones(len(films), bool)
     trials = {restraint: _cross_validate(last, films, restraint) for restraint in (_FIRM, _LOOSE)}
@@ -259,5 +259,5 @@ def adapt(
         record = _promised(model, record, site, films, unseen.log_probabilities, promise)
     for name in [record.run] if record.adaptation else [each.id for each in record.cutoffs if each not in earlier]:
         site.history.note_adaptation(name, chosen)
-    save_model(model, out, record.facts)
+    save_model(model, out, record.facts, replace=False)
     return found, record

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cxrfed.client.inference.cutoffs import Promise, trained_patients, with_cut
+from cxrfed.client.inference.cutoffs import Promise, films_to_fit, trained_patients, with_cut
 from cxrfed.client.inference.loading import check_new_folder
 from cxrfed.client.inference.scoring import BATCH, judge, scored_films
 from cxrfed.client.inference.targets import Target, describe_rates, find_target
 from cxrfed.client.inference.unlabelled import with_unlabelled
 from cxrfed.client.labels.inventory import Film
-from cxrfed.client.site.held_out_patients import films_to_adapt
 from cxrfed.client.site.site import Site, load_site
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
@@ -33,7 +32,9 @@ log = logging.getLogger(__name__)
 _FEWEST_TO_CONFIRM = 5  # patients on each side
 
 
-def _films(site: Site, record: ModelRecord, promise: Promise, *, include_trained: bool) -> tuple[Site, list[Film]]:
+def _films(
+    site: Site, record: ModelRecord, promise: Promise, *, include_trained: bool, include_test: bool
+) -> tuple[Site, list[Film]]:
     has_labels = bool(site.inventory.films)
     if promise.kind == "flag rate":
         site = with_unlabelled(site)
@@ -44,7 +45,7 @@ def _films(site: Site, record: ModelRecord, promise: Promise, *, include_trained
     if not site.inventory.films:
         raise InputError(f"{site.root}: holds no frontal chest film. `flwr-client check` says what it holds.")
     # No run can have used a folder without labels, so there only the record of its patients counts.
-    films = films_to_adapt(site, record, include_trained=include_trained or not has_labels)
+    films = films_to_fit(site, record, include_trained=include_trained or not has_labels, include_test=include_test)
     seen = trained_patients(site, record)
     unseen = [film for film in films if film.person not in seen]
     if include_trained and len(unseen) < len(films):
@@ -107,12 +108,13 @@ def calibrate(
     finding: str | None = None,
     *,
     include_trained: bool = False,
+    include_test: bool = False,
 ) -> dict[str, Any]:
     """Writes the model to `out`, and returns what `--json` prints."""
     target = find_target(record.task, finding, "--finding")
     check_new_folder(out)
     site = load_site(folder, state, record.task, record.preprocessing)
-    site, chosen = _films(site, record, promise, include_trained=include_trained)
+    site, chosen = _films(site, record, promise, include_trained=include_trained, include_test=include_test)
     films = site.film_set(chosen)
     used = promise.patients(target, films.labels)
     promise.rank(site, target, films[used].patient_count)  # before the slow part
@@ -131,7 +133,7 @@ def calibrate(
 
     if is_untold or promise.kind != "flag rate":
         site.history.note_adaptation(cutoff.id, [film for film, own in zip(chosen, used) if own or is_untold])
-    save_model(model, out, dataclasses.replace(record.facts, cutoffs=(*record.cutoffs, cutoff)))
+    save_model(model, out, dataclasses.replace(record.facts, cutoffs=(*record.cutoffs, cutoff)), replace=False)
     return to_plain(cutoff) | {
         "threshold": threshold,
         "before": None if is_untold else target.rates(before),

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cxrfed.client.inference.targets import Target, with_threshold
-from cxrfed.client.site.held_out_patients import unfit_for
+from cxrfed.client.labels.inventory import Film
+from cxrfed.client.site.held_out_patients import films_to_adapt, unfit_for
 from cxrfed.client.site.site import Site
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.intervals import Estimate
@@ -114,6 +115,22 @@ def with_cut(record: ModelRecord, target: Target, threshold: float) -> ModelReco
 def trained_patients(site: Site, record: ModelRecord) -> set[bytes]:
     """Those that the state folder knows to have shaped the model's weights."""
     return set(unfit_for(site, [*(each.run for each in record.earlier), record.run])[0]["test"])
+
+
+def films_to_fit(site: Site, record: ModelRecord, *, include_trained: bool, include_test: bool) -> list[Film]:
+    """For `calibrate` and `adapt`. A test patient whom they use is lost to `evaluate`, so that must be asked for."""
+    films = films_to_adapt(site, record, include_trained=include_trained)
+    if include_test:
+        chosen, seen = set(map(id, films)), set() if include_trained else trained_patients(site, record)
+        return [
+            film for film in site.films() if id(film) in chosen or (film.split == "test" and film.person not in seen)
+        ]
+    if all(film.split == "test" for film in films):
+        raise InputError(
+            f"{site.folder}: only its test patients are new to the model, and they are kept for `evaluate`. Add other "
+            "patients. Or give --include-test, and test the new model on other films."
+        )
+    return films
 
 
 def cutoff_patients(site: Site, record: ModelRecord) -> set[bytes]:

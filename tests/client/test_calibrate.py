@@ -1,6 +1,8 @@
 """A hospital's own cut-off, and the promise that it makes."""
 
+import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -15,6 +17,7 @@ from cxrfed.common.metrics.thresholds import cuts_for_sensitivity, patients_need
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.catalogue import task_of_findings
+from cxrfed.common.verdict import of_sites
 from tests.client.fitted import COVID, FINDINGS, fitted_model, phantom_site
 from tests.support import command
 
@@ -118,6 +121,44 @@ def test_a_sensitivity_shows_its_cost_and_evaluate_leaves_out_its_patients(model
     assert json.loads(command("flwr-client", "evaluate", tmp_path / "new", site, "--json").stdout)["n"] == 30
 
 
+@pytest.mark.parametrize("task", [COVID, FINDINGS])
+def test_the_verdict_shows_the_one_side_that_can_be_measured(tmp_path, task):
+    model = fitted_model(tmp_path / "model", task, shift=60)
+    site = phantom_site(tmp_path / "site", (12, 0, 0))
+    if task.findings:
+        (site / "labels.csv").write_text("file,mass,nodule\n" + "".join(f"{n}.png,0,{n % 2}\n" for n in range(12)))
+    said = command("flwr-client", "evaluate", model, site).stdout
+    name = "mass" if task.findings else "sick"
+    assert re.search(rf"{name} +not measured +0 \(0 to \d+\)", said)
+    assert f"Only one side could be measured for {name}" in said
+
+    summary = json.loads(command("flwr-client", "evaluate", model, site, "--json").stdout)
+    for inside, external, title in (({"a": summary}, {}, name), ({}, {"b": summary}, f"{name}, at b")):
+        row = of_sites(task, summary, inside, external, []).rates[0]
+        assert row[:2] == (title, "not measured") and row[2].startswith("0 (")
+
+
+@pytest.mark.parametrize("name", ["calibrate", "adapt"])
+def test_test_patients_are_kept_for_the_test_unless_asked(model, site, tmp_path, name):
+    own = shutil.copytree(site, tmp_path / "site")
+    header, *rows = (own / "labels.csv").read_text().splitlines()
+
+    def used(splits, *words, status=0):
+        lines = (f"{row},{split}" for row, split in zip(rows, itertools.cycle(splits)))
+        (own / "labels.csv").write_text("\n".join([f"{header},split", *lines]))
+        out = tmp_path / f"{len(splits)}-{len(words)}"
+        words = (*words, "--sensitivity", 0.5, "--out", out, "--json", "--state", f"{out}.state")
+        done = command("flwr-client", name, model, own, *words, status=status)
+        assert out.exists() == (not status)
+        return done.stderr if status else json.loads(done.stdout)["patients"]
+
+    assert "--include-test" in used(["test"], status=2)
+    everyone = 30 if name == "calibrate" else 60
+    assert used(["train", "train", "test"]) == everyone * 2 // 3
+    if name == "calibrate":  # adapt chooses its patients by the same code, and is slow
+        assert used(["train", "train", "test"], "--include-test") == used(["test"], "--include-test") == everyone
+
+
 @pytest.mark.parametrize("sheet", [None, "file,label,patient_id\n"])
 def test_a_flag_rate_needs_no_label_and_counts_each_patient_once(tmp_path, sheet):
     model = fitted_model(tmp_path / "model", shift=6, synthetic=False)
@@ -172,7 +213,8 @@ def test_an_open_question_gets_a_cut_off_only_if_local_films_confirm_it(site, tm
 
 def test_only_unseen_patients_set_a_cut_off(teachers_run, teachers, tmp_path):
     model, words = teachers_run / "model", ["--specificity", 0.9]
-    said = refusal(model, teachers / "east", tmp_path / "new", *words)
+    assert "kept for `evaluate`" in refusal(model, teachers / "east", tmp_path / "new", *words)
+    said = refusal(model, teachers / "east", tmp_path / "new", *words, "--include-test")
     assert "needs 22 patients known not to be sick, and 5 can be used" in said
 
 
