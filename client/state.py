@@ -9,7 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
-from cxrfed.common.storage import private_folder
+from cxrfed.common.storage import private_folder, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,15 @@ class State:
         return {folder.name.removesuffix(ending): folder for folder in (self.folder / "runs").glob(f"*{ending}")}
 
     def opt_out_mark(self, site: Path) -> Path:
-        """Exists once the site's opt-out list has held a patient."""
-        return self._inside("opt-out") / site_key(site)
+        """Exists once the site's opt-out list has held a patient. Asking enters the site in `sites_with_opt_out`."""
+        mark = self._inside("opt-out") / site_key(site)
+        if not (note := mark.with_suffix(".site")).exists():
+            write_whole(note, os.fsencode(site.resolve()), private=True)
+        return mark
+
+    def sites_with_opt_out(self) -> list[Path]:
+        """Their films may lie elsewhere, where nothing leads back to the list."""
+        return [Path(os.fsdecode(note.read_bytes())) for note in sorted((self.folder / "opt-out").glob("*.site"))]
 
     def contact_sheet(self, site: Path) -> Path:
         return self._inside("cache") / f"{site_key(site)}.png"
@@ -93,5 +100,5 @@ class State:
 
 def clear_working_files(run_folder: Path) -> None:
     """What was kept only so that an unfinished run could repeat a round."""
-    for file in (*run_folder.glob("*.optimizer"), *run_folder.glob("replies/*")):
+    for file in (*run_folder.glob("*.optimizer*"), *run_folder.glob("replies/*")):
         file.unlink()

@@ -44,6 +44,19 @@ def test_predict_scores_nobody_who_opted_out_by_any_way_to_the_films(model, site
     assert "opt-out list" in command("flwr-client", "predict", model, site / "4.dcm", status=2).stderr
 
 
+def test_predict_knows_a_site_whose_films_lie_outside_its_folder(model, folder, tmp_path):
+    export = phantom_site(tmp_path / "export", (3, 0, 0))
+    (export / "labels.csv").rename(folder / "labels.csv")
+    (folder / "optout.csv").write_text("MRN\n")
+    (folder / "site.yaml").write_text(f"opt_out: optout.csv\nfilms: {export}")
+    state = "--state", tmp_path / "state"
+    command("flwr-client", "check", folder, *state)
+    command("flwr-client", "erase-cache", *state)
+    (folder / "optout.csv").write_text("MRN\np1\n")
+    said = command("flwr-client", "predict", model, export, *state).stdout
+    assert [f"{number}.png" in said for number in range(3)] == [True, False, True]
+
+
 def test_tables_and_heatmaps_are_private(model, site, tmp_path):
     (tmp_path / "maps").mkdir(0o755)
     command("flwr-client", "predict", model, site, "--csv", tmp_path / "out.csv", "--heatmaps", tmp_path / "maps")
