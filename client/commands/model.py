@@ -32,7 +32,9 @@ def predict(
     model: ModelFolder,
     paths: Annotated[list[str], Argument(metavar="PATH...", help="Films, or folders of them.")],
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write a CSV in place of the table.")] = None,
-    heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Write a Grad-CAM overlay of each film.")] = None,
+    heatmaps: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a heatmap of each film; the CSV gains its peak.")
+    ] = None,
     prevalence: Annotated[
         str | None,
         Option(
@@ -61,8 +63,9 @@ def predict(
         record = at_prevalence(network, record, parse_prevalence(prevalence))
     if threshold is not None:
         record = at_thresholds(network, record, threshold)
-    rows = classify(network, record, paths, HeatmapFolder(network, heatmaps, paths) if heatmaps else None, State(state))
-    rows = written(rows, record.task.names, csv) if csv else printed(rows, network.calls)
+    maps = HeatmapFolder(network, heatmaps, paths) if heatmaps else None
+    rows = classify(network, record, paths, maps, State(state))
+    rows = written(rows, record.task.names, csv, maps.names if maps else ()) if csv else printed(rows, network.calls)
     problems, films, unfamiliar = Problems(), 0, 0
     for row in rows:
         films += bool(row.prediction)

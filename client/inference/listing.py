@@ -49,13 +49,17 @@ def check_csv_target(path: Path, films: Sequence[str]) -> None:
         raise InputError(*(f"{name}: does not exist, so {path} was kept. Correct the path." for name in missing))
 
 
-def _write(rows: Iterable[Prediction], classes: tuple[str, ...], file: BinaryIO) -> Iterator[Prediction]:
+def _write(
+    rows: Iterable[Prediction], classes: tuple[str, ...], mapped: Sequence[str], file: BinaryIO
+) -> Iterator[Prediction]:
     writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
-    writer.writerow(["file", "prediction", *classes, "warning", "error", "accession", "instance_uid"])
+    places = [f"{name}_{axis}" for name in mapped for axis in "xy"]
+    writer.writerow(["file", "prediction", *classes, "warning", "error", "accession", "instance_uid", *places])
     for row in rows:
         shares = [row.probabilities[name] if row.probabilities else "" for name in classes]
         texts = (row.warning, row.error, row.accession, row.instance_uid)
-        writer.writerow([as_text(row.file), row.prediction, *shares, *map(as_text, texts)])
+        peaks = [share for name in mapped for share in (row.peaks or {}).get(name, ("", ""))]
+        writer.writerow([as_text(row.file), row.prediction, *shares, *map(as_text, texts), *peaks])
         yield row
 
 
@@ -63,13 +67,18 @@ class _NothingClassified(Exception):
     pass
 
 
-def written(rows: Iterable[Prediction], classes: tuple[str, ...], path: Path) -> Iterator[Prediction]:
-    """Write each row as it passes. An earlier file stays until the new one is whole and holds a prediction."""
+def written(
+    rows: Iterable[Prediction], classes: tuple[str, ...], path: Path, mapped: Sequence[str] = ()
+) -> Iterator[Prediction]:
+    """Write each row as it passes, with the peaks of the `mapped` classes' heatmaps.
+
+    An earlier file stays until the new one is whole and holds a prediction.
+    """
     target = path.resolve() if path.is_symlink() and not is_stream(path) else path
     try:
         with whole_file(target, private=True) as file:  # it holds ids and accession numbers
             classified = False
-            for row in _write(rows, classes, file):
+            for row in _write(rows, classes, mapped, file):
                 classified |= bool(row.prediction)
                 yield row
             if not classified and _holds_something(path):

@@ -233,7 +233,7 @@ class Metrics(Figures):
         parts = [
             (auroc, site.contrast_size(contrast)) for site in self._sites if (auroc := site.pooled_auroc(contrast))
         ]
-        return intervals.weighted_mean(*zip(*parts)) if parts else None
+        return intervals.weighted_mean([each for each, _ in parts], [size for _, size in parts]) if parts else None
 
     def auprc(self, index: int) -> Estimate | None:
         value = self.tally.auprc[index]

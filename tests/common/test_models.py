@@ -33,7 +33,7 @@ def test_a_short_name_starts_from_imagenet_exactly_if_timm_has_the_weights():
         has_weights = timm.get_pretrained_cfg(named_backbone(file.stem)).has_weights
         assert bool(has_weights) == (file.stem != "nasnet")
         weights = parse_settings(Simulation, [f"model={file.stem}"]).model.weights
-        assert weights == ("imagenet" if has_weights else "random")
+        assert weights == ("cxr" if file.stem == "b0" else "imagenet" if has_weights else "random")
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "mobilenetv2", "resnet18", "mobilenetv3_small_050", "test_vit"])
@@ -65,17 +65,21 @@ def test_weights_come_from_a_named_file_and_must_fit(tmp_path):
     safetensors.torch.save_file(source.state_dict(), file)
     model = starting_model(parse_settings(Simulation, ["model=test_efficientnet", f"model.weights={file}"]))
     assert torch.equal(model.stages[0].backbone.conv_stem.weight, source.conv_stem.weight)
+    # As in the Hugging Face cache, where the name is a link to a file with no suffix.
+    file.symlink_to(file.rename(tmp_path / "0123abcd"))
+    model = starting_model(parse_settings(Simulation, ["model=test_efficientnet", f"model.weights={file}"]))
+    assert torch.equal(model.stages[0].backbone.conv_stem.weight, source.conv_stem.weight)
     with pytest.raises(InputError, match="do not fit"):
         starting_model(parse_settings(Simulation, ["model=resnet18", f"model.weights={file}"]))
 
 
 def test_a_run_stops_when_the_weights_cannot_be_had(sites, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
-    done = command(
-        "flwr-sim", "run", f"data={sites}", f"out={tmp_path / 'run'}", "model.side=32", status=1, env=offline
-    )
+    words = ["flwr-sim", "run", f"data={sites}", f"out={tmp_path / 'run'}", "model.side=32", "rounds=1"]
+    done = command(*words, "model.weights=imagenet", status=1, env=offline)
     assert "model.weights=FILE" in done.stderr
     assert not (tmp_path / "run").exists()
+    command(*words, env=offline)  # the default needs none
 
 
 @pytest.mark.parametrize(

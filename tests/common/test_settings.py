@@ -21,7 +21,8 @@ def test_groups_and_values_combine_in_any_order():
 
 
 def test_the_recipes_own_defaults_are_the_default_recipe():
-    assert parse_settings(Simulation, []).recipe == parse_settings(Simulation, ["recipe=default"]).recipe == Recipe()
+    assert parse_settings(Simulation, []).recipe == parse_settings(Simulation, ["recipe=default"]).recipe
+    assert parse_settings(Simulation, ["model.weights=imagenet"]).recipe == Recipe()
     assert parse_settings(Simulation, ["recipe=fedavg"]).recipe == plain_recipe()
 
 
