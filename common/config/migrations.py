@@ -10,7 +10,7 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.migrations import stored_task
 
-RUN_FORMAT = 4
+RUN_FORMAT = 5
 
 
 def read_stored_settings(path: Path) -> dict[str, Any]:

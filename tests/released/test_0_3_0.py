@@ -1,4 +1,4 @@
-"""What users stored with 0.3.0 opens whole. make_0_3_0.py made the archive with that release."""
+"""What users stored with 0.3.0 opens whole. make.py made the archive with that release."""
 
 from pathlib import Path
 

@@ -126,7 +126,7 @@ def test_reports_lead_with_figures_within_sites(tiny_run, open_page):
         verdict, _, figures = text.partition(start)
         assert "It ranks films worst at" in verdict
         assert 0 < figures.index("healthy against sick") < figures.index("balanced accuracy")
-    assert json.loads((tiny_run / "model/model.json").read_text())["format"] == 3
+    assert json.loads((tiny_run / "model/model.json").read_text())["format"] == 4
 
 
 def test_the_terminal_the_card_and_the_page_give_one_verdict(tiny_run, open_page, capsys):

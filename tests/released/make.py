@@ -1,6 +1,6 @@
-"""Makes 0.3.0.tar.xz: what users of that release have on their disks, and what it predicted and reported.
+"""Makes VERSION.tar.xz, from 0.3.0 on: what users of a release have on their disks, and what it predicted and said.
 
-Run it with the release's own code, from its checkout:  PYTHONPATH=$PWD python PATH/TO/make_0_3_0.py
+Run it with the release's own code, from its checkout:  PYTHONPATH=$PWD python PATH/TO/make.py
 The keys in the archive belong to a federation on localhost that exists only for the tests.
 """
 
@@ -20,6 +20,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 from PIL import Image
 
+import cxrfed
 from cxrfed.client.cli import app as client
 from cxrfed.client.privacy.studies import decide, read_studies
 from cxrfed.client.state import State, site_key
@@ -119,6 +120,10 @@ def make():
     # Caches can be made again, and the hospitals' copies of the model equal the coordinator's.
     for folder in [*Path("states").rglob("cache"), *Path("states").rglob("model")]:
         shutil.rmtree(folder, ignore_errors=True)
+    # Optimiser files are large and all alike, so one stands for them.
+    for file in Path("states").rglob("*.optimizer"):
+        if not file.match(f"simulation/runs/*-{site_key(Path('sites/east'))[:8]}/0-00001.optimizer"):
+            file.unlink()
     for run in ("tb", "no-covid"):
         Path("runs", run, "report.html").unlink()
     Path("runs/no-covid/final-state.safetensors").unlink()
@@ -139,7 +144,7 @@ def anonymous(entry):
 if __name__ == "__main__":
     for module in ("cxrfed.client.service", "cxrfed.server.service", "cxrfed.simulation.run", "torch._dynamo"):
         importlib.import_module(module)  # once, before the commands are forked
-    archive = Path(__file__).resolve().with_name("0.3.0.tar.xz")
+    archive = Path(__file__).resolve().with_name(f"{cxrfed.__version__}.tar.xz")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         make()
         # The largest dictionary, so that weights which several files share are stored once.
