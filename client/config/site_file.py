@@ -47,6 +47,7 @@ class SiteFile(Checked):
     label: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     findings: OneOrMore = ()
+    unlisted: Literal["absent", "unknown"] | None = None
     separator: str = "|"
     several_rows_per_film: bool = False
     leave_out_bad_rows: bool = False

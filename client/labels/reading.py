@@ -1,12 +1,14 @@
 """From what a site says of a film to its label on each topic.
 
-What silence means depends on the whole site: a finding that it never names is one that it does not record.
+What silence means depends on the whole site: a finding that it never names is one that it does not record, and a
+site that makes a habit of writing "absent" has not said so by silence.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -43,33 +45,78 @@ def agree(task: Task, labels: Collection[int]) -> int | None:
     return task.label_allowing(np.logical_and.reduce(task.members[list(known)]))
 
 
+def _silence_means(written: int, silent: int) -> Literal["absent", "unknown"] | None:
+    """From how often a site writes absence out, and how often it could have.
+
+    None between a stray cell and a habit, so that one more cell never turns a site from the one to the other.
+    """
+    if written and 3 * written > silent:
+        return "unknown"
+    return "absent" if written <= max(1, silent / 20) else None
+
+
 class LabelReader:
     def __init__(self, vocabulary: Vocabulary, rows: Iterable[Said], *, lists_all: bool = False) -> None:
         """`rows`: all that the site says. With `lists_all`, a list is taken to name any finding that its film has."""
         self.vocabulary, self.task = vocabulary, vocabulary.task
         self._readings: dict[Said, Reading] = {}
         self.words: Counter[str] = Counter()  # in how many statements each is listed, or has its column marked
-        cells: set[tuple[str, str]] = set()
-        for statement, count in Counter(statement for said in rows for statement in said).items():
-            cells.update(statement.marks)
+        statements = Counter(statement for said in rows for statement in said)
+        cells: Counter[tuple[str, str]] = Counter()
+        for statement, count in statements.items():
+            cells.update(dict.fromkeys(statement.marks, count))
             self.words.update(dict.fromkeys(self._listed(statement), count))
-        listed = {sense.label for word in self.words for sense in vocabulary.senses(word) if sense.kind == "label"}
-        self._marks = {(column, cell): vocabulary.mark(column, cell) for column, cell in cells}
-        self.words.update({column for (column, _), mark in self._marks.items() if mark == "present"})
-        self._filled = {column for column, cell in cells if cell}
-        self._has_none_column = any(Sense("none") in vocabulary.senses(column) for column, _ in cells)
-        self.has_ticks_only = bool(self._filled) and all(
-            mark == "present" for (_, cell), mark in self._marks.items() if cell
-        )
-        self.has_blanks = "blank" in self._marks.values()
-
+        self._unclear: list[str] = []  # for `settings_flaws`
         absence, stated = vocabulary.absence, vocabulary.site_file.findings
         self._stated = {sense.label for word in stated for sense in vocabulary.senses(word)} & absence.keys()
         self.left_out = absence.keys() - self._stated if stated else set()  # by site.yaml
-        self._in_lists = self._stated | {label for label in absence if lists_all or {label, absence[label]} & listed}
-        # Where a site writes "no effusion", it has not said so by leaving the word out.
-        self._always_listed = self._stated | {label for label in self._in_lists if absence[label] not in listed}
+        self._survey_lists(statements, lists_all=lists_all)
+        self._survey_columns(cells)
         self.fitting_tasks = self._fitting_tasks()
+
+    def _survey_lists(self, statements: Counter[Statement], *, lists_all: bool) -> None:
+        absence = self.vocabulary.absence
+        named: Counter[int] = Counter()
+        silent: Counter[int] = Counter()
+        for statement, count in statements.items() if absence else ():
+            senses = [sense for word in self._listed(statement) for sense in self.vocabulary.senses(word)]
+            labels = {sense.label for sense in senses if sense.kind == "label"}
+            named.update(dict.fromkeys(labels, count))
+            is_plain_list = statement.is_list and not statement.marks and labels.isdisjoint(absence.values())
+            if is_plain_list and any(sense.is_disease for sense in senses):
+                silent.update(dict.fromkeys(absence.keys() - labels, count))
+        self._in_lists, self._always_listed = set(self._stated), set(self._stated)
+        for label in absence.keys() - self._stated - self.left_out:
+            denials = named[absence[label]]
+            meaning = self.vocabulary.site_file.unlisted or _silence_means(denials, silent[label])
+            if lists_all or named[label] or (denials and meaning == "unknown"):
+                self._in_lists.add(label)
+                self._always_listed |= {label} if meaning == "absent" else set()
+            if not meaning:
+                self._unclear.append(
+                    f"{denials:,} lists say {self.task.labels[absence[label]]!r}, and {silent[label]:,} leave that "
+                    "finding out. Say what leaving it out means: `unlisted: absent` or `unlisted: unknown`."
+                )
+
+    def _survey_columns(self, cells: Counter[tuple[str, str]]) -> None:
+        marks = self._marks = {each: self.vocabulary.mark(*each) for each in cells}
+        ticked = {column for (column, _), mark in marks.items() if mark == "present"}
+        self.words.update(ticked)
+        self._has_none_column = any(Sense("none") in self.vocabulary.senses(column) for column, _ in cells)
+        self.has_blanks = "blank" in marks.values()
+        ticks = sum(count for each, count in cells.items() if marks[each] == "present")
+        empty = sum(count for each, count in cells.items() if marks[each] == "blank" and not each[1])
+        others = sum(count for each, count in cells.items() if marks[each] != "present" and each[1])
+        meaning = _silence_means(others, min(ticks, empty))
+        self.has_ticks_only = ticks > 0 and meaning == "absent"  # but for stray cells
+        self._filled = ticked if self.has_ticks_only else {column for column, cell in cells if cell}
+        if self.has_ticks_only:  # among ticks, N/A was written to differ from an empty cell
+            marks |= {each: "uncertain" for each, mark in marks.items() if mark == "blank" and each[1]}
+        if not meaning and self.task.findings:
+            self._unclear.append(
+                f"the findings' columns have {empty:,} empty cells, and {others:,} with a mark such as 0. Say what an "
+                "empty cell means: `labels: {blank: absent}` or `labels: {blank: unknown}`."
+            )
 
     def _listed(self, statement: Statement) -> list[str]:
         return [word for cell in statement.cells for word in self.vocabulary.words(cell)]
@@ -92,7 +139,8 @@ class LabelReader:
         return taken
 
     def settings_flaws(self) -> Iterator[str]:
-        """What in site.yaml would label films wrongly."""
+        """What site.yaml says, or leaves open, that would label films wrongly."""
+        yield from self._unclear
         for pattern, words in self.taken_by_patterns().items():
             texts = [word for word in words if is_free_text(word, pattern)]
             if texts and self.vocabulary.senses(texts[0]) != [Sense("skip")]:
@@ -162,11 +210,12 @@ class LabelReader:
                 words.append(column)
             elif mark:
                 for label in labels & vocabulary.absence.keys():
-                    if column in self._filled or label in self._stated:
+                    if cell or column in self._filled or label in self._stated:
                         unmarked[label].add(mark)
         if not words and not self.task.findings:
             if not vocabulary.knows(NO_FINDING):
-                return Reading(skip=_NONE_MARKED)
+                label = self._left_by_denials(statement)
+                return Reading(skip=_NONE_MARKED) if label is None else Reading((label,))
             words = [NO_FINDING]
         if unknown := [word for word in dict.fromkeys(words) if Sense("unknown") in vocabulary.senses(word)]:
             return self._unknown(unknown)
@@ -176,6 +225,21 @@ class LabelReader:
         if Sense("none") in senses and any(sense.is_disease for sense in senses):
             return self._clash(words)
         return self._labels(senses, self._absent(statement, senses, unmarked), words)
+
+    def _left_by_denials(self, statement: Statement) -> int | None:
+        """A 0 under a class says `non-` that class. Beside a column for the healthy, it may be any other disease."""
+        task, denials = self.task, ("absent", "blank") if self.has_ticks_only else ("absent",)
+        allowed = []
+        for column, cell in statement.marks:
+            for label in {sense.label for sense in self.vocabulary.senses(column)} - {UNKNOWN}:
+                if task.healthy is not None and task.members[label, task.healthy]:
+                    return None
+                if self._marks[column, cell] in denials and (cell or column in self._filled):
+                    allowed.append(~task.members[label])
+        # A task has no label for some sets of classes, and then one denial is all that can be used.
+        choices = [np.logical_and.reduce(allowed), *allowed] if allowed and len(task.topics) == 1 else []
+        labels = map(task.label_allowing, choices if choices and choices[0].any() else ())
+        return next((label for label in labels if label is not None), None)
 
     def _absent(self, statement: Statement, senses: list[Sense], unmarked: dict[int, set[Mark]]) -> set[int]:
         """The findings that are absent, unless a word names them."""

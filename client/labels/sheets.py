@@ -76,7 +76,8 @@ def why_no_labels(path: Path, vocabulary: Vocabulary) -> str:
         _, header = find_header(path, vocabulary)
     except InputError as error:
         return error.lines[0]
-    if header.findings and "label" not in vocabulary.site_file.columns and not vocabulary.task.findings:
+    is_of_classes = all(map(vocabulary.knows, header.findings)) or "label" in vocabulary.site_file.columns
+    if not is_of_classes and not vocabulary.task.findings:
         return f"{path}: has a column for each of {', '.join(header.findings)}. Check with `--findings` or `--task`."
     return ""
 

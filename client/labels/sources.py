@@ -83,7 +83,7 @@ def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sour
             *why_not[:_EXAMPLES],
         )
     # What `read-reports` wrote outranks the reports beside it.
-    results = [table for table in usable if vocabulary.task.findings and _has_sentences(table, vocabulary)]
+    results = [table for table in usable if _has_sentences(table, vocabulary)]
     return Sources(_only_one(site, results or usable))
 
 

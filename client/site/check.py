@@ -91,7 +91,7 @@ def _finding_warnings(site: Site) -> list[str]:
             "every film, not absent. If your readers look for one and never found it, list all that they look for "
             "under `findings:` in site.yaml."
         )
-    if site.task.findings and reader.has_blanks:
+    if reader.has_blanks and (site.task.findings or reader.has_ticks_only):
         warnings.append(
             "An empty cell counts as absent, since the findings' columns hold only ticks. If it means that nobody "
             "looked, put `labels: {blank: unknown}` in site.yaml."

@@ -6,8 +6,10 @@ import shlex
 
 import pytest
 
-from cxrfed.client.config.site_file import read_site_file
-from cxrfed.client.labels.vocabulary import LabelsDoNotFit
+from cxrfed.client.config.site_file import SiteFile, read_site_file
+from cxrfed.client.labels.reading import LabelReader
+from cxrfed.client.labels.vocabulary import LabelsDoNotFit, Vocabulary
+from cxrfed.client.labels.words import Statement
 from cxrfed.client.pacs.sheet_requests import find_wanted
 from cxrfed.client.privacy.studies import Change, StudyRecord
 from cxrfed.common.config.settings import Partition
@@ -201,3 +203,80 @@ def test_real_lists(tmp_path):
     assert (
         found["classes"]["effusion"] == sum("effusion" in row for row in rows if row.split(",")[0] not in left_out) > 50
     )
+
+
+def said(rows, header="label", task=TASK, private=False):
+    """What each row means, and what stops the work. No films are needed for that."""
+    names = header.split(",")
+    rows = [
+        (Statement((row,)) if header == "label" else Statement((), tuple(zip(names, row.split(",")))),) for row in rows
+    ]
+    reader = LabelReader(Vocabulary(SiteFile(), task), rows, lists_all=private)
+    return [reader.read(row).labels for row in rows], list(reader.settings_flaws())
+
+
+LISTS = ["cardiomegaly"] * 12 + ["No Finding"] * 6 + ["effusion"] * 6
+TICKS = ["x,,"] * 12 + [",x,"] * 12 + [",,"] * 6
+COLUMNS = "effusion,cardiomegaly,pneumothorax"
+
+
+@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize(
+    ("header", "rows", "stray"),
+    [
+        *(("label", LISTS, row) for row in ("no effusion", "effusion|no cardiomegaly", "no pneumothorax", "effusion?")),
+        *((COLUMNS, TICKS, row) for row in ("0,x,", "no,,", "?,x,", "N/A,x,", "x,,0")),
+    ],
+)
+def test_one_more_cell_changes_no_other_film_unless_the_work_stops(header, rows, stray, private):
+    before, _ = said(rows, header=header, private=private)
+    labels, flaws = said([*rows, stray], header=header, private=private)
+    assert (labels[:-1], flaws) == (before, [])
+    labels, flaws = said([*rows, stray, stray], header=header, private=private)
+    assert labels[:-2] == before or "Say what" in flaws[0]
+
+
+def test_a_stray_cell_means_what_it_says():
+    labels, _ = said([*TICKS, "N/A,x,"], header=COLUMNS)
+    assert labels[-1] == (-1, 3, -1)
+    assert said([*TICKS, "x,,0"], header=COLUMNS)[0][-1] == (1, 2, 4)
+
+
+def test_a_site_that_writes_absence_out_is_not_taken_at_its_silence():
+    assert said(LISTS + ["no effusion"] * 12)[0][0] == (-1, 3, -1)
+    assert said(TICKS + ["0,x,"] * 24, header=COLUMNS)[0][0] == (1, -1, -1)
+
+
+def test_a_site_whose_silence_is_unclear_is_asked(folder):
+    text = sheet(folder, "label", *["cardiomegaly"] * 6, "effusion", "no effusion", "no effusion")
+    with pytest.raises(InputError, match="2 lists say 'no effusion', and 6 leave"):
+        read(folder, text, "leave_out_bad_rows: true", task=TASK).require_usable()
+    assert marks(read(folder, settings="unlisted: absent", task=TASK))["0"] == "-+?"
+    assert marks(read(folder, settings="unlisted: unknown", task=TASK))["0"] == "?+?"
+
+
+def test_the_negatives_that_were_read_from_reports_serve_a_task_of_classes(folder):
+    reports = ["Active tuberculosis.", "No evidence of tuberculosis.", "The lungs are clear.", "Possible tuberculosis."]
+    (folder / "reports.csv").write_text(sheet(folder, "findings", *reports))
+    task = ("--task", "tuberculosis")
+    command(
+        "flwr-client", "read-reports", folder / "reports.csv", "--text", "findings", *task, "--csv", folder / "a.csv"
+    )
+    found = json.loads(command("flwr-client", "check", folder, *task, "--json").stdout)
+    assert found["classes"] == {"normal": 2, "tuberculosis": 1}
+    assert {each["file"] for each in found["skipped"]} == {"3.png", "reports.csv"}
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "expected"),
+    [
+        ("covid", ["1", "0", ""], ["covid-19", "non-covid", None]),
+        ("covid", ["x", ""], ["covid-19", "non-covid"]),
+        ("pneumonia,covid-19", ["1,0", "0,0", ",0"], ["pneumonia", "normal", "non-covid"]),
+        ("normal,pneumonia", ["1,0", "0,0", ",0"], ["normal", None, None]),
+    ],
+)
+def test_a_zero_under_a_class_denies_it(header, rows, expected):
+    task = default_task()
+    labels, _ = said(rows, header=header, task=task)
+    assert [task.labels[each[0]] if each else None for each in labels] == expected
