@@ -19,6 +19,7 @@ _ZONE = re.compile(r"\s*(?:(?:gmt|utc)?([+-])(\d\d?):?(\d\d)?|z\b|(?:etc/)?(?:ut
 # Seconds since 1970 in UTC, or their thousandths and so on, for the years 2001 to 2030.
 _UNIX = re.compile(r"(?:/date\()?(1[0-8]\d{8})(?:\d{3}){0,3}(?:\.\d+)?(?:(?:[+-]\d{4})?\)/)?")
 _SERIAL = re.compile(r"([2-7]\d{4})(?:[.,](\d+))?")
+_YEAR_AT_EITHER_END = re.compile(r"^\D*\d\d\W*[^\W\d]+\W*\d\d?\D*$")  # 21-Mar-07
 _WIDEST_ZONES = (timedelta(hours=-12), timedelta(hours=14))
 _LONGEST = 100
 _EXCEL_EPOCH = date(1899, 12, 30)
@@ -42,7 +43,7 @@ class Day(NamedTuple):
 
 class _Written(NamedTuple):
     day: str
-    time: timedelta = timedelta()
+    time: timedelta | None = None
     zone: tzinfo | None = None
 
 
@@ -60,10 +61,11 @@ def _taken_apart(text: str) -> _Written:
         days, seconds = divmod(int(unix[1]), 24 * 3600)
         return _Written(str(date(1970, 1, 1) + timedelta(days)), timedelta(seconds=seconds), UTC)
     if serial := _SERIAL.fullmatch(text):
-        return _Written(str(_EXCEL_EPOCH + timedelta(int(serial[1]))), timedelta(float(f"0.{serial[2] or 0}")))
+        part = timedelta(float(f"0.{serial[2]}")) if serial[2] else None
+        return _Written(str(_EXCEL_EPOCH + timedelta(int(serial[1]))), part)
     if compact := _COMPACT.fullmatch(text):
         time = timedelta(hours=int(compact[2] or 0), minutes=int(compact[3] or 0))
-        return _Written(compact[1], time, _zone(compact[4] or "") if compact[2] else None)
+        return _Written(compact[1], time, _zone(compact[4] or "")) if compact[2] else _Written(compact[1])
     for clock in _TIME.finditer(text):
         before, after = text[: clock.start()], text[clock.end() :]
         # Java and `date` put the year last.
@@ -103,6 +105,8 @@ def _readings(text: str) -> dict[DateOrder, date]:
     elif months and len(numbers) == 2:
         day, year = sorted(numbers, key=lambda number: len(number) == 4)
         found = dict.fromkeys(_ORDERS, _date(year, months[-1], day))
+        if _YEAR_AT_EITHER_END.search(text):
+            found["ymd"] = _date(numbers[0], months[-1], numbers[1])
     elif len(numbers) == 3 and len(numbers[0]) == 4:
         found = dict.fromkeys(_ORDERS, _date(*numbers))
     elif len(numbers) == 3:
@@ -113,9 +117,9 @@ def _readings(text: str) -> dict[DateOrder, date]:
 
 def read_date(text: str, order: DateOrder | None = None) -> date | None:
     """None if the text is no date, or could be two."""
-    readings = _readings(_taken_apart(text).day)
-    if order:
-        return readings.get(order)
+    readings = _readings(day := _taken_apart(text).day)
+    if order or _YEAR_AT_EITHER_END.search(day):
+        return readings.get(order or "dmy")
     return next(iter(readings.values())) if len(set(readings.values())) == 1 else None
 
 
@@ -134,8 +138,8 @@ def read_dates(
     days = {}
     for text, each in written.items():
         if day := readings.get(each.day, {}).get(order):
-            own_zone = (each.zone or (UTC if in_utc else None)) if has_times else None
-            moment = datetime(day.year, day.month, day.day, tzinfo=own_zone) + each.time
+            own_zone = (each.zone or (UTC if in_utc else None)) if has_times and each.time is not None else None
+            moment = datetime(day.year, day.month, day.day, tzinfo=own_zone) + (each.time or timedelta())
             if own_zone and zone:
                 days[text] = Day(moment.astimezone(zone).date())
             elif own_zone == UTC:
@@ -171,8 +175,8 @@ def _only_order(readings: dict[str, dict[DateOrder, date]]) -> DateOrder:
 
 def _refuse_half_converted(readings: dict[str, dict[DateOrder, date]], order: DateOrder) -> None:
     """Excel, set to the other order, swaps day and month where it can, and leaves the other dates as text."""
-    converted = [found[order].day for found in readings.values() if len(found) == 3 and len(set(found.values())) == 1]
-    left = [found[order].day for found in readings.values() if len(found) < 3 or len(set(found.values())) > 1]
+    converted = [found[order].day for found in readings.values() if found.get("dmy") == found.get("mdy")]
+    left = [found[order].day for found in readings.values() if found.get("dmy") != found.get("mdy")]
     as_text = [text for text in readings if re.fullmatch(r"\d\d?\D\d\d?\D\d+", text)]
     if converted and left and len(as_text) == len(left) and max(converted) <= 12 < min(left):
         raise AmbiguousDates(

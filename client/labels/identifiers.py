@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 
 _PLACEHOLDER = re.compile(
     r"[\W_]*(n[/.]?a|nan|nat|none|null|nil|unk(nown)?|missing|tbd|x{3,}|no[ _-]?id|not[ _-]?(available|known)"
@@ -11,7 +12,8 @@ _PLACEHOLDER = re.compile(
 )
 # An apostrophe, or ="...", keeps Excel from reading an id as a number.
 _PROTECTED = re.compile(r"""'([^']*)'?|="(.*)\"""")
-_WHOLE_NUMBER = re.compile(r"([1-9]\d{0,2}(?:[,.']\d{3})+|\d+(?: \d+)*)(?:[.,]0+)?", re.ASCII)
+_WHOLE_NUMBER = re.compile(r"([1-9]\d{0,2}([,.'])\d{3}(?:\2\d{3})*|\d+(?: \d+)*)(?:[.,]0+)?", re.ASCII)
+_THREE_ZEROS = re.compile(r"""(?:'|=")?(\d+)[.,]000['"]?""", re.ASCII)  # decimals, or thousands
 # Without a decimal mark or a plus, 12e45678 is a hexadecimal id.
 _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d+)e\+?|e\+)(\d{1,3})", re.ASCII)
 # FHIR's Patient/4101 and system|4101, a URN, and HL7's 4101^^^HOSPITAL.
@@ -50,6 +52,20 @@ def normal_id(text: str) -> str:
     if number := _WHOLE_NUMBER.fullmatch(text):
         return re.sub(r"\D", "", number[1]).lstrip("0") or "0"
     return text
+
+
+def possible_ids(text: str) -> set[str]:
+    """`normal_id`, and for 101.000 also 101."""
+    match = _THREE_ZEROS.fullmatch(text)
+    return {normal_id(text), normal_id(match[1] if match else text)}
+
+
+def without_decimals(column: Collection[str]) -> dict[str, str]:
+    """101 for 101.000, if the column's other numbers show that these zeros are no thousands."""
+    numbers = {text: _THREE_ZEROS.fullmatch(text) for text in set(column) if _WHOLE_NUMBER.fullmatch(text)}
+    found = {text: match[1] for text, match in numbers.items() if match}
+    are_decimals = len(found) == len(numbers) > 1 or any(len(whole) > 3 for whole in found.values())
+    return found if are_decimals else {}
 
 
 def loose_id(text: str) -> str:

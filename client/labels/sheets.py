@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.labels.dates import AmbiguousDates, read_dates
 from cxrfed.client.labels.headers import FILM_COLUMNS, IN_UTC, Header, find_header, require_ids
-from cxrfed.client.labels.identifiers import bare_id
+from cxrfed.client.labels.identifiers import bare_id, without_decimals
 from cxrfed.client.labels.tables import Table, read_text
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.labels.words import MARKS, Statement, word_key
@@ -91,7 +91,7 @@ def open_sheet(path: Path, vocabulary: Vocabulary) -> tuple[list[Row], Header | 
     if is_covidx_list(path):
         return list(_covidx_rows(path, read_text(path, site_file.encoding))), None
     table, header = find_header(path, vocabulary)
-    rows = list(_rows(path, table, header, site_file))
+    rows = _read_rows(path, table, header, site_file)
     if "patient_id" in header.columns and "patient_id" not in site_file.columns:
         require_ids(path, header.cells, header.columns["patient_id"], [row.patient_id for row in rows])
     if "date" in header.columns:
@@ -108,7 +108,16 @@ def open_sheet(path: Path, vocabulary: Vocabulary) -> tuple[list[Row], Header | 
 
 
 def read_split_table(path: Path, vocabulary: Vocabulary) -> list[Row]:
-    return list(_rows(path, *find_header(path, vocabulary, of_splits=True), vocabulary.site_file))
+    return _read_rows(path, *find_header(path, vocabulary, of_splits=True), vocabulary.site_file)
+
+
+def _read_rows(path: Path, table: Table, header: Header, site_file: SiteFile) -> list[Row]:
+    rows = list(_rows(path, table, header, site_file))
+    for column in header.columns.keys() & {*FILM_COLUMNS, "patient_id"}:
+        whole = without_decimals([getattr(row, column) for row in rows])
+        for row in rows if whole else ():
+            setattr(row, column, whole.get(cell := getattr(row, column), cell))
+    return rows
 
 
 def _rows(path: Path, table: Table, header: Header, site_file: SiteFile) -> Iterator[Row]:

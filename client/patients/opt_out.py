@@ -12,7 +12,7 @@ from cxrfed.client.config.site_file import SiteFile, named_path, read_site_file
 from cxrfed.client.images.cache import Entry
 from cxrfed.client.images.film import Header
 from cxrfed.client.labels.headers import COLUMN_NAMES, NAME_OR_ID, column_key, is_name, possible_headers, require_ids
-from cxrfed.client.labels.identifiers import bare_id, is_rounded, loose_id, normal_id
+from cxrfed.client.labels.identifiers import bare_id, is_rounded, loose_id, normal_id, possible_ids
 from cxrfed.client.labels.matching import Matcher, unread_entry
 from cxrfed.client.labels.sheets import Row
 from cxrfed.client.labels.tables import MAX_COLUMNS, Table, is_workbook, read_tables
@@ -44,6 +44,8 @@ class OptOutList:
     """
 
     def __init__(self, ids: Sequence[str] = (), site_file: SiteFile | None = None, path: Path = Path()) -> None:
+        self._count = len(set(map(normal_id, ids)))
+        ids = [*ids, *(each for text in ids for each in possible_ids(text) - {normal_id(text)})]
         self.ids = {normal_id(text) for text in ids}
         self._loose = {loose_id(text) for text in ids}
         self._path, self._site_file = path, site_file or SiteFile()
@@ -57,13 +59,13 @@ class OptOutList:
         self._near: dict[str, str] = {}
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return self._count
 
     def __contains__(self, patient_id: str) -> bool:
         return bool(self._loose and patient_id) and (self._has(patient_id) or bool(self._nearly(patient_id)))
 
     def _has(self, patient_id: str) -> bool:
-        return loose_id(bare_id(patient_id)) in self._loose
+        return any(loose_id(each) in self._loose for each in possible_ids(bare_id(patient_id)))
 
     def _nearly(self, patient_id: str) -> str:
         """A listed id that is this one with a prefix, suffix or check digit more or less."""
@@ -265,7 +267,7 @@ def find_opted_out(
     for row, match in zip(by_film, matches):
         if not match.is_ambiguous or ambiguous.get(match) is row:
             for entry in match.entries:
-                ids[entry.name].add(normal_id(row.patient_id))
+                ids[entry.name] |= possible_ids(row.patient_id)
 
     direct = [
         entry for entry in entries if entry.header.patient in listed or any(map(listed.__contains__, ids[entry.name]))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Container
 from scipy.cluster.hierarchy import DisjointSet
 
 from cxrfed.client.images import dedup
-from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film, Inventory
 from cxrfed.client.patients.history import film_keys, picture_key
 from cxrfed.common.config.fields import SPLITS
@@ -93,14 +92,6 @@ def remove_leaks(inventory: Inventory, task: Task, thumbnail: Callable[[int], by
     inventory.films = [film for film in inventory.films if id(film) not in dropped]
 
 
-def _as_written(group: list[Film]) -> bytes:
-    """What the draw is made from: the id as it is spelt, so that every release divides a folder alike."""
-    spellings = {(film.row.patient_id or film.entry.header.patient).casefold() for film in group}
-    if group[0].patient and len(spellings) == 1 and normal_id(spelling := spellings.pop()) == group[0].patient:
-        return b"id " + spelling.encode(errors="surrogatepass")
-    return group[0].person
-
-
 def assign_splits(inventory: Inventory, used: dict[int, int], drawn: dict[int, int]) -> dict[int, int]:
     """A split that a run has used comes first, then the site's own, then the one first drawn, then a draw.
 
@@ -111,7 +102,7 @@ def assign_splits(inventory: Inventory, used: dict[int, int], drawn: dict[int, i
     for group in _by_person(inventory.films):
         first, given = group[0], group[0].split
         keys = [key for film in group for key in film_keys(film)]
-        split = drawn_split(_as_written(group), given, may_validate=first.may_validate and not has_validation)
+        split = drawn_split(first.person, given, may_validate=first.may_validate and not has_validation)
         if earlier := [used[key] for key in keys if key in used]:
             split = SPLITS[min(earlier)]
             held += given not in ("", split) and not (first.may_validate and (given, split) == ("train", "val"))

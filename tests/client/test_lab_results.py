@@ -1,5 +1,6 @@
 import datetime
 import sqlite3
+from zoneinfo import ZoneInfo
 
 import openpyxl
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cxrfed.client.config.site_file import read_site_file
-from cxrfed.client.labels.dates import AmbiguousDates, Day, read_dates
+from cxrfed.client.labels.dates import AmbiguousDates, Day, read_date, read_dates
 from cxrfed.client.pacs.sheet_requests import find_wanted
 from cxrfed.client.patients.opt_out import settings_stamp
 from cxrfed.common.errors import InputError
@@ -233,3 +234,36 @@ def test_check_names_the_runs_that_used_a_newly_listed_patient(export):
     }
     text = command("flwr-client", "check", export, "--state", state_of(export).folder).stdout
     assert f"The earlier run march used patients who are now listed: 1 in {split}." in text
+
+
+@pytest.mark.parametrize("text", ["21-Mar-07", "21 March 7", "21MAR07", "21-Mrz.-07 14:30", "21/03/07", "7-Mar-21"])
+def test_the_order_holds_where_the_month_is_named(text):
+    assert read_dates([text], "ymd") == {text: Day(datetime.date(2021, 3, 7))}
+    assert read_date(text, "ymd") == datetime.date(2021, 3, 7)
+    assert read_date("21-Mar-07") == read_dates(["21-Mar-07"], None)["21-Mar-07"].day == datetime.date(2007, 3, 21)
+
+
+def test_another_rows_time_moves_no_day_that_has_none():
+    texts = ["2021-03-07", "20210307", "44262", "2021-03-08 02:00"]
+    days = read_dates(texts, None, ZoneInfo("America/New_York"), in_utc=True)
+    assert days == dict.fromkeys(texts, Day(datetime.date(2021, 3, 7)))
+
+
+@pytest.mark.parametrize(
+    ("listed", "in_sheet"),
+    [("101.000", "101"), ("101,000", "101"), ("101.000", "101000"), ("101", "101.000"), ("1,010.000", "1010")],
+)
+def test_an_opt_out_holds_whether_zeros_are_decimals_or_thousands(folder, listed, in_sheet):
+    pictures(folder, "a.png", "b.png")
+    (folder / "optout.csv").write_text(f'MRN\n"{listed}"\n')
+    write(folder, f"file,label,patient_id\na.png,covid,{in_sheet}\nb.png,covid,7\n", "opt_out: optout.csv")
+    assert (labels(read(folder)), cached(folder)) == ({"b.png": COVID}, {"b.png"})
+    assert [check(folder)["opt_out"][key] for key in ("listed", "patients")] == [1, 1]
+
+
+def test_a_column_with_three_decimals_names_the_same_patients(folder):
+    dicoms(folder, *({"PatientID": each, "StudyDate": "20210310"} for each in ("101", "4101", "101000")))
+    site = read(folder, "MRN,date,result\n101.000,2021-03-10,covid\n4101.000,2021-03-10,normal\n")
+    assert labels(site) == {"0.dcm": COVID, "1.dcm": NORMAL}
+    site = read(folder, "MRN,date,result\n101.000,2021-03-10,covid\n4.101,2021-03-10,normal\n")
+    assert labels(site) == {"2.dcm": COVID, "1.dcm": NORMAL}

@@ -3,8 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cxrfed.client.labels.identifiers import loose_id, normal_id
+from cxrfed.client.patients.history import History, patient_key
+from cxrfed.client.patients.splits import drawn_split
+from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
-from tests.client.exports import causes, check, dicoms, labels, pictures, read, splits
+from tests.client.exports import causes, check, dicoms, labels, pictures, read, splits, state_of
 
 
 def sheet(*ids):
@@ -97,8 +100,22 @@ def test_a_sheet_may_use_pseudonyms_but_not_mix_patients(folder, ids, expected):
         assert check(folder)["patients"] == 3
 
 
-def test_a_resaved_id_keeps_the_split_that_it_drew(folder):
+@pytest.mark.parametrize("form", ["{}.0", "{}.000", "{:09}", "'{}", "{:.5E}", '"{:,}"'])
+def test_an_id_draws_one_split_however_it_is_written(folder, form):
     dicoms(folder, *[{}] * 20)
-    before = splits(read(folder, sheet(*(f"{4100 + n:07}" for n in range(20)))))
-    assert splits(read(folder, sheet(*(4100 + n for n in range(20))))) == before
+    ids = range(410000, 410020)
+    before = splits(read(folder, sheet(*ids), "keep_splits: false"))
+    assert splits(read(folder, sheet(*map(form.format, ids)))) == before
+
+
+@pytest.mark.parametrize("form", ["{}.0", "{:07}"])
+def test_a_resaved_id_keeps_the_split_that_an_earlier_release_drew(folder, form):
+    """Up to 0.4.0 the draw was made from the id as it was spelt."""
+    dicoms(folder, *[{}] * 20)
+    ids = range(4100, 4120)
+    drawn = [drawn_split(f"id {form.format(each)}".encode(), "", may_validate=False) for each in ids]
+    stored = {patient_key(str(each)): SPLITS.index(split) for each, split in zip(ids, drawn)}
+    History(state_of(folder), folder).note_drawn(stored)
+    before = {f"{number}.dcm": split for number, split in enumerate(drawn)}
+    assert splits(read(folder, sheet(*map(form.format, ids)))) == splits(read(folder, sheet(*ids))) == before
     assert splits(read(folder, settings="keep_splits: false")) != before
