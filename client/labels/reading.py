@@ -214,8 +214,8 @@ class LabelReader:
                         unmarked[label].add(mark)
         if not words and not self.task.findings:
             if not vocabulary.knows(NO_FINDING):
-                label = self._left_by_denials(statement)
-                return Reading(skip=_NONE_MARKED) if label is None else Reading((label,))
+                left = self._left_by_denials(statement)
+                return Reading(skip=_NONE_MARKED) if left is None else Reading((left,))
             words = [NO_FINDING]
         if unknown := [word for word in dict.fromkeys(words) if Sense("unknown") in vocabulary.senses(word)]:
             return self._unknown(unknown)

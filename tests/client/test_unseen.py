@@ -83,10 +83,13 @@ def test_a_changed_sheet_moves_nobody(export, before, after):
     assert not held_back & names(films_to_adapt(changed, record, include_trained=True))
 
     unknown = with_other_state(shutil.copytree(export, export.parent / "copy"))
-    with pytest.raises(InputError, match=r"--state.*--split all"):
-        scored(unknown, record)
-    with pytest.raises(InputError, match="--include-trained"):
-        films_to_adapt(unknown, record, include_trained=False)
+    if after == sheet(RESAVED):  # the same patients draw the same splits, as the card bears out
+        assert scored(unknown, record) == names(films_to_adapt(unknown, record, include_trained=False)) == held_back
+    else:
+        with pytest.raises(InputError, match=r"--state.*--split all"):
+            scored(unknown, record)
+        with pytest.raises(InputError, match="--include-trained"):
+            films_to_adapt(unknown, record, include_trained=False)
     assert scored(read(unknown.folder), record) == held_back
 
 
@@ -199,8 +202,9 @@ def test_patients_of_an_older_run_keep_their_splits(export, ids):
 
 
 def test_an_older_run_is_trusted_only_as_far_as_its_card_bears_it_out(export):
-    (export / "labels.csv").write_text(sheet(PADDED))
+    (export / "labels.csv").write_text(sheet(PADDED, list(map(split_in_0_2_1, PADDED))))
     record = card(with_other_state(export))
+    (export / "labels.csv").write_text(sheet(PADDED))
     run_with_0_2_1(export, "run", "trained")
     fitted = [hashlib.sha256(b"id " + patient.encode()).hexdigest()[:16] for patient in PADDED[:20]]
     run_with_0_2_1(export, "run-adapted-1", "adapted.json", json.dumps({"format": 1, "patients": fitted}))
