@@ -186,7 +186,7 @@ class Asker:
             self._fetcher.withdraw(record)
 
     def _withdraw(self, question: Question, found: set[str]) -> None:
-        """Erases the films of a study that the PACS has since deleted, or given to another patient."""
+        """Erases the films of a study that the PACS has since deleted, emptied of them, or given to another patient."""
         for uid in sorted(self._store.studies_asked_by(question.key, self._settings.name) - found):
             with self._failing(question, uid):
                 study, record = self._search.study(uid), self._store.study(uid)
@@ -194,6 +194,9 @@ class Asker:
                     continue
                 if patient_folder(study["PatientID"]) != record.patient if study else self._search.finds_known_study():
                     self._fetcher.withdraw(record)
+                elif study and question.uid:  # the study is still there, but its series or image may not be
+                    for why in self._fetcher.fetch(study, question.key, question.uid).failures:
+                        self._fail(question, why, uid)
 
     def _fail(self, question: Question, why: str, study: str = "") -> None:
         self.not_pulled.append(NotPulled.of(question, FAILED, why, study))

@@ -13,7 +13,7 @@ from cxrfed.client.images.film import OPTED_OUT, OTHER_MODALITY
 from cxrfed.client.pacs.archive import UNIQUE_KEYS, Archive, Faulted, Match, NotServed, Place, Unavailable, is_uid
 from cxrfed.client.pacs.pacing import Pacer
 from cxrfed.client.pacs.questions import is_same
-from cxrfed.client.pacs.search import Contents, Search, count_in, is_note
+from cxrfed.client.pacs.search import Contents, Search, is_note
 from cxrfed.client.pacs.store import PulledFilms, StudyRecord, hashed, patient_folder
 from cxrfed.client.pacs.stripping import joined, stripped
 from cxrfed.common.errors import Failure
@@ -22,8 +22,6 @@ ANOTHER_PATIENT = "refused: the PACS sent a film of another patient"
 OTHER_ISSUER = "another issuer's patient"
 REJECTED = "rejected by a note"
 _REJECTIONS = {("DCM", code) for code in tags.REJECTIONS}
-# Raised when the rules change, so that the next pull looks into every study again.
-_RULES = 2
 # With this many failures and no film at all, the cause is in the set-up.
 _HOPELESS = 5
 
@@ -44,6 +42,8 @@ class Fetched:
     has_films: bool = False
     why_none: str = ""
     failures: list[str] = field(default_factory=list)
+    sent: set[str] = field(default_factory=set)  # the UIDs of the images that came, wanted or not
+    rejected: set[str] = field(default_factory=set)  # and of those that a note rejects
 
 
 @dataclass
@@ -65,29 +65,21 @@ class Fetcher:
 
     @property
     def _issuer_mark(self) -> str:
-        """Starts a study's signature, to say against which issuer its headers were checked."""
+        """A study's signature, which says against which issuer its headers were checked."""
         return f"{hashed(self.settings.issuer)}:" if self.settings.issuer else ""
 
     def fetch(self, study: Match, key: str, only: str = "") -> Fetched:
-        """`only` is the UID of one series or instance."""
-        record = self._record(study)
-        source, patient = (self.settings.name, self.settings.modalities, _RULES), study["PatientID"]
-        count = count_in(study, "NumberOfStudyRelatedInstances")
-        signature = self._issuer_mark + hashed(repr((source, count, count_in(study, "NumberOfStudyRelatedSeries"))))
-        contents = None
-        if only or not count or not self._is_held(record, signature):
-            contents = self.search.contents(study)
-            if not count:
-                places = sorted([*contents.films, *contents.unlisted, *contents.notes])
-                signature = self._issuer_mark + hashed(repr((source, places, sorted(contents.passed_over))))
-        fetched = Fetched()
-        if contents and (only or not self._is_held(record, signature)):
-            present = self._fetch_contents(record, patient, _narrowed(contents, only), only, fetched)
-            if not only and not fetched.failures and not self.dry_run:
-                self._erase_others(record, present)
-            record.signature = self._issuer_mark if only or fetched.failures else signature
-        else:
-            present = set(record.instances)
+        """`only` is the UID of one series or instance.
+
+        Every study is opened: where a PACS hides a rejected film and its note, a replacement changes no count.
+        """
+        record, contents, fetched = self._record(study), self.search.contents(study), Fetched()
+        listed, wanted = {place[-1] for place in contents.films}.union(contents.passed_over), _narrowed(contents, only)
+        if not listed.issuperset(self.store.films_of(record)):  # such a film may be in any series that is not listed
+            wanted = replace(wanted, unlisted=contents.unlisted)
+        present = self._fetch_contents(record, study["PatientID"], wanted, only, fetched)
+        if not fetched.failures and not self.dry_run:
+            self._erase_others(record, listed | present | fetched.sent)
         reasons = [record.instances[uid] for uid in sorted(present & record.instances.keys())]
         fetched.has_films |= "" in reasons
         fetched.why_none = next(iter(reasons), "")
@@ -104,34 +96,30 @@ class Fetcher:
             return record
         if record:  # the PACS has since given the study to another patient, or `issuer` has changed
             self.withdraw(record)
-        return StudyRecord(uid, patient, self.settings.name, "", {})
+        return StudyRecord(uid, patient, self.settings.name, self._issuer_mark, {})
 
     def withdraw(self, record: StudyRecord) -> None:
         if not self.dry_run:
             self.tally.erased += self.store.erase_study(record)
-
-    def _is_held(self, record: StudyRecord, signature: str) -> bool:
-        stored = (uid for uid, why in record.instances.items() if not why)
-        return record.signature == signature and all(self.store.has_film(record, uid) for uid in stored)
 
     def _erase_others(self, record: StudyRecord, present: set[str]) -> None:
         """Such as an image that the PACS has since deleted."""
         for uid in record.instances.keys() - present:
             del record.instances[uid]
         for uid in self.store.films_of(record):
-            if record.instances.get(uid) != "":
+            if uid not in present or record.instances.get(uid):
                 self.tally.erased += self.store.erase_film(record, uid)
 
     def _fetch_contents(
         self, record: StudyRecord, patient: str, contents: Contents, only: str, fetched: Fetched
     ) -> set[str]:
         """Returns the UIDs of all that the PACS turned out to hold."""
-        present, rejected = set(contents.passed_over), set[str]()
+        present, rejected = set(contents.passed_over), fetched.rejected
         record.instances |= contents.passed_over
         places = (*contents.films, *contents.unlisted)
         for note in contents.notes if places and not self.dry_run else ():
             try:
-                self.pacer.retrying(partial(self._retrieve, record, patient, note, "", rejected))
+                self.pacer.retrying(partial(self._retrieve, record, patient, note, "", fetched))
             except NotServed as fault:
                 self._give_up(fault)
                 fetched.failures.append(f"the study has a note that may reject its films, and cannot be read: {fault}")
@@ -139,8 +127,8 @@ class Fetcher:
         if not self.dry_run:  # a note may have been withdrawn
             record.instances = {uid: why for uid, why in record.instances.items() if why != REJECTED}
         for place in places:
-            # One instance that the sheet names may be held already, although its series cannot be listed.
-            uid = only if only and len(place) < 3 else place[-1]
+            # Only by retrieving a series that cannot be listed does one learn whether it still holds a film.
+            uid = only if only and len(place) < 3 and self.dry_run else place[-1]
             if uid in rejected:
                 present.add(uid)
             elif self.store.has_film(record, uid):
@@ -154,7 +142,7 @@ class Fetcher:
                 self.tally.unlisted += len(place) < 3
             elif not self.has_opted_out(patient):
                 try:
-                    present |= self.pacer.retrying(partial(self._retrieve, record, patient, place, only, rejected))
+                    present |= self.pacer.retrying(partial(self._retrieve, record, patient, place, only, fetched))
                 except NotServed as fault:
                     self._give_up(fault)
                     fetched.failures.append(str(fault))
@@ -174,8 +162,8 @@ class Fetcher:
                 "PACS lets this machine retrieve."
             )
 
-    def _retrieve(self, record: StudyRecord, patient: str, place: Place, only: str, rejected: set[str]) -> set[str]:
-        """Returns the UIDs that arrived, and adds to `rejected` those that a note among them rejects."""
+    def _retrieve(self, record: StudyRecord, patient: str, place: Place, only: str, fetched: Fetched) -> set[str]:
+        """Returns the UIDs of what arrived and was wanted."""
         arrived: set[str] = set()
         refusals: list[NotServed] = []
 
@@ -183,16 +171,17 @@ class Fetcher:
             own = tuple(joined(dataset, keyword) for keyword in UNIQUE_KEYS.values())
             try:
                 if is_note(dataset):
-                    rejected.update(_rejected_by(dataset))
+                    fetched.rejected.update(_rejected_by(dataset))
                     arrived.add(own[2])
                     return
                 if not is_same(joined(dataset, "PatientID"), patient):
                     raise NotServed(ANOTHER_PATIENT)
                 if own[: len(place)] != place or not is_uid(own[2]):
                     raise NotServed("refused: the PACS sent another film than was asked for")
+                fetched.sent.add(own[2])
                 if not only or only in own:
                     record.instances[own[2]] = (
-                        REJECTED if own[2] in rejected else self._keep(record, patient, own[2], dataset)
+                        REJECTED if own[2] in fetched.rejected else self._keep(record, patient, own[2], dataset)
                     )
                     arrived.add(own[2])
             except NotServed as refusal:

@@ -57,7 +57,7 @@ class StudyRecord:
     uid: str
     patient: str  # the folder
     source: str  # the PACS
-    signature: str  # changes when the study does; matches nothing unless all of it was dealt with
+    signature: str  # up to a colon: the hash of the issuer against which its headers were checked
     instances: dict[str, str]  # by UID: why it was passed over, or nothing if it is stored
 
 

@@ -3,12 +3,14 @@
 import shutil
 
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
 from pydicom import uid
 
 from cxrfed.client.images.derived import DERIVED, REJECTED
 from cxrfed.client.images.film import PAINTED
+from tests.archives import note as note_on
 from tests.dicoms import check, item, write_dicom
 from tests.support import SHARED, film, needs_shared
 
@@ -97,6 +99,25 @@ def test_a_note_rejects_a_film_that_is_cached_already_and_its_capture(tmp_path, 
     only_marks = title in ("113000", "113010")  # of interest, and a quality issue
     expected = {"2": DERIVED} if only_marks else {"0": REJECTED, "2": REJECTED}
     assert left_out(site) == expected | {"note": "DICOM file without a picture"}
+
+
+@pytest.mark.parametrize(
+    ("images", "expected"),
+    [
+        ((ORIGINAL, PROCESSED | OF_FIRST), {}),
+        ((ORIGINAL, LATER | OF_FIRST), {}),
+        ((ORIGINAL, LATER), {}),
+        ((ORIGINAL, ORIGINAL | OF_FIRST | {"StudyInstanceUID": "2.25.98", "PatientID": "3"}), {}),
+        ((ORIGINAL, LATER | OF_FIRST, ORIGINAL), {"1": DERIVED}),
+        ((ORIGINAL, CAPTURE | OF_FIRST), {"1": REJECTED}),
+        ((RAW, PROCESSED | OF_FIRST), {"1": REJECTED}),
+    ],
+)
+def test_the_replacement_of_a_rejected_film_stays(tmp_path, images, expected):
+    site = study(tmp_path, *images)
+    note_on(pydicom.dcmread(site / "normal/0"), "113037").save_as(site / "note", enforce_file_format=True)
+    found = left_out(site)
+    assert found.pop("0") and found.pop("note") and found == expected
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".dcm"])

@@ -163,6 +163,34 @@ def test_a_note_rejects_a_film_that_the_sheet_names(pull):
         assert pull(pacs, sheet)["films"] == {"2.25.1.1.2"}
 
 
+@pytest.mark.parametrize("fault", ["none", "instance search", "series search"])
+@pytest.mark.parametrize("asked", [SHEET, "uid,label\n2.25.1,normal", "uid,label\n2.25.1.1,normal\n2.25.1.2,normal"])
+def test_a_film_that_is_hidden_and_replaced_is_erased_although_no_count_changes(pull, fault, asked):
+    first, retake = (instance(PIXELS, "P1", DAY, 1, number=number) for number in (1, 2))
+    datasets = [first, instance(PIXELS, "P1", DAY, 1, 2)]
+    if fault == "series search" and "2.25.1.1" in asked:
+        asked = "accession,uid,label\nA,2.25.1.1,normal\nA,2.25.1.2,normal"
+        for dataset in (*datasets, retake):
+            dataset.AccessionNumber = "A"
+    with web_archive(datasets, **FAULTS[fault]) as (pacs, _):
+        assert pull(pacs, asked)["films"] == {"2.25.1.1.1", "2.25.1.2.1"}
+        datasets[0] = retake
+        summary = pull(pacs, asked)
+        assert (summary["films"], summary["new"], summary["erased"]) == ({"2.25.1.1.2", "2.25.1.2.1"}, 1, 1)
+
+
+def test_a_hidden_film_that_the_sheet_names_is_erased(pull):
+    datasets = [instance(PIXELS, "P1", DAY, 1, number=number) for number in (1, 2)]
+    sheet = "uid,label\n2.25.1.1.1,normal\n"
+    with web_archive(datasets) as (pacs, requests):
+        pull(pacs, sheet)
+        requests.clear()
+        assert pull(pacs, sheet)["films"] == {"2.25.1.1.1"} and all(request.level for request in requests)
+        datasets[0] = instance(PIXELS, "P1", DAY, 1, number=3)
+        summary = pull(pacs, sheet)
+        assert (summary["films"], summary["erased"]) == (set(), 1) and "2.25.1.1.1" in summary["report"]
+
+
 def test_a_note_that_cannot_be_read_holds_back_its_study(pull):
     datasets = studies()
     datasets.append(note(datasets[1], "113001"))

@@ -118,7 +118,12 @@ def test_an_archive_without_counts_gives_everything_once(pull_from):
     archive = PlainArchive([*datasets, instance(film(1), "P2", "20210310", 2)], cap=2)
     assert pull_from(archive).tally.new == 10
     archive.retrieved.clear()
-    assert (pull_from(archive).failures, archive.retrieved) == ([], [])
+    again = pull_from(archive)
+    # Only what may have been cut from a list comes again, since nothing else would show a change in it.
+    assert (again.failures, again.tally.new, archive.retrieved) == ([], 0, [("2.25.1",), ("2.25.2", "2.25.2.1")])
+    archive.datasets[8] = instance(film(1), "P1", "20210310", 1, 3, 4)
+    tally = pull_from(archive).tally
+    assert (tally.new, tally.erased) == (1, 1)
 
 
 def test_empty_replies_are_not_believed_without_a_control(pull_from):
