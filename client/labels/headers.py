@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 
 from cxrfed.client.config.site_file import Column
-from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, Table, is_workbook, read_tables
+from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, Table, first_rows, is_workbook, read_tables
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.labels.words import quoted, word_filter
 from cxrfed.common.errors import InputError
@@ -43,6 +43,7 @@ _USUAL_NAMES = {name for names in COLUMN_NAMES.values() for name in names}
 _VAGUE_NAMES = {"file": ("dicomid", "imageid"), "accession": ("studyid",), "patient_id": ("subjectid", "subject")}
 IN_UTC = re.compile(r"[\s_(\[]+(utc|gmt)[)\]]?$", re.IGNORECASE)
 _MAY_BE_ID = re.compile(r"id|(pat|hosp|nhs|record|chart|person|subject|mr).*(id|no|nr|num|number)")
+_EXCEL_COLUMNS = 16_384
 _MOST_ROWS = 3
 _SHOWN = 20
 
@@ -114,10 +115,15 @@ def possible_headers(
 
     `keys` are the names of the columns that say which film or patient a row is of.
     """
-    rows = [(number, cells[:MAX_COLUMNS]) for number, cells in islice(table(MAX_COLUMNS), HEADER_WITHIN)]
-    rows = [
-        (number, cells[: max(i for i, cell in enumerate(cells) if cell) + 1]) for number, cells in rows if any(cells)
-    ]
+    rows = []
+    for number, cells in first_rows(table, _EXCEL_COLUMNS):
+        # Far to the right, only a column that is known by its name counts.
+        far = {
+            cell for cell in set(cells[MAX_COLUMNS:_EXCEL_COLUMNS]) if re.search(r"[^\W\d]", cell) and is_known(cell)
+        }
+        cells = cells if far else cells[:MAX_COLUMNS]
+        if any(cells):
+            rows.append((number, cells[: max(i for i, cell in enumerate(cells) if cell) + 1]))
     for start, first in enumerate(rows):
         stacks = [first]
         for number, cells in rows[start + 1 : start + _MOST_ROWS]:

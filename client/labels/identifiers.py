@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection
 
 _PLACEHOLDER = re.compile(
-    r"[\W_]*(n[/.]?a|nan|nat|none|null|nil|unk(nown)?|missing|tbd|x{3,}|no[ _-]?id|not[ _-]?(available|known)"
+    r"[\W_]*+(n[/.]?a|nan|nat|none|null|nil|unk(nown)?|missing|tbd|x{3,}|no[ _-]?id|not[ _-]?(available|known)"
     r"|anon(ym[a-z]*)?([ _-]?(id|patient))?|de-?identified|removed|redacted|patient([ _-]?id)?"
     r"|unbekannt|inconnu)?[\W_]*"
     r"|#(nv|[a-z/]+0?[!?])"  # Excel's errors, such as #REF! and #DIV/0!

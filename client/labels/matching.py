@@ -18,6 +18,7 @@ from cxrfed.client.labels.sheets import Row
 
 EXCLUDED = "left out by `exclude:`"
 _NO_FILMS = (STRAY, EXCLUDED, "looks like a mask")
+_MOST_FOLDERS = 256  # of a row's path, which is far more than a film's can have
 _MOST_FILMS_OF_A_ROW = 100  # more share an anonymiser's constant
 
 
@@ -142,7 +143,7 @@ class Matcher:
             # The row may start lower down than the site (the name alone), or higher up (D:\export\...).
             if found := self._look(keys, f"/{path}") or self._look(keys, path):
                 return found
-            parts = path.split("/")
+            parts = path.split("/")[-_MOST_FOLDERS:]
             for start in range(1, len(parts)):
                 found = self._look(keys, "/" + "/".join(parts[start:]))
                 # If the folder that would be dropped is in the export, the film is missing from it.

@@ -1,19 +1,20 @@
 """A sheet of report text to a sheet of findings."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import islice, zip_longest
+from itertools import dropwhile, zip_longest
 from pathlib import Path
 
 from cxrfed.client.labels.report_cues import UNCERTAIN, decide, says_nothing
 from cxrfed.client.labels.report_language import is_english
 from cxrfed.client.labels.report_phrases import Finding
 from cxrfed.client.labels.report_sentences import is_aside, sentences
-from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, is_workbook, read_tables
-from cxrfed.common.errors import InputError, Problems
+from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, first_rows, is_workbook, read_tables
+from cxrfed.common.errors import InputError
 from cxrfed.common.spreadsheet import as_csv
 from cxrfed.common.storage import write_whole
 from cxrfed.common.task.task import squash
@@ -49,24 +50,31 @@ def _table(
     sheet: Path, columns: Sequence[str], encoding: str | None
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The header that has these columns, and the rows below it."""
-    found, nearest, problems = [], [""], Problems()
+    found, nearest = [], [""]
     for table in read_tables(sheet, encoding):
-        rows = table(MAX_COLUMNS)
-        with problems:  # a wrong delimiter may find quotation marks unpaired
-            for _, cells in islice(rows, HEADER_WITHIN):
-                names = [cell for cell in cells if cell]
-                if set(map(squash, columns)) <= set(map(squash, names)):
-                    found.append((cells[: max(index for index, cell in enumerate(cells) if cell) + 1], rows))
-                    break
-                nearest = max(nearest, names, key=lambda each: len(set(map(squash, each)) & set(map(squash, columns))))
+        for number, cells in first_rows(table, MAX_COLUMNS):
+            names = [cell for cell in cells if cell]
+            if names and set(map(squash, columns)) <= set(map(squash, names)):
+                found.append((cells[: max(index for index, cell in enumerate(cells) if cell) + 1], number, table))
+                break
+            nearest = max(nearest, names, key=lambda each: len(set(map(squash, each)) & set(map(squash, columns))))
     if not found:
-        if problems.lines:
-            raise InputError(problems.lines[0])
         missing = ", ".join(repr(name) for name in columns if squash(name) not in map(squash, nearest))
         raise InputError(f"{sheet}: has no column {missing} in its first {HEADER_WITHIN} rows. Correct --text.")
     if is_workbook(sheet) and len(found) > 1:
         raise InputError(f"{sheet}: has more than one worksheet of reports. Keep one in the file.")
-    return max(found, key=lambda pair: len(pair[0]))
+    header, last, table = max(found, key=lambda each: len(each[0]))
+    return header, dropwhile(lambda row: row[0] <= last, table(MAX_COLUMNS))
+
+
+def _receipt(out: Path) -> Path:
+    """Holds the hash of what was written, so that a radiologist's corrections are never overwritten."""
+    return out.with_name(f".{out.name}.sha256")
+
+
+def _hash(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest().encode()
 
 
 def _check_target(out: Path, sheet: Path) -> None:
@@ -74,13 +82,15 @@ def _check_target(out: Path, sheet: Path) -> None:
         raise InputError(f"{out}: cannot be written as CSV. Give a name that ends in .csv, in a folder that exists.")
     if out.exists() and out.samefile(sheet):
         raise InputError(f"{out}: is the sheet of reports itself, so it was kept. Choose another name for --csv.")
-    if out.is_file():
-        with out.open("rb") as existing:
-            header = existing.readline(1 << 20)
-        if not header or re.search(rb"(?:^|,)([^,]{1,200}),\1_sentence\r\n$", header):
-            return
+    if out.is_file() and (
+        not out.stat().st_size or (_receipt(out).is_file() and _receipt(out).read_bytes() == _hash(out))
+    ):
+        return
     if out.exists():
-        raise InputError(f"{out}: was not written by read-reports, so it was kept. Choose another name.")
+        raise InputError(
+            f"{out}: was not written by read-reports, or may have been corrected since, so it was kept. Choose another "
+            "name, or remove it."
+        )
 
 
 def label_sheet(
@@ -127,5 +137,7 @@ def label_sheet(
         )
     if summary.reports == len(summary.unread.get(EMPTY, [])):
         raise InputError(f"{sheet}: has no report text under {', '.join(columns)}. Check the columns given to --text.")
+    _check_target(out, sheet)  # it may have been corrected meanwhile
     write_whole(out, text, private=True)
+    write_whole(_receipt(out), _hash(out), private=True)
     return summary

@@ -2,16 +2,18 @@
 
 import csv
 import io
+import math
 import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
+import charset_normalizer
 
 from cxrfed.client.labels.packed import MAX_BYTES, located, plain_name, read_bytes
 from cxrfed.common.errors import InputError
@@ -22,7 +24,11 @@ MAX_LINE = 100_000
 MAX_WORKSHEETS = 200
 HEADER_WITHIN = 50
 _DELIMITERS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in the order of preference
+# What UTF-8 text holds, and a Windows-1252 file, read as UTF-8, does not give by chance.
+_SIGN_OF_UTF8 = re.compile("[\x80-\u017f\u2000-\u20ff\ufeff]|[^\0-\x7f\ufffd]{2}")
 _EXCEL_DIGITS = 15
+_NAME_ENCODING = "Save it as CSV UTF-8, or set `encoding:` in site.yaml (for read-reports, --encoding)."
 _DAMAGED = "is damaged, or locked with a password. Save it again as .xlsx."
 # What sqlcmd, SQL*Plus, psql, mysql and db2 print around a result: rules, counts and prompts.
 _DECORATION = re.compile(
@@ -38,6 +44,16 @@ _MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\
 Cells = Iterator[tuple[int, list[str]]]  # each row with its number
 # Reads a table from its start. Given how many columns are needed, it may leave the others out.
 Table = Callable[[int], Cells]
+
+
+class _UnclosedQuote(InputError):
+    """Under a wrong delimiter, a sound file may seem to have one."""
+
+
+def first_rows(table: Table, width: int) -> Cells:
+    """Where a header may be. An unclosed quotation mark is reported when the table that was chosen is read."""
+    with suppress(_UnclosedQuote):
+        yield from islice(table(width), HEADER_WITHIN)
 
 
 def _suffix(path: Path) -> str:
@@ -66,18 +82,31 @@ def read_tables(path: Path, encoding: str | None) -> list[Table]:
 def read_text(path: Path, encoding: str | None) -> str:
     """In the named encoding, or else by the byte-order mark, as UTF-8, or as Windows-1252."""
     content = read_bytes(path)
-    remedy = "Save it as CSV UTF-8, or set `encoding:` in site.yaml."
-    text: str | None
     if encoding:
         try:
-            text = content.decode(encoding)
+            text: str | None = content.decode(encoding)
         except UnicodeError:
-            raise InputError(f"{path}: is not in the encoding {encoding}. {remedy}") from None
+            raise InputError(f"{path}: is not in the encoding {encoding}. {_NAME_ENCODING}") from None
     else:
-        text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup if content else ""
+        # Only whether the bytes fit counts, and not how odd the text looks, or what it says of itself.
+        fitting = charset_normalizer.from_bytes(
+            content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+        if not found or found.encoding == "cp1252":
+            _refuse_damaged_utf8(path, content)
+        text = str(found) if found else None
     if text is None or "\0" in text:
-        raise InputError(f"{path}: is not text in a known encoding. {remedy}")
+        raise InputError(f"{path}: is not text in UTF-8, Windows-1252 or marked UTF-16. {_NAME_ENCODING}")
     return text.removeprefix("\ufeff")
+
+
+def _refuse_damaged_utf8(path: Path, content: bytes) -> None:
+    """Read as Windows-1252, all its sound letters would turn into others."""
+    text = content.decode(errors="replace")
+    if "\0" not in text and _SIGN_OF_UTF8.search(text) and (stray := text.find("\ufffd")) >= 0:
+        line = text.count("\n", 0, stray) + 1
+        raise InputError(f"{path}: is partly UTF-8, but line {line} is not. Correct that line. {_NAME_ENCODING}")
 
 
 def _too_long(path: Path) -> InputError:
@@ -90,7 +119,7 @@ def _lines(path: Path, text: bytes) -> Iterator[str]:
         if len(line) > MAX_LINE:
             raise InputError(f"{path}: has a line of over {MAX_LINE:,} characters. Keep only the columns in use.")
         yield line
-    # Comes back as an empty row, unless an unclosed quotation mark has swallowed the rest.
+    # An unclosed quotation mark in the last row swallows this too.
     yield "\n"
 
 
@@ -121,16 +150,27 @@ def _aligned(path: Path, text: bytes, starts: list[int], width: int) -> Cells:
 
 
 def _delimited(path: Path, text: bytes, delimiter: str, width: int) -> Cells:
-    number, cells, unclosed = 0, [""], False
+    number, taken = 0, list[str]()
+
+    def lines() -> Iterator[str]:
+        for line in _lines(path, text):
+            taken.append(line)
+            yield line
+
+    reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
     try:
-        for number, cells in enumerate(csv.reader(_lines(path, text), delimiter=delimiter, skipinitialspace=True), 1):
-            if number > MAX_ROWS + 1:
+        for cells in reader(lines()):
+            # A stray quotation mark swallows the rows up to the next one, which then ends no cell.
+            if len(taken) > 1:
+                next(reader(taken, strict=True))
+            taken.clear()
+            if (number := number + 1) > MAX_ROWS + 1:
                 raise _too_long(path)
             yield number, _tidied(cells)
     except csv.Error:
-        number, unclosed = number + 1, True
-    if (cells or unclosed) and (delimiter.encode() in text or delimiter == _DELIMITERS[0]):
-        raise InputError(f"{path}: is not valid CSV: row {number} never ends. Look for an unclosed quotation mark.")
+        raise _UnclosedQuote(
+            f"{path}: is not valid CSV: row {number + 1} never ends. Look for an unclosed quotation mark."
+        ) from None
 
 
 def _worksheets(path: Path) -> list[Table]:
@@ -175,8 +215,8 @@ def _worksheet_cells(path: Path, sheet: Any, merged: dict[int, list[tuple[int, i
         for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
             if number > MAX_ROWS:
                 raise _too_long(path)
-            # One and the same tuple stands for every row that the file leaves out.
-            if row is not previous:
+            # One tuple stands for every row that the file leaves out. The search for a header counts those.
+            if row is not previous or number <= HEADER_WITHIN:
                 cells = ["" if cell.value is None else _cell_text(cell) for cell in row]
                 spanning |= {column: (last, cells[column]) for column, last in merged.get(number, ()) if column < width}
                 # A row that holds nothing of its own only makes the one above it taller.

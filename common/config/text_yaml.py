@@ -32,5 +32,7 @@ def parse_yaml(content: bytes, file: Path) -> Any:
             f"{file}: is not valid YAML at line {line} ({error.problem}). Indent with spaces, put a space after each "
             "colon, and put single quotation marks around a value that holds * or a backslash."
         ) from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file}: is not plain YAML text. Save it as UTF-8, without deep nesting.") from error
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{file}: is not plain YAML text. Save it as UTF-8, without deep nesting or \\U escapes."
+        ) from error

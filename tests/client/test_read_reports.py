@@ -302,6 +302,15 @@ def test_another_language_stops_a_sheet_or_marks_a_row(tmp_path):
     assert run(write(tmp_path / "a.csv", [*ROWS, foreign]))[3][2:] == ["-1", "(not read: not in English)"]
 
 
+def test_corrections_are_never_overwritten(sheet):
+    run(sheet)
+    out = sheet.with_name("out.csv")
+    out.write_bytes(corrected := out.read_bytes().replace(b",0,", b",1,"))
+    assert "may have been corrected" in run(sheet, status=2) and out.read_bytes() == corrected
+    out.unlink()
+    assert run(sheet) == RESULT
+
+
 def test_no_other_file_is_overwritten(sheet):
     other = write(sheet.with_name("labels.csv"), [["file", "label"]])
     (link := sheet.with_name("link.csv")).symlink_to(sheet)

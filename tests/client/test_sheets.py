@@ -69,6 +69,8 @@ def test_other_languages(tmp_path, encoding, words):
         ("a.png,normal\n", "no header row"),
         ("file,label,Label\na.png,normal,covid\n", "two columns"),
         ('file,label,note\na.png,normal,"open\nb.png,covid,\n', "unclosed quotation"),
+        ('file,label,note\na.png,normal,"open\nb.png,covid,\nc.png,covid,"shut"\n', "row 2 never ends"),
+        ('file;label;note\na.png;normal;"open', "row 2 never ends"),
     ],
 )
 def test_ambiguous_sheets_are_refused_by_cause(tmp_path, text, cause):
@@ -151,3 +153,39 @@ def test_sheets_past_the_limits_are_refused(tmp_path):
     (tmp_path / "a.csv").write_text("file,label\n" + "," * 200_000)
     with pytest.raises(InputError, match="line of over"):
         read_sheet(tmp_path / "a.csv", SiteFile())
+
+
+@pytest.mark.parametrize("stray", [b"\x81\x8d\x90", b"\xe9\xe8\xe0", b"\xc3"])
+@pytest.mark.parametrize("word", ["unauffällig", "норма", "正常", "l’ombre", "zapalenie płuc"])
+def test_utf8_with_stray_bytes_is_not_read_as_something_else(tmp_path, word, stray):
+    (tmp_path / "a.csv").write_bytes(f"file,label,note\na.png,{word},\nb.png,covid,".encode() + stray)
+    with pytest.raises(InputError, match=r"a.csv: is partly UTF-8, but line 3 .*`encoding:`"):
+        read_sheet(tmp_path / "a.csv", SiteFile())
+
+
+@pytest.mark.parametrize("encoding", ["mac_roman", "cp850", "utf-16-le", "utf-32"])
+def test_no_undocumented_encoding_is_guessed(tmp_path, encoding):
+    (tmp_path / "a.csv").write_bytes("file,label\na.png,Ergüsse français\n".encode(encoding))
+    with pytest.raises(InputError, match="`encoding:`"):
+        read_sheet(tmp_path / "a.csv", SiteFile())
+    assert read_sheet(tmp_path / "a.csv", SiteFile(encoding=encoding))[0].label == "Ergüsse français"
+
+
+def test_windows_1252_is_not_taken_for_damaged_utf8(tmp_path):
+    (tmp_path / "a.csv").write_bytes("file,label\na.png,„groß“ – «CAFÉ» déjà 5 €\n".encode("cp1252"))
+    assert read_sheet(tmp_path / "a.csv", SiteFile())[0].label == "„groß“ – «CAFÉ» déjà 5 €"
+
+
+def test_a_note_does_not_name_the_encoding(tmp_path):
+    (tmp_path / "a.csv").write_bytes("file,label,note\na.png,ä,charset=windows-1252\n".encode())
+    assert read_sheet(tmp_path / "a.csv", SiteFile())[0].label == "ä"
+
+
+def test_a_known_column_is_read_however_far_to_the_right(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [["file", "label", *(f"feature {n}" for n in range(1100)), "MRN"], ["a.png", "covid", *"1" * 1100, "7"]]
+    for row in rows:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "a.csv").write_text("\n".join(map(",".join, rows)))
+    assert [read_sheet(tmp_path / name, SiteFile())[0].patient_id for name in ("a.xlsx", "a.csv")] == ["7", "7"]
