@@ -13,6 +13,7 @@ from cxrfed.client.labels.report_cues import UNCERTAIN, decide, says_nothing
 from cxrfed.client.labels.report_language import is_english
 from cxrfed.client.labels.report_phrases import Finding
 from cxrfed.client.labels.report_sentences import is_aside, sentences
+from cxrfed.client.labels.sources import receipt_of
 from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, first_rows, is_workbook, read_tables
 from cxrfed.common.errors import InputError
 from cxrfed.common.spreadsheet import as_csv
@@ -67,11 +68,6 @@ def _table(
     return header, dropwhile(lambda row: row[0] <= last, table(MAX_COLUMNS))
 
 
-def _receipt(out: Path) -> Path:
-    """Holds the hash of what was written, so that a radiologist's corrections are never overwritten."""
-    return out.with_name(f".{out.name}.sha256")
-
-
 def _hash(file: Path) -> bytes:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest().encode()
@@ -83,7 +79,7 @@ def _check_target(out: Path, sheet: Path) -> None:
     if out.exists() and out.samefile(sheet):
         raise InputError(f"{out}: is the sheet of reports itself, so it was kept. Choose another name for --csv.")
     if out.is_file() and (
-        not out.stat().st_size or (_receipt(out).is_file() and _receipt(out).read_bytes() == _hash(out))
+        not out.stat().st_size or (receipt_of(out).is_file() and receipt_of(out).read_bytes() == _hash(out))
     ):
         return
     if out.exists():
@@ -139,5 +135,5 @@ def label_sheet(
         raise InputError(f"{sheet}: has no report text under {', '.join(columns)}. Check the columns given to --text.")
     _check_target(out, sheet)  # it may have been corrected meanwhile
     write_whole(out, text, private=True)
-    write_whole(_receipt(out), _hash(out), private=True)
+    write_whole(receipt_of(out), _hash(out), private=True)
     return summary

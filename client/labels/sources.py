@@ -87,6 +87,11 @@ def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sour
     return Sources(_only_one(site, results or usable))
 
 
+def receipt_of(sheet: Path) -> Path:
+    """Holds the hash of what `read-reports` wrote, so that a radiologist's corrections are never overwritten."""
+    return sheet.parent / f".{sheet.name}.sha256"
+
+
 def _has_sentences(table: Path, vocabulary: Vocabulary) -> bool:
     _, header = find_header(table, vocabulary)
     return any(f"{finding}_sentence" in header.cells for finding in header.findings)

@@ -12,6 +12,7 @@ from cxrfed.client.images.film import OPTED_OUT
 from cxrfed.client.labels.inventory import Inventory, Problem, Remark
 from cxrfed.client.labels.matching import EXCLUDED, tidy_path, unread_entry
 from cxrfed.client.labels.sheets import Row
+from cxrfed.client.labels.sources import receipt_of
 from cxrfed.client.pacs.store import PulledFilms
 from cxrfed.client.patients.history import History, name_key
 from cxrfed.client.patients.opt_out import OptedOut, OptOutList, find_opted_out, first_guess
@@ -47,7 +48,8 @@ class SiteFiles:
             for folder, why in tree.unreadable.items()
             if not is_excluded(folder)
         ]
-        own = {path.name for path in own_files} | {"site.yaml", os.path.basename(self.site_file.opt_out or "")}
+        own = {each.name for path in own_files for each in (path, receipt_of(path))}
+        own |= {"site.yaml", os.path.basename(self.site_file.opt_out or "")}
         names = [name for name in tree.names if name.partition("/")[0] not in own]
         root, state = Path(os.path.abspath(self.root)), Path(os.path.abspath(self.state.folder))
         if state.is_relative_to(root):
