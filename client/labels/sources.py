@@ -83,8 +83,13 @@ def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sour
             *why_not[:_EXAMPLES],
         )
     # What `read-reports` wrote outranks the reports beside it.
-    results = [table for table in usable if vocabulary.task.findings and _has_sentences(table, vocabulary)]
+    results = [table for table in usable if _has_sentences(table, vocabulary)]
     return Sources(_only_one(site, results or usable))
+
+
+def receipt_of(sheet: Path) -> Path:
+    """Holds the hash of what `read-reports` wrote, so that a radiologist's corrections are never overwritten."""
+    return sheet.parent / f".{sheet.name}.sha256"
 
 
 def _has_sentences(table: Path, vocabulary: Vocabulary) -> bool:
