@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 
 LOCK_SECONDS = 600.0
 _TRY_SECONDS = 2.0
-_LOCKED = "is locked by another program, and is not damaged. Let that finish, or close it, and try again."
+LOCKED = "is locked by another program, and is not damaged. Let that finish, or close it, and try again."
 _CAUSES = {
-    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL), _LOCKED),
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL), LOCKED),
     **dict.fromkeys(
         (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM),
         "cannot be opened for writing. Check the owner and permissions of the file and its folder.",

@@ -40,6 +40,10 @@ class Policy(Checked):
     def needs_secure_sums(self) -> bool:
         return self.require_secure_aggregation or bool(self.min_contributors)
 
+    @property
+    def refuses_unmasked(self) -> bool:
+        return self.needs_secure_sums or not self.allow_unmasked_updates
+
     def contributors_needed(self, by_the_run: int) -> int:
         """For a part of a secure sum that holds this site's update."""
         if self.allow_unhidden_parts:

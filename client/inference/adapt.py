@@ -23,7 +23,7 @@ from cxrfed.client.training.loss import Loss
 from cxrfed.client.training.selection import folds_by_patient
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.figures import listed
-from cxrfed.common.metrics.calibration import base_rates, scaling, verdict_on
+from cxrfed.common.metrics.calibration import base_rates, scaling, verdicts_on
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
@@ -140,10 +140,10 @@ class _LastLayers:
         rates = np.where(self._refitted, rates, before.base_rates or rates)
         earlier = before.judgements or [Judgement(Verdict.UNCHECKED)] * len(task.pairs)
         judgements = [
-            Judgement(verdict_on(auroc) if auroc else Verdict.NOT_LEARNT, auroc)
+            Judgement(verdict if auroc else Verdict.NOT_LEARNT, auroc)
             if self.refits(task.answers[pair.answers[0]])
             else kept
-            for pair, auroc, kept in zip(task.pairs, aurocs, earlier)
+            for pair, auroc, verdict, kept in zip(task.pairs, aurocs, verdicts_on(aurocs), earlier)
         ]
         scalings = tuple(scaling(task, index, rates, judgements, offsets=None) for index in range(len(task.questions)))
         decision = OperatingPoint(scalings=scalings, base_rates=tuple(rates.tolist()))

@@ -15,7 +15,7 @@ from cxrfed.client.images import frontal, lungs
 from cxrfed.client.images.archives import is_archive
 from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
 from cxrfed.client.images.file_tree import list_files
-from cxrfed.client.images.film import OPTED_OUT, Header, Skipped
+from cxrfed.client.images.film import OPTED_OUT, PAINTED, Header, Skipped
 from cxrfed.client.inference.heatmaps import HeatmapFolder, Point
 from cxrfed.client.inference.ood import UNLIKE
 from cxrfed.client.inference.opted_out import OptOuts
@@ -81,7 +81,7 @@ def predict(
         row = Prediction(file, accession=header.accession, instance_uid=header.instance_uid)
         if isinstance(grey, Image.Image):
             small = lungs.shrink(grey)
-            if doubt := frontal.doubts(small[None])[0]:
+            if doubt := PAINTED if grey.info.get(PAINTED) else frontal.doubts(small[None])[0]:
                 row = replace(row, warning=f"{UNLIKE}: it {doubt}")
             return _Film(row, prepare(grey, model.spec.preprocessing, small), grey if heatmaps else None)
         if isinstance(grey, Skipped) and not named:

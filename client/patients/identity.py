@@ -142,7 +142,8 @@ def _warnings(films: list[Film], headers: Headers) -> list[str]:
     if unknown := sum(not film.patient for film in films):
         warnings.append(
             f"{unknown} films have no patient id, so each film or study counts as its own patient and one person may "
-            "fall in two splits. Add a patient_id column, or `patterns: {patient_id: ...}` to site.yaml."
+            "fall in two splits. Add a patient_id column, or `patterns: {patient_id: ...}` to site.yaml. Without ids "
+            "the client refuses every job, unless site.yaml has `one_film_per_patient: true`."
         )
     for patient, count in Counter(film.patient for film in films if film.patient).most_common(1):
         if count > max(len(films), _MAX_FILMS_IN_A_STUDY) / 2:

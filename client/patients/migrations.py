@@ -7,11 +7,13 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
+from cxrfed.client.database import LOCKED
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.patients.history import History, cohort_splits, patient_key
 from cxrfed.client.patients.splits import drawn_split
 from cxrfed.client.state import State
+from cxrfed.common.errors import InputError
 from cxrfed.common.storage import read_record
 
 # All that those releases took for "no id".
@@ -80,5 +82,7 @@ def _cached_digests(cache: Path) -> dict[str, bytes]:
             if database.execute("PRAGMA user_version").fetchone()[0] != 1:
                 return {}
             return {os.fsdecode(path): digest for path, digest in database.execute("SELECT path, digest FROM files")}
-    except sqlite3.DatabaseError:
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise InputError(f"{cache}: {LOCKED}") from error
         return {}  # erased

@@ -21,6 +21,7 @@ from cxrfed.client.patients.identity import Headers
 from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
 
+_LIKE_A_LIST = re.compile(r"^(?![.~]).*opt(ed)?.?out.*\.(csv|tsv|txt|xlsx)$", re.IGNORECASE)
 _STOPS = "Nothing is done until the opt-out list can be read."
 _AFTER_A_WORD = re.compile(r"[^\d\s]+\s+(\d\S*)")  # as in `MRN: 4101`
 _EXAMPLES = 10
@@ -111,6 +112,11 @@ def read_opt_out(site: Path, site_file: SiteFile, state: State | None = None) ->
     With `state`, a list that once held patients may not be an empty file, which is what a failed export leaves.
     """
     if not site_file.opt_out:
+        if unnamed := min((name for name in os.listdir(site) if _LIKE_A_LIST.search(name)), default=None):
+            raise OptOutError(
+                f"{site / unnamed}: looks like an opt-out list, but is not in use. Put `opt_out: {unnamed}` in "
+                f"site.yaml, or rename the file. {_STOPS}"
+            )
         return OptOutList()
     path = named_path(site, site_file.opt_out)
     own_name = site_file.columns.get("patient_id")

@@ -44,7 +44,7 @@ class Exposure:
             return None
         if self.policy.needs_secure_sums:
             return Code.NEEDS_SECURE_SUM
-        return Code.UNMASKED_UPDATE if self.job == "train" and not self.policy.allow_unmasked_updates else None
+        return Code.UNMASKED_UPDATE if self.job == "train" and self.policy.refuses_unmasked else None
 
     def __str__(self) -> str:
         if self.refusal:

@@ -1,6 +1,5 @@
 """`flwr-client check`: what a site holds, told to the people who can mend it."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import asdict
@@ -106,13 +105,7 @@ def _warnings(site: Site) -> list[str]:
     warnings = _shortcut_warnings(site.inventory.films, site.task) + _finding_warnings(site) + site.inventory.warnings
     if site.inventory.held_in_earlier_split:
         warnings.append(site.held_splits_notice)
-    if not site.site_file.opt_out:
-        warnings += [
-            f"{file.name} is not in use. If it lists patients who opted out, put `opt_out: {file.name}` in site.yaml."
-            for file in sorted(site.folder.iterdir())
-            if re.search(r"opt(ed)?.?out", file.name, re.IGNORECASE)
-        ]
-    elif site.opt_out_list and not site.opted_out.patients:
+    if site.opt_out_list and not site.opted_out.patients:
         warnings.append(
             "No film here is of a patient on the opt-out list. Check that its ids are those of films or sheet."
         )
@@ -155,6 +148,7 @@ def _policy(policy: Policy) -> dict[str, Any]:
         "min_patients": policy.floor,
         "min_contributors": policy.contributors_needed(2),
         "needs_secure_sums": policy.needs_secure_sums,
+        "refuses_unmasked": policy.refuses_unmasked,
     }
 
 

@@ -54,7 +54,8 @@ def _policy(policy: dict[str, Any]) -> Iterator[str]:
         yield "  Your update is sent even if no other hospital's hides it (allow_unhidden_parts)."
     else:
         yield f"  A secure sum hides your update among at least {fewest} contributors (min_contributors)."
-    yield f"  Runs without secure aggregation are {'refused' if policy['needs_secure_sums'] else 'allowed'}."
+    unmasked = "refused" if policy["refuses_unmasked"] else "allowed"
+    yield f"  Training without secure aggregation, or alone, is {unmasked} (allow_unmasked_updates)."
     without_dp = "refused" if policy["require_dp"] or limit else "allowed"
     yield f"  Runs without differential privacy are {without_dp} (require_dp)."
     yield f"  ε is at most {policy['max_run_epsilon']:g} for one run" + (f", and {limit:g} in all." if limit else ".")

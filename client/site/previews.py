@@ -8,7 +8,7 @@ from PIL import Image
 from cxrfed.client.images.decode import READERS, read_film
 from cxrfed.client.site.site import Site
 from cxrfed.common.errors import InputError
-from cxrfed.common.storage import private_folder
+from cxrfed.common.storage import private_folder, whole_file
 
 
 def write_previews(site: Site, folder: Path) -> None:
@@ -21,7 +21,8 @@ def write_previews(site: Site, folder: Path) -> None:
         if isinstance(grey, Image.Image):
             target = folder.joinpath(*(part for part in f"{name}.png".split("/") if part not in ("", "..")))
             target.parent.mkdir(parents=True, exist_ok=True)
-            grey.save(target, compress_level=1)
+            with whole_file(target, private=True) as file:
+                grey.save(file, "PNG", compress_level=1)
 
     with ThreadPoolExecutor(READERS) as pool:
         list(pool.map(write, [entry.name for entry in site.entries if entry.digest]))

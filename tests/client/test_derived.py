@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
+import cxrfed
 from cxrfed.client.images.derived import DERIVED, REJECTED
 from cxrfed.client.images.film import PAINTED
 from tests.archives import note as note_on
@@ -121,7 +122,7 @@ def test_the_replacement_of_a_rejected_film_stays(tmp_path, images, expected):
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".dcm"])
-def test_a_heatmap_is_left_out_by_its_colour_and_a_tinted_film_stays(tmp_path, suffix):
+def test_a_heatmap_is_left_out_by_its_colour_and_a_tinted_film_stays(tmp_path, suffix, tiny_run):
     rows, columns = np.mgrid[:128, :128]
     heat = 0.5 * np.exp(-((rows - 70) ** 2 + (columns - 40) ** 2) / 200)[..., None]
     pictures = {
@@ -134,6 +135,8 @@ def test_a_heatmap_is_left_out_by_its_colour_and_a_tinted_film_stays(tmp_path, s
         path, colours = tmp_path / f"site/normal/{name}{suffix}", colours.astype(np.uint8)
         write_dicom(path, colours) if suffix == ".dcm" else Image.fromarray(colours).save(path)
     assert left_out(tmp_path / "site") == {f"heatmap{suffix}": PAINTED}
+    rows = cxrfed.load_model(tiny_run / "model").predict(tmp_path / "site")
+    assert [row.file.endswith(f"heatmap{suffix}") for row in rows] == [PAINTED in row.warning for row in rows]
     (tmp_path / "site/site.yaml").write_text(f"keep: [heatmap{suffix}]")
     assert left_out(tmp_path / "site") == {}
 

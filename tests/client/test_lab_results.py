@@ -220,7 +220,8 @@ def test_the_stamp_follows_the_list_and_the_settings(export):
 
 def test_check_names_the_runs_that_used_a_newly_listed_patient(export):
     (export / "optout.csv").write_text("2")
-    assert "optout.csv is not in use" in check(export)["warnings"][-1]
+    with pytest.raises(InputError, match=r"not in use\. Put `opt_out: optout\.csv`"):
+        read(export, settings=RESULTS)
     site = read(export, settings=RESULTS + "opt_out: optout.csv")
     site.history.note_run("march", site.by_split().division)
     split = next(film.split for film in site.films() if film.patient == "1")
