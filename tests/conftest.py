@@ -12,7 +12,7 @@ import pytest
 from cxrfed.common.telemetry import switch_off_telemetry
 from cxrfed.common.terminal import show_log
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation
-from tests.support import TINY, allow_unmasked, simulate
+from tests.support import THREE_ROUNDS, allow_unmasked, simulate
 
 switch_off_telemetry()
 show_log()
@@ -84,7 +84,7 @@ def teachers(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def teachers_run(teachers, external, tmp_path_factory, private_state):
-    return simulate(tmp_path_factory.mktemp("runs") / "teachers", *TINY, "rounds=3", data=teachers, external=external)
+    return simulate(tmp_path_factory.mktemp("runs") / "teachers", *THREE_ROUNDS, data=teachers, external=external)
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +94,7 @@ def external(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_run(sites, external, tmp_path_factory, private_state):
-    return simulate(tmp_path_factory.mktemp("runs") / "tiny", *TINY, "rounds=3", data=sites, external=external)
+    return simulate(tmp_path_factory.mktemp("runs") / "tiny", *THREE_ROUNDS, data=sites, external=external)
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,8 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample 
 needs_gpu = pytest.mark.gpu
 # A real EfficientNet, small enough for a round in a fraction of a second.
 TINY = ("model=test_efficientnet", "model.side=32", "model.weights=random")
+# The shared runs' settings: with them it learns enough that its verdict does not turn on rounding.
+THREE_ROUNDS = (*TINY, "recipe.learning_rate=0.002", "recipe.augmentation=none", "rounds=3")
 # With these it learns the phantoms in three rounds, whatever the default rates are.
 APT = (*TINY, "recipe.learning_rate=0.003", "recipe.augmentation=none", "model.head=linear")
 APT += ("recipe.batch_size=32", "recipe.min_steps=12", "recipe.head_rate=1.67", "recipe.keep_optimizer=false")

@@ -78,7 +78,9 @@ class SiteContrast:
 
 def best_slope(losses: np.ndarray) -> float:
     """From the sites' summed losses, by a spline through the least and two neighbours on each side."""
-    best = int(np.argmin(losses))
+    # A weak model's rounded losses tie from the flattest slope up to about twice its best.
+    tied = np.flatnonzero(losses == losses.min())
+    best = int(max(tied[0], tied[-1] - 1))
     if not 2 <= best < len(SLOPES) - 2:
         return float(SLOPES[best])
     steps = np.linspace(-1, 1, 101)

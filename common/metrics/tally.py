@@ -91,11 +91,11 @@ class Tally(Checked):
         """Each figure in steps of about its standard error. Finer steps say more of the films than of the model."""
         films, sizes = self.films, self.films**2 / np.maximum(self.squares, 1)  # Kish's effective sizes
 
-        def area(figure: float | None, contrast: int, towards: Callable[[float], float]) -> float | None:
+        def area(figure: float | None, contrast: int, errors: float, towards: Callable[[float], float]) -> float | None:
             if figure is None:
                 return None
             # On this scale the error is the same at every value, and is that of an AUROC of 0.5.
-            step = _ERRORS_A_STEP * np.sqrt((1 / (task.contrast_labels[contrast] @ sizes)).sum() / 12)
+            step = errors * np.sqrt((1 / (task.contrast_labels[contrast] @ sizes)).sum() / 12)
             steps = towards(round((np.arcsin(figure**0.5) - np.pi / 4) / step, 6))
             return round(float(np.sin(np.clip(np.pi / 4 + steps * step, 0, np.pi / 2)) ** 2), _DIGITS)
 
@@ -107,9 +107,14 @@ class Tally(Checked):
             self,
             confusion=np.diff(counts, prepend=0),
             loss=self.loss and rounded(np.exp(np.rint(np.log(self.loss) / ratio) * ratio)),
-            # Towards 0.5, so that rounding can never show that a model tells two answers apart.
-            auroc=tuple(area(figure, contrast, np.trunc) for contrast, figure in enumerate(self.auroc)),
-            auprc=tuple(area(figure, contrast, np.rint) for contrast, figure in zip(task.class_contrast, self.auprc)),
+            # Towards 0.5, so that rounding never passes for skill; and in half steps, so that it hides little skill.
+            auroc=tuple(
+                area(figure, contrast, _ERRORS_A_STEP / 2, np.trunc) for contrast, figure in enumerate(self.auroc)
+            ),
+            auprc=tuple(
+                area(figure, contrast, _ERRORS_A_STEP, np.rint)
+                for contrast, figure in zip(task.class_contrast, self.auprc)
+            ),
         )
 
     def final(self) -> Self:

@@ -65,12 +65,11 @@ class Calibrator:
     def _verdicts(self) -> list[Verdict]:
         """[pair], by the validation films alone."""
         history, metrics = self._history, self._validation
-        if isinstance(metrics, NoisyMetrics):
-            return calibration.verdicts_on(list(map(metrics.evidence, range(len(self._task.pairs)))))
+        evidence = metrics.evidence if isinstance(metrics, NoisyMetrics) else metrics.within_sites
         # The last round of a cosine schedule is not picked for its score.
         is_last = prefers_later_rounds(self._settings.recipe) and history.best_round == len(history.rounds)
         looks = 1 if is_last else sum(bool(each["val_films"]) for each in history.rounds)
-        return calibration.verdicts_on(metrics.pair_aurocs(), looks)
+        return calibration.verdicts_on([None if why else evidence(i) for i, why in enumerate(self._unlearnt)], looks)
 
     def _privately_judged(self, pair: int) -> Judgement:
         """Noisy figures can say whether two answers are told apart, but not how sure the model should be."""
@@ -106,20 +105,26 @@ class Calibrator:
             return Judgement(Verdict.UNSUPPORTED, auroc), "train"
         return Judgement(Verdict.UNCHECKED), "train"
 
-    def _judgements(self) -> list[tuple[Judgement, Split | None]]:
-        """[pair]"""
-        plan, inherited, found = self._plan, self._history.inherited, list[tuple[Judgement, Split | None]]()
+    @cached_property
+    def _unlearnt(self) -> list[Verdict | None]:
+        """[pair]: why the model was not trained on it, if it was not."""
+        plan, inherited, found = self._plan, self._history.inherited, list[Verdict | None]()
         for pair, (held_by, trained_by) in enumerate(zip(*pair_contributors(self._federation, self._history))):
             was_learnt = inherited and inherited[pair].verdict not in (Verdict.NOT_LEARNT, Verdict.WITHHELD)
             # A private run writes its own last layer over that of the model that it starts from.
             if self._learns_by_part and not trained_by and not (was_learnt and not plan.privacy.on):
-                is_withheld = held_by and plan.min_contributors > 1
-                found.append((Judgement(Verdict.WITHHELD if is_withheld else Verdict.NOT_LEARNT), None))
-            elif not self._settings.calibrate or (plan.privacy.on and not plan.recipe.validate):
-                found.append((Judgement(Verdict.UNCHECKED), None))
+                found.append(Verdict.WITHHELD if held_by and plan.min_contributors > 1 else Verdict.NOT_LEARNT)
             else:
-                found.append((self._privately_judged(pair), None) if plan.privacy.on else self._judged(pair))
+                found.append(None)
         return found
+
+    def _judgement(self, pair: int) -> tuple[Judgement, Split | None]:
+        plan = self._plan
+        if why := self._unlearnt[pair]:
+            return Judgement(why), None
+        if not self._settings.calibrate or (plan.privacy.on and not plan.recipe.validate):
+            return Judgement(Verdict.UNCHECKED), None
+        return (self._privately_judged(pair), None) if plan.privacy.on else self._judged(pair)
 
     def _fit(self, split: Split) -> dict[int, tuple[float, np.ndarray]]:
         """The slope and offsets of each question that some site can fit."""
@@ -144,7 +149,7 @@ class Calibrator:
         task, within_site = self._task, self._plan.recipe.within_site
         if not (self._settings.calibrate or self._learns_by_part):
             return OperatingPoint()
-        judgements, splits = zip(*self._judgements())
+        judgements, splits = zip(*map(self._judgement, range(len(task.pairs))))
         fits = {split: self._fit(split) for split in ("val", "train") if split in splits}
         scalings = []
         for index in range(len(task.questions)):

@@ -251,9 +251,10 @@ def test_predict_keeps_an_earlier_csv_and_names_forge_no_row(tiny_run, tmp_path)
 
 def test_a_real_client_waits_for_approval_and_shows_what_it_did(deployed, sites, tmp_path):
     site, state = tmp_path / "site", State(tmp_path / "north.state")
+    policy = "{approve_studies: true, allow_unmasked_updates: true}"
     site.mkdir()
     (site / "site.yaml").write_text(
-        f"{{films: {sites / 'north'}, sheet: {sites / 'north/labels.csv'}, policy: {{approve_studies: true}}}}"
+        f"{{films: {sites / 'north'}, sheet: {sites / 'north/labels.csv'}, policy: {policy}}}"
     )
     deployed.invite("north")
     server, hospital = deployed.server("rounds=2", "study=Winter"), deployed.client("north", site=site)

@@ -30,7 +30,7 @@ from cxrfed.common.terminal import explain
 from cxrfed.server.jobs.run_folder import RunFolder
 from tests.deployed import free_port
 from tests.processes import die_while_writing
-from tests.support import PLAN, TINY, command, metrics, rounds, simulate, wait_until, weights
+from tests.support import PLAN, THREE_ROUNDS, TINY, command, metrics, rounds, simulate, wait_until, weights
 from tests.visits import Visit, hospital_at
 
 NAMES = ("east", "north", "west")
@@ -62,7 +62,7 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, teachers_run, exte
     )
     assert "PRIVATE" not in deployed.kit("west").read_text()
     deployed.kit("east").chmod(0o644)
-    server = deployed.server("rounds=3", "--health-port", health, env=None)
+    server = deployed.server(*THREE_ROUNDS, "--health-port", health, env=None)
     clients = [deployed.client("east", "--once"), deployed.client("abroad", "--once", site=external / "abroad")]
     staying = deployed.client("north", env=None)
 

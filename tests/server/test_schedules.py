@@ -79,7 +79,7 @@ class Site:
     is_simulated = False
 
     def policy(self):
-        return Policy(min_patients=1)
+        return Policy(min_patients=1, allow_unmasked_updates=True)
 
     def admit(self, plan, policy):
         pass

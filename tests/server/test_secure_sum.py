@@ -20,7 +20,7 @@ from cxrfed.server.federation.replies import Cause, Sum
 from cxrfed.server.strategies.fedavg import mean_from_sum
 from cxrfed.simulation.phantoms import PhantomSite, write_federation
 from tests.scripted import Scripted, by_stage, plan_for
-from tests.support import TINY, command, metrics, rounds, simulate, wait_until, weights
+from tests.support import THREE_ROUNDS, TINY, command, metrics, rounds, simulate, wait_until, weights
 from tests.visits import Visit
 
 MODEL = Classifier(
@@ -258,7 +258,7 @@ def test_halved_changes_are_half_the_size_and_statistics_stay_whole(sites, tmp_p
 
 
 def test_halving_gives_one_model_in_open_and_secure_sums(teachers, teachers_run, tmp_path):
-    words = [*TINY, "rounds=3", "wire_bits=16"]
+    words = [*THREE_ROUNDS, "wire_bits=16"]
     one, other = (
         simulate(tmp_path / each, *words, f"secure_aggregation={each}", data=teachers) for each in ("true", "false")
     )

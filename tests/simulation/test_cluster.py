@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.deployed import free_port
-from tests.support import TINY, command, weights
+from tests.support import THREE_ROUNDS, TINY, command, weights
 
 
 def test_a_simulation_joins_a_cluster_of_two_nodes(tiny_run, sites, tmp_path):
@@ -24,7 +24,7 @@ def test_a_simulation_joins_a_cluster_of_two_nodes(tiny_run, sites, tmp_path):
             start, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | env
         ) as cluster:
             address = cluster.stdout.readline().strip()
-            words = [*TINY, "rounds=3", "backend=ray", f"ray_address={address}", f"data={sites}", f"out={tmp_path}"]
+            words = [*THREE_ROUNDS, "backend=ray", f"ray_address={address}", f"data={sites}", f"out={tmp_path}"]
             done = command("flwr-sim", "run", *words, env=env)
         started = {file.stem for file in Path(logs, "ray/session_latest/logs").iterdir()}
     assert "2 Ray workers on 2 nodes" in done.stderr

@@ -9,11 +9,11 @@ from cxrfed.client.inference.paired import paired_difference
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.catalogue import default_task
-from tests.support import TINY, command, metrics
+from tests.support import APT, command, metrics
 
 
 def test_compare_reports_every_arm_and_resumes(sites, external, tmp_path, open_page):
-    words = ["compare", *TINY, "rounds=1", "seeds=[0,1]", "calibrate=false"]
+    words = ["compare", *APT, "rounds=1", "seeds=[0,1]", "calibrate=false"]
     words += [f"data={sites}", f"external={external}", f"out={tmp_path}"]
     command("flwr-sim", *words)
     found = json.loads((tmp_path / "compare.json").read_text())

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 import cxrfed
 from cxrfed.common.errors import InputError
 from cxrfed.simulation.phantoms import PhantomSite, write_site
-from tests.support import APT, ROOT, TINY, command, metrics, rounds, save_film, simulate, weights
+from tests.support import APT, ROOT, THREE_ROUNDS, TINY, command, metrics, rounds, save_film, simulate, weights
 
 
 def test_the_run_folder(tiny_run, open_page):
@@ -76,7 +76,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(sites, tmp_path):
 
 
 def test_another_seed_gives_another_model(tiny_run, sites, tmp_path):
-    other = simulate(tmp_path / "run", *TINY, "rounds=3", "seed=1", data=sites)
+    other = simulate(tmp_path / "run", *THREE_ROUNDS, "seed=1", data=sites)
     assert not np.array_equal(weights(other), weights(tiny_run))
 
 
@@ -86,7 +86,7 @@ def test_ray_gives_the_same_model_beside_a_users_own_modules(tiny_run, sites, tm
     for file in ("client.py", "simulation.py", "common/__init__.py"):
         (tmp_path / file).write_text("raise SystemExit('the wrong module')")
     with tempfile.TemporaryDirectory() as logs:  # short, since Ray puts its sockets there
-        words = ["run", *TINY, "rounds=3", "backend=ray", f"data={sites}", "out=run"]
+        words = ["run", *THREE_ROUNDS, "backend=ray", f"data={sites}", "out=run"]
         command("flwr-sim", *words, cwd=tmp_path, env={"RAY_TMPDIR": logs})
         started = {file.stem for file in Path(logs, "ray/session_latest/logs").iterdir()}
     assert "raylet" in started
@@ -206,7 +206,13 @@ def test_a_site_with_coarse_labels_contributes_to_the_model(sites, tmp_path, hie
     shutil.copytree(sites / "east", tmp_path / "data/east")
     sheet = write_site(tmp_path / "data/coarse", PhantomSite((25, 25, 50))) / "labels.csv"
     sheet.write_text(sheet.read_text().replace("normal", "non-covid").replace("pneumonia", "non-covid"))
-    words = ["model.side=64", "rounds=1", f"hierarchy={hierarchy}", "secure_aggregation=false"]
+    words = [
+        "model.weights=imagenet",
+        "model.side=64",
+        "rounds=1",
+        f"hierarchy={hierarchy}",
+        "secure_aggregation=false",
+    ]
     run = simulate(tmp_path / "run", *words, data=tmp_path / "data")
     found = metrics(run)["test"]
     assert found["sites"]["coarse"]["confusion_rows"][-1] == "non-covid"
