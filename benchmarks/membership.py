@@ -27,8 +27,9 @@ from scipy.special import logsumexp
 import cxrfed
 from cxrfed.client.config.policy import MIN_PATIENTS, Policy
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
-from cxrfed.client.inference.scoring import score, scored_films
-from cxrfed.client.inference.shared_results import reply_about, shared_tally
+from cxrfed.client.inference.scoring import score
+from cxrfed.client.inference.shared_results import SharedResults, reply_about, shared_tally
+from cxrfed.client.training.groups import Portion
 from cxrfed.client.training.plain_handler import PlainHandler
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.metrics import bins, calibration, histograms, tally
@@ -87,15 +88,19 @@ def watch_run(words: Sequence[str], out: Path) -> dict[str, Watch]:
             halves = {split: each[np.isin(each.patients, members[split])] for split, each in films.splits.items()}
             deployed = dataclasses.replace(policy, min_patients=MIN_PATIENTS)
             super().__init__(site, plan, dataclasses.replace(films, splits=halves), deployed, folder)
+            self.candidates = {
+                split: each[np.isin(each.labels[:, 0], self._portions[split].counted.labels)]
+                for split, each in films.splits.items()
+            }
+            whole = {split: Portion(each, each.labels) for split, each in self.candidates.items()}
+            self.attacker = SharedResults(whole, 1)
 
         def answer(self, request: Any, model: Classifier, layout: Layout) -> Any:
             reply = super().answer(request, model, layout)
             if not isinstance(request, Scoring):
                 return reply
-            films = self.watch.candidates[request.split]
-            films = films[np.isin(films.labels[:, 0], self._portions[request.split].counted.labels)]
-            if len(films):
-                scored = scored_films(model, films, score(model, films, blank=request.blank_lungs))
+            if len(films := self.candidates[request.split]):
+                scored = self.attacker._scored(request, model)
                 self.watch.seen.append(Seen(dataclasses.replace(request, weights=None), reply, scored, films.subgroups))
             return reply
 

@@ -38,6 +38,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         # Six training patients of each class: enough for a site to contribute to both questions.
         sites = [write_site(Path(scratch, f"site{n}"), PhantomSite((10, 10, 10))) for n in range(4)]
+        for site in sites:
+            (site / "site.yaml").write_text("policy: {allow_unmasked_updates: true}")
         for number in map(int, sys.argv[1:] or range(len(CASES))):
             count, *words = CASES[number]
             rounds = deploy(Path(scratch, str(number)), sites[:count], *SETTINGS, *words)

@@ -33,7 +33,13 @@ CONFIGS = Path(configs.__file__).parent
 _AS_TYPED = ("data", "external", "out", "state", "init", "model.weights", "partition.column", "study", "purpose")
 # Where the starting weights change the default recipe.
 _BY_WEIGHTS: dict[str, dict[str, Any]] = {
-    "cxr": {"rounds": 4, "recipe.frozen_stages": 6, "recipe.augmentation": "toned"},
+    "cxr": {
+        "rounds": 6,
+        "recipe.frozen_stages": 6,
+        "recipe.learning_rate": 1e-3,
+        "recipe.head_rate": 1.0,
+        "recipe.augmentation": "toned",
+    },
     # Random weights and their statistics hold nothing that is worth freezing.
     "random": {"recipe.frozen_stages": 0, "recipe.freeze_statistics": False},
 }

@@ -14,7 +14,7 @@ from tests.released.archives import (
     predicted_again,
     unpacked,
 )
-from tests.support import APT, command, metrics, rounds, simulate, wait_until
+from tests.support import APT, allow_unmasked, command, metrics, rounds, simulate, wait_until
 
 SITES = ["east", "north", "west"]
 CLASSES = ("normal", "pneumonia", "covid-19")
@@ -83,6 +83,7 @@ def test_a_served_federation_goes_on_with_its_queue_kits_and_state_folders(store
     (first,), logged = rounds(secure), audit.read_bytes()
     same = ["run", "fed", "out=runs/secure", *APT, "rounds=3", "study=Second", "--detach"]
     assert "already job 2" in command("flwr-server", *same).stderr
+    allow_unmasked(stored / "sites/east")  # the upgrade step for the queued run, which is of east alone
     deployed.start("server", "flwr-server", "serve", "fed")
     for name in SITES:
         places = ["--kit", f"kits/{name}.kit", "--state", f"states/{name}"]

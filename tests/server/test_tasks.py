@@ -144,7 +144,7 @@ def test_a_disease_that_no_site_holds_beside_another_is_called_with_the_others(t
 def test_the_place_of_the_healthy_class_in_the_list_changes_nothing(sites, tmp_path):
     sheet = shutil.copytree(sites / "east", tmp_path / "east") / "labels.csv"
     sheet.write_text(sheet.read_text().replace("pneumonia", "tuberculosis"))
-    words = [*APT, "rounds=3", "classes=[tuberculosis,normal]"]
+    words = [*APT, "rounds=6", "classes=[tuberculosis,normal]"]
     found = metrics(simulate(tmp_path / "run", *words, data=sheet.parent))
     assert (list(found["thresholds"]), found["test"]["all"]["healthy"]) == (["tuberculosis"], "normal")
     asked = metrics(simulate(tmp_path / "asked", *words, "threshold=0.95", data=sheet.parent))
