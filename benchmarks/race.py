@@ -34,10 +34,16 @@ _PATIENCE = 6  # times as long as cxrfed took to the goal, after which the basel
 Seconds = dict[str, tuple[float, float]]  # theirs, and cxrfed's
 
 
+# The baseline's weights: the packaged ones have seen films of one site's hospital. Later words override the side.
+_ALIKE = ("model.weights=imagenet", "model.side=128")
+
+
 def simulate(work: Work, scratch: Path, *words: str, enough: Callable[[Timed], bool] | None = None) -> Timed:
     """With nothing cached. It also tests the model and writes the report, which the baselines do not."""
     places = [f"data={work.sites[0].parent}", f"out={scratch}/run", f"state={scratch}/state"]
-    return watched(line("flwr-sim", "run", *places, *words), scratch / "run/rounds.jsonl", enough, stdout=DEVNULL)
+    return watched(
+        line("flwr-sim", "run", *places, *_ALIKE, *words), scratch / "run/rounds.jsonl", enough, stdout=DEVNULL
+    )
 
 
 def _last_round(timed: Timed) -> float:
@@ -59,7 +65,9 @@ def deployed(work: Work, scratch: Path) -> Seconds:
         # So that no part is withheld, and cxrfed does all the work that the baseline does.
         (site / "site.yaml").write_text("policy: {allow_unhidden_parts: true}")
     started = time.monotonic()
-    lines = deploy(scratch, work.sites, *work.settings, client=[sys.executable, "-m", "benchmarks.timed_client"])
+    lines = deploy(
+        scratch, work.sites, *_ALIKE, *work.settings, client=[sys.executable, "-m", "benchmarks.timed_client"]
+    )
     ours, shares = time.monotonic() - started, []
     for file in scratch.glob("*.times"):
         (start, inside_before), *_, (end, inside) = json.loads(file.read_text())
@@ -76,7 +84,7 @@ def loop(work: Work, scratch: Path) -> Seconds:
 
 
 def auroc(work: Work, scratch: Path) -> Seconds:
-    """Until the validation AUROC of healthy against sick, within sites, reaches the goal. cxrfed has its defaults."""
+    """Until the validation AUROC of healthy against sick, within sites, reaches the goal."""
 
     def reached(timed: Timed) -> bool:
         return any(each["val_healthy_against_sick"] >= _GOAL for each in timed.notes)
@@ -93,7 +101,7 @@ def auroc(work: Work, scratch: Path) -> Seconds:
     def enough(timed: Timed) -> bool:
         return max(aurocs(timed), default=0) >= _GOAL or timed.seconds > _PATIENCE * ours.seconds
 
-    defaults = parse_settings(Simulation, [])
+    defaults = parse_settings(Simulation, _ALIKE)
     alike = replace(work, side=defaults.spec.preprocessing.side, batch_size=defaults.recipe.batch_size)
     flower = baselines.flower_simulated(alike, scratch / "flower", enough)
     print("AUROC by round: cxrfed", [round(each["val_healthy_against_sick"], 3) for each in ours.notes], end="; ")

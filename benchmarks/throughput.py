@@ -49,6 +49,7 @@ def write_films(folder: Path, patients: int) -> Path:
 
 def settings_for(site: Path, model: str, *words: str) -> Simulation:
     sizes = [f"model={model}", f"model.side={_SIDES[model]}", "recipe.batch_size=32", "recipe.min_steps=1"]
+    sizes.append("model.weights=imagenet")  # as the baseline's
     return parse_settings(Simulation, [*words, *sizes, "recipe.lung_crop=false", f"state={site.parent}/state"])
 
 

@@ -165,5 +165,6 @@ def learnt_run(request, tmp_path_factory, private_state):
     root = tmp_path_factory.mktemp(request.param)
     data = write_federation(root / "data", {"one": PhantomSite((50, 50, 50))})
     # With the default rate, the head needs several times these 24 steps to get every film right.
-    words = ["model.side=128", "rounds=2", "recipe.head_rate=10", f"hierarchy={request.param}"]
+    words = ["model.weights=imagenet", "model.side=128", "rounds=2", "recipe.head_rate=10"]
+    words.append(f"hierarchy={request.param}")
     return simulate(root / "run", *words, data=data)

@@ -26,7 +26,7 @@ from cxrfed.common.storage import private_folder, write_whole
 
 Point = tuple[float, float]  # as shares of the film's width and height
 _PEAK_GRID = 256
-_FAINTEST = 0.2  # the heat below which there is no colour
+_FAINTEST = 0.2  # the heat below which there is no colour; a peak has it at half the cut-off's odds
 
 
 def _maps(stage: Stage, film: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,8 +49,8 @@ def _above_background(evidence: Tensor) -> Tensor:
 def grad_cam(model: Classifier, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """[..., row, column]: evidence over the network's window, in [0, 1], for each set of classes, [..., class].
 
-    A cell of the last map sees most of the film, so Grad-CAM is weighted by the evidence in a finer one. In a hierarchy
-    the stages' evidence is added.
+    A cell of the last map sees most of the film, so Grad-CAM is weighted by the evidence in a finer one. Its root does
+    best on validation boxes. In a hierarchy the stages' evidence is added.
     """
     film = to_input(pixels[None].copy(), model.device).requires_grad_()
     last, finer = zip(*(_maps(stage, film) for stage in model.stages))
@@ -65,7 +65,7 @@ def grad_cam(model: Classifier, pixels: np.ndarray, classes: np.ndarray) -> np.n
         coarse = (stacked(last) * stacked(gradients[: len(last)]).mean(dim=(1, 2), keepdim=True)).sum(dim=0)
         fine = (stacked(finer) * stacked(gradients[len(last) :])).clamp(min=0).sum(dim=0)
         enlarged = functional.interpolate(_above_background(coarse)[None, None], fine.shape, mode="bilinear")[0, 0]
-        return _above_background(enlarged * fine).numpy()
+        return _above_background(enlarged * fine.sqrt()).numpy()
 
     (odds,) = log_odds(model.spec.task, model.from_logits(logits), np.atleast_2d(classes))
     found = np.stack(list(map(evidence, odds)))
@@ -103,7 +103,7 @@ def strength(model: Classifier, scores: np.ndarray, classes: np.ndarray) -> floa
     """The heat of a film's peak, on one scale for all films: a half at the cut-off, and rising with the odds."""
     task, thresholds = model.spec.task, model.decision.thresholds
     own = (thresholds.get(answer, 0.5) for answer, side in zip(task.answers, task.sides) if (side == classes).all())
-    return float(expit(logit(min(np.exp(scores[classes]).sum(), 1)) - logit(next(own, 0.5))))
+    return float(expit(2 * (logit(min(np.exp(scores[classes]).sum(), 1)) - logit(next(own, 0.5)))))
 
 
 def overlay(grey: Image.Image, heat: np.ndarray) -> Image.Image:

@@ -105,7 +105,12 @@ def test_a_table_can_go_through_a_link_or_into_a_pipe(model, site, tmp_path):
         (400, "flwr-server init out --host localhost --port 9092"),
     ],
 )
-def test_a_full_disk_leaves_nothing_and_the_command_can_be_repeated(model, site, tmp_path, room, line):
+def test_a_full_disk_leaves_nothing_and_the_command_can_be_repeated(
+    model, site, tmp_path_factory, monkeypatch, room, line
+):
+    # The state folder that other tests share has files larger than this room.
+    monkeypatch.setenv("CXRFED_STATE", str(tmp_path_factory.mktemp("state")))
+    tmp_path = tmp_path_factory.mktemp("out")
     words = line.format(model=model, site=site).split()
     with room_for(room):
         said = command(*words, cwd=tmp_path, status=1).stderr
