@@ -212,6 +212,8 @@ def _over_stored(file: Path, kind: type[Settings], values: dict[str, Any], given
         return values
     if values["recipe"]["name"] == stored["recipe"]["name"]:
         given = given - {"recipe"}
+    if values["model"].get("backbone") == stored["model"]["backbone"]:
+        given = given - {"model"}  # its default weights may have changed
     if asks_the_same(values["task"], TypeAdapter(Task).validate_python(stored["task"])):
         given = given - {"task"}  # a newer release may know more synonyms
     merged = {key: value for key, value in stored.items() if key not in OPERATIONAL and key not in given}

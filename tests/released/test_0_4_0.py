@@ -3,7 +3,10 @@
 import pytest
 import yaml
 
+from cxrfed.common.config.loading import parse_settings
+from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.folder import load_model
+from cxrfed.common.storage import to_plain
 from tests.released.archives import answer, assert_holds, decompressed, expected, predicted_again, unpacked
 from tests.support import metrics, rounds, simulate
 
@@ -38,3 +41,13 @@ def test_an_unfinished_run_goes_on_with_its_own_settings_and_not_the_new_default
     assert_holds(rounds(run)[0], first)
     assert_holds(yaml.safe_load((run / "config.yaml").read_text()) | {"format": 4}, before)
     assert (metrics(run)["rounds"], metrics(run)["start"]) == (3, "random")
+
+
+@pytest.mark.parametrize("words", [[], ["model=b0"], ["model=b0", "recipe=default"]])
+def test_a_run_of_b0_keeps_its_imagenet_weights(stored, words):
+    config = stored / "runs/plain/config.yaml"
+    values = yaml.safe_load(config.read_text())
+    values["model"] |= {"backbone": "efficientnet_b0.ra_in1k", "side": 224, "weights": "imagenet"}
+    config.write_text(yaml.safe_dump(values))
+    settings = to_plain(parse_settings(Simulation, [f"out={config.parent}", *words]))
+    assert_holds(settings, {key: values[key] for key in ("model", "recipe", "rounds")})
