@@ -21,6 +21,7 @@ from PIL import Image
 
 from benchmarks import baselines
 from benchmarks.baselines import Work
+from benchmarks.boxes import read_sheet
 from benchmarks.processes import CORES, Timed, deploy, line, spread, watched
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
@@ -116,11 +117,6 @@ def threads(work: Work, scratch: Path) -> Seconds:
     return _against("one site at a time", together, simulate(work, scratch / "apart", f"rounds={work.rounds}"))
 
 
-def _read_sheet(site: Path) -> list[dict[str, str]]:
-    with (site / "labels.csv").open(newline="") as sheet:
-        return list(csv.DictReader(sheet))
-
-
 def _write_site(site: Path, rows: list[dict[str, str]], folder: Path, size: tuple[int, int] | None = None) -> Path:
     for row in rows:
         (folder / row["file"]).parent.mkdir(parents=True, exist_ok=True)
@@ -139,7 +135,7 @@ def large(work: Work, scratch: Path) -> Seconds:
     count = _LARGE_FILMS // len(work.sites)
     sites = []
     for site in work.sites:
-        rows = [row for row in _read_sheet(site) if row["split"] != "test"]
+        rows = [row for row in read_sheet(site / "labels.csv") if row["split"] != "test"]
         sites.append(_write_site(site, rows[:: len(rows) // count][:count], scratch / "sites" / site.name, _LARGE))
     work = replace(work, sites=sites)
     ours = simulate(work, scratch, *work.settings)
@@ -163,7 +159,7 @@ def run_race(folder: Path, name: str, repeats: int) -> None:
     for repeat in range(repeats):
         with tempfile.TemporaryDirectory() as scratch:
             sites = [
-                _write_site(site, _read_sheet(site)[::step], Path(scratch, "sample", site.name))
+                _write_site(site, read_sheet(site / "labels.csv")[::step], Path(scratch, "sample", site.name))
                 for site in sorted(folder.iterdir())
                 if site.is_dir()
             ]

@@ -8,6 +8,7 @@ from pydantic import Field
 from cxrfed.common.config.fields import Checked, Delta
 
 MIN_PATIENTS = 5
+IN_POLICY = "under `policy:` in site.yaml"  # for remedies
 
 Positive = Annotated[int, Field(ge=1)]
 Epsilon = Annotated[float, Field(gt=0)]

@@ -5,15 +5,14 @@ from typing import Self
 
 import numpy as np
 
-from cxrfed.client.config.policy import Policy
+from cxrfed.client.config.policy import IN_POLICY, Policy
 from cxrfed.common.figures import listed
 from cxrfed.common.models.parts import Parts
 from cxrfed.common.protocol.messages import Code, Description, Plan
 
-_IN_POLICY = "under `policy:` in site.yaml"
 _REFUSALS = {
     Code.NEEDS_SECURE_SUM: "`min_contributors` and `require_secure_aggregation` both demand it.",
-    Code.UNMASKED_UPDATE: f"To allow that, add `allow_unmasked_updates: true` {_IN_POLICY}.",
+    Code.UNMASKED_UPDATE: f"To allow that, add `allow_unmasked_updates: true` {IN_POLICY}.",
 }
 
 
@@ -70,7 +69,7 @@ class Exposure:
             return hidden
         return (
             f"{hidden} Where just two hospitals contribute, each can work out the other's update. To prevent that, set "
-            f"`min_contributors: 3` {_IN_POLICY}."
+            f"`min_contributors: 3` {IN_POLICY}."
         )
 
 

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatch
 
-from cxrfed.client.config.policy import Policy
+from cxrfed.client.config.policy import IN_POLICY, Policy
 from cxrfed.client.privacy.refusal import Refuse
 from cxrfed.common.config.loading import named_backbone
 from cxrfed.common.config.settings import MAX_PRIVATE_STEPS
@@ -10,8 +10,6 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.privacy import accounting
 from cxrfed.common.protocol.messages import Code, Plan
-
-_IN_POLICY = "under `policy:` in site.yaml"
 
 
 def _check_privacy(plan: Plan, policy: Policy) -> None:
@@ -27,7 +25,7 @@ def _check_privacy(plan: Plan, policy: Policy) -> None:
     if privacy.delta != policy.delta:
         epsilon = accounting.epsilon(accounting.schedule(privacy, plan.rounds).cost, policy.delta)
     if epsilon > policy.max_run_epsilon:
-        raise Refuse(Code.POLICY_EPSILON, f"To allow ε = {epsilon:.3g}, raise `max_run_epsilon` {_IN_POLICY}.")
+        raise Refuse(Code.POLICY_EPSILON, f"To allow ε = {epsilon:.3g}, raise `max_run_epsilon` {IN_POLICY}.")
 
 
 def _check_model(plan: Plan, policy: Policy) -> None:
@@ -37,9 +35,9 @@ def _check_model(plan: Plan, policy: Policy) -> None:
     if policy.models is not None and not any(
         fnmatch(architecture, named_backbone(name).partition(".")[0]) for name in policy.models
     ):
-        raise Refuse(Code.POLICY_MODEL, f"To allow {backbone}, add it to `models` {_IN_POLICY}.")
+        raise Refuse(Code.POLICY_MODEL, f"To allow {backbone}, add it to `models` {IN_POLICY}.")
     if side > (policy.max_side or side):
-        raise Refuse(Code.POLICY_SIDE, f"To allow {side} pixels a side, raise `max_side` {_IN_POLICY}.")
+        raise Refuse(Code.POLICY_SIDE, f"To allow {side} pixels a side, raise `max_side` {IN_POLICY}.")
     try:
         check_backbone(backbone)
     except InputError:
@@ -52,7 +50,7 @@ def check_plan(plan: Plan, policy: Policy) -> None:
         _check_model(plan, policy)
     epochs = plan.recipe.epochs
     if plan.study.job == "train" and epochs > (policy.max_epochs or epochs):
-        raise Refuse(Code.POLICY_EPOCHS, f"To allow {epochs} epochs, raise `max_epochs` {_IN_POLICY}.")
+        raise Refuse(Code.POLICY_EPOCHS, f"To allow {epochs} epochs, raise `max_epochs` {IN_POLICY}.")
     if plan.study.job == "count" and plan.privacy.on:
         raise Refuse(Code.BAD_REQUEST, "a count is exact, so it cannot be private")
     _check_privacy(plan, policy)
