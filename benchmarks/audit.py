@@ -13,9 +13,9 @@ from functools import cache
 import numpy as np
 from scipy.special import log_softmax
 
+from cxrfed.client.answers.dp_scores import noisy_tally
 from cxrfed.client.config.policy import MIN_PATIENTS
 from cxrfed.client.images.lungs import blank_lungs
-from cxrfed.client.privacy.dp_scores import noisy_tally
 from cxrfed.common.config.settings import Privacy
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.noisy import NoisyMetrics

@@ -12,21 +12,21 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cxrfed.client.device import choose_device, to_input
+from cxrfed.client.device import to_input
 from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.inference.scoring import BATCH, score, scored_films
+from cxrfed.client.inference.loading import open_model
+from cxrfed.client.scoring.scores import BATCH, score, scored_films
 from cxrfed.client.training.augment import augment
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.metrics.summary import Metrics
-from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.network import Classifier
-from cxrfed.simulation.sites import open_site
+from cxrfed.common.models.predictor import Predictor
+from cxrfed.simulation.sites import read_site
 
 _TRAINING_SIDE = 256  # COVID-QU-Ex's, from which nearly all the normal and pneumonia training films come
 
 
-def films_of(site: Path, model: Classifier) -> FilmSet:
-    return open_site(site, Simulation(), model.spec).by_split(test_only=True).splits["test"]
+def films_of(site: Path, model: Predictor) -> FilmSet:
+    return read_site(site, Simulation(), model.spec).by_split(test_only=True).splits["test"]
 
 
 def write_resized(site: Path, folder: Path) -> Path:
@@ -40,7 +40,7 @@ def write_resized(site: Path, folder: Path) -> Path:
 
 
 @torch.no_grad()
-def score_moved(model: Classifier, films: FilmSet) -> np.ndarray:
+def score_moved(model: Predictor, films: FilmSet) -> np.ndarray:
     """Turned, zoomed and flipped, which changes the framing and not the disease."""
     torch.manual_seed(0)
     scores = [model(augment(to_input(batch.pixels(), model.device), "paper")) for batch in films.batches(BATCH)]
@@ -48,7 +48,7 @@ def score_moved(model: Classifier, films: FilmSet) -> np.ndarray:
 
 
 def show(external: Path, folder: Path, scratch: Path) -> None:
-    model = load_model(folder)[0].to(choose_device("auto"))
+    model = open_model(folder, "auto")
     (focus,) = model.spec.task.focus
     for site in sorted(each for each in external.iterdir() if each.is_dir()):
         films = films_of(site, model)

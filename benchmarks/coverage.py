@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import log_expit, ndtr, ndtri
 
-from cxrfed.client.privacy.dp_scores import noisy_tally
+from cxrfed.client.answers.dp_scores import noisy_tally
 from cxrfed.common.config.settings import Privacy
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.noisy import NoisyMetrics, NoisyTally

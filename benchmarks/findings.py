@@ -15,34 +15,34 @@ import numpy as np
 from benchmarks.boxes import grid, inside, read_boxes, read_sheet
 from cxrfed.client.images.decode import prepare, read_film
 from cxrfed.client.inference.heatmaps import grad_cam, peaks
-from cxrfed.client.inference.scoring import score, scored_films
+from cxrfed.client.inference.loading import open_model
+from cxrfed.client.scoring.scores import score, scored_films
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import Problems
 from cxrfed.common.figures import with_interval
 from cxrfed.common.metrics.summary import Metrics
-from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.terminal import show_log
 from cxrfed.simulation.run import simulate
-from cxrfed.simulation.sites import open_site
+from cxrfed.simulation.sites import read_site
 
 NAMES = ["cardiomegaly", "effusion", "pneumothorax", "atelectasis"]
 _GRID = grid((0, 0, 1, 1), 100).reshape(-1, 2)
 
 
-def trained(out: Path, words: list[str]) -> Classifier:
+def trained(out: Path, words: list[str]) -> Predictor:
     if not (out / "metrics.json").exists():
         simulate(parse_settings(Simulation, [f"findings=[{','.join(NAMES)}]", f"out={out}", *words]), Problems())
-    return load_model(out / "model")[0]
+    return open_model(out / "model", "auto")
 
 
-def within_sites(model: Classifier, sites: list[Path], split: str) -> Metrics:
-    held = [open_site(site, Simulation(), model.spec).by_split().splits[split] for site in sites]
+def within_sites(model: Predictor, sites: list[Path], split: str) -> Metrics:
+    held = [read_site(site, Simulation(), model.spec).by_split().splits[split] for site in sites]
     return Metrics.of_sites([scored_films(model, each, score(model, each)).tally() for each in held], model.calls)
 
 
-def pointing(model: Classifier, root: Path, sites: list[Path], split: str) -> None:
+def pointing(model: Predictor, root: Path, sites: list[Path], split: str) -> None:
     """The fixed guess is the point that lies in most boxes of the other splits' films."""
     films = {site / row["file"]: row["split"] for site in sites for row in read_sheet(site / "labels.csv")}
     boxes, task, preprocessing = read_boxes(root), model.spec.task, model.spec.preprocessing

@@ -21,19 +21,20 @@ from benchmarks.boxes import read_sheet
 from benchmarks.left_out import write_site
 from cxrfed.client.device import choose_device
 from cxrfed.client.images.film_set import FilmSet, pool
-from cxrfed.client.inference.scoring import score, scored_films
+from cxrfed.client.inference.loading import open_model
+from cxrfed.client.scoring.scores import score, scored_films
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import Problems
 from cxrfed.common.metrics.calibration import base_rates, with_base_rates
 from cxrfed.common.metrics.thresholds import CONFIDENCE, one_each, rank_for
-from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.models.vector import load_vector
 from cxrfed.common.terminal import show_log
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.simulation.run import checked_sites
-from cxrfed.simulation.sites import open_site
+from cxrfed.simulation.sites import read_site
 
 NORMAL, PNEUMONIA, COVID = range(3)
 # The sites with healthy and sick films, and the class of which the skew trial keeps a tenth at each.
@@ -74,9 +75,9 @@ def write_trial_sites(sites: Path, folder: Path) -> None:
     (folder / "written").touch()
 
 
-def _films(model: Classifier, site: Path, *splits: str) -> FilmSet:
+def _films(model: Predictor, site: Path, *splits: str) -> FilmSet:
     """Without splits, every film."""
-    films = open_site(site, Simulation(), model.spec).by_split(test_only=not splits).splits
+    films = read_site(site, Simulation(), model.spec).by_split(test_only=not splits).splits
     return pool([films[split] for split in splits or ["test"]])
 
 
@@ -97,7 +98,7 @@ def _calibrated(odds: np.ndarray, is_sick: np.ndarray, patients: np.ndarray) -> 
     return tuple(np.mean(found, axis=0))
 
 
-def _healthy_against_sick(model: Classifier, films: FilmSet, place: str, *, calibrate: bool = False) -> Figures:
+def _healthy_against_sick(model: Predictor, films: FilmSet, place: str, *, calibrate: bool = False) -> Figures:
     """At castellon and covidx2-test too, the films that are not pneumonia or COVID-19 are healthy."""
     scored = scored_films(model, films, score(model, films))
     odds, is_sick = -scored.odds[:, NORMAL], np.isin(films.labels[:, 0], [PNEUMONIA, COVID])
@@ -139,23 +140,24 @@ class Trials:
         }[kind]
         return parse_settings(Simulation, [f"data={self.sites}", f"seed={seed}", *words, *self.words])
 
-    def train(self, trial: str, seed: int) -> Classifier:
+    def train(self, trial: str, seed: int) -> Predictor:
         settings = self.settings(trial, seed)
         folder = RunFolder(self.out / f"{trial}-{seed}", settings)
         if not folder.finished:
             with checked_sites(settings, Problems()) as env:
                 env.train(folder, env.sites, tested=self.external is not None)
         if self.external:
-            return load_model(folder.model)[0].to(choose_device(settings.device))
+            return open_model(folder.model, settings.device)
         model, checkpoint = Classifier(settings.spec), folder.load_checkpoint()
         load_vector(model, checkpoint.arrays["best"])
         films = np.sum(
             [each.films[0] for each in checkpoint.history.descriptions.values() if any(each.weights)], axis=0
         )
-        model.decision = with_base_rates(settings.task, base_rates(films, settings.task))
-        return model.to(choose_device(settings.device))
+        return Predictor(
+            model.to(choose_device(settings.device)), with_base_rates(settings.task, base_rates(films, settings.task))
+        )
 
-    def measure(self, trial: str, model: Classifier) -> Figures:
+    def measure(self, trial: str, model: Predictor) -> Figures:
         held, figures = "test" if self.external else "val", {}
         if trial == "skew":
             films = pool([_films(model, self.sites / site, held) for site in THINNED])

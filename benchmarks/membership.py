@@ -25,18 +25,19 @@ import torch
 from scipy.special import logsumexp
 
 import cxrfed
+from cxrfed.client.answers.plain_handler import PlainHandler
+from cxrfed.client.answers.shared_results import SharedResults, reply_about, shared_tally
 from cxrfed.client.config.policy import MIN_PATIENTS, Policy
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
-from cxrfed.client.inference.scoring import score
-from cxrfed.client.inference.shared_results import SharedResults, reply_about, shared_tally
-from cxrfed.client.training.groups import Portion
-from cxrfed.client.training.plain_handler import PlainHandler
+from cxrfed.client.patients.groups import GroupedFilms
+from cxrfed.client.scoring.scores import score
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.metrics import bins, calibration, histograms, tally
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import ScoredFilms, Tally, exact_auroc
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol.messages import Fit, Histograms, Placements, Plan, Scores, Scoring
 from cxrfed.common.terminal import print_table
@@ -89,10 +90,10 @@ def watch_run(words: Sequence[str], out: Path) -> dict[str, Watch]:
             deployed = dataclasses.replace(policy, min_patients=MIN_PATIENTS)
             super().__init__(site, plan, dataclasses.replace(films, splits=halves), deployed, folder)
             self.candidates = {
-                split: each[np.isin(each.labels[:, 0], self._portions[split].counted.labels)]
+                split: each[np.isin(each.labels[:, 0], self._splits[split].counted.labels)]
                 for split, each in films.splits.items()
             }
-            whole = {split: Portion(each, each.labels) for split, each in self.candidates.items()}
+            whole = {split: GroupedFilms(each, each.labels) for split, each in self.candidates.items()}
             self.attacker = SharedResults(whole, 1)
 
         def answer(self, request: Any, model: Classifier, layout: Layout) -> Any:
@@ -104,7 +105,7 @@ def watch_run(words: Sequence[str], out: Path) -> dict[str, Watch]:
                 self.watch.seen.append(Seen(dataclasses.replace(request, weights=None), reply, scored, films.subgroups))
             return reply
 
-    with mock.patch("cxrfed.client.hospital.PlainHandler", Watched):
+    with mock.patch("cxrfed.client.answers.responder.PlainHandler", Watched):
         cxrfed.simulate(*words, out=out, secure_aggregation=False, threads=torch.get_num_threads())  # in one process
     return watches
 
@@ -314,7 +315,7 @@ def attack_pixel_sums(plan: Plan, films: FilmSet, folder: Path) -> Guesses:
             yield name, -np.linalg.norm(own - seen, axis=1), np.array([True, False])
 
 
-def _attack_weights(watch: Watch, model: Classifier) -> Guesses:
+def _attack_weights(watch: Watch, model: Predictor) -> Guesses:
     """Losses are ranked among films of the same site and label."""
     films = watch.candidates["train"]
     labels = films.labels[:, 0]
@@ -339,7 +340,7 @@ def aurocs(guesses: Iterable[tuple[str, np.ndarray, np.ndarray]]) -> dict[str, t
 
 
 def attack(watches: dict[str, Watch], run: Path) -> dict[str, tuple[int, float]]:
-    model, guesses = load_model(run / "model")[0], []
+    model, guesses = Predictor(*load_model(run / "model")), []
     for watch in watches.values():
         guesses += attack_scores(watch)
         if len(watch.candidates["train"]):

@@ -11,26 +11,27 @@ from pathlib import Path
 
 import numpy as np
 
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.inference.loading import open_model
 from cxrfed.client.inference.monitor import watched
-from cxrfed.client.inference.scoring import BATCH, judge, scored_films
 from cxrfed.client.inference.shift import LOOKS, Series, find_shifts, looks_of
-from cxrfed.client.site.site import load_site
-from cxrfed.client.state import State
+from cxrfed.client.scoring.scores import BATCH, judge, scored_films
+from cxrfed.client.site.site import open_site
+from cxrfed.client.state import StateFolder
 from cxrfed.common.metrics.intervals import proportion
 from cxrfed.common.metrics.thresholds import one_each
 from cxrfed.common.terminal import print_table
 
 
-def measures(model_folder: Path, folder: Path, splits: list[str], state: State) -> np.ndarray:
+def measures(model_folder: Path, folder: Path, splits: list[str], state: StateFolder) -> np.ndarray:
     """[film, column]: its patient, the scores that `monitor` watches, and then the looks."""
-    model, record = open_model(model_folder, "auto")
-    site = load_site(folder, state, record.task, record.preprocessing)
+    model = open_model(model_folder, "auto")
+    site = open_site(Hospital(state, folder, simulated=True), model.record.task, model.record.preprocessing)
     chosen = [film for film in site.films() if film.split in splits]
     films, rows = site.film_set(chosen), []
     for start in range(0, len(films), BATCH):
         batch = films[start : start + BATCH]
-        scored = scored_films(model, batch, judge(model, record, batch.pixels())[0])
+        scored = scored_films(model, batch, judge(model, batch.pixels())[0])
         looks = looks_of(batch.pixels(), [film.entry.size for film in chosen[start : start + BATCH]])
         rows.append(
             np.column_stack([batch.patients, *(scored.odds_of(each.classes) for each in watched(model.calls)), looks])
@@ -80,7 +81,8 @@ def main() -> None:
     parser.add_argument("--state", type=Path)
     given = parser.parse_args()
     films = {
-        each.name: measures(given.model, each, given.splits.split(","), State(given.state)) for each in given.sites
+        each.name: measures(given.model, each, given.splits.split(","), StateFolder(given.state))
+        for each in given.sites
     }
     print(", ".join(f"{name}: {len(each)} films" for name, each in films.items()))
     for windows in ([int(size) for size in text.split(",")] for text in given.windows):

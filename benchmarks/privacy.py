@@ -13,18 +13,20 @@ from pathlib import Path
 import numpy as np
 
 import cxrfed
-from cxrfed.client.device import choose_device
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.inference.evaluate import Evaluation, evaluate_site
-from cxrfed.client.state import State
+from cxrfed.client.inference.loading import open_model
+from cxrfed.client.state import StateFolder
 from cxrfed.common.metrics.summary import Metrics
-from cxrfed.common.models.folder import load_model
 
 
 def evaluated(run: Path, sites: Path, split: str, state: Path, device: str) -> dict[str, Evaluation]:
     """What `flwr-client evaluate` computes at each site."""
-    model, record = load_model(run / "model")
-    model.to(choose_device(device))
-    return {site.name: evaluate_site(model, record, site, State(state), split) for site in sorted(sites.iterdir())}
+    model = open_model(run / "model", device)
+    return {
+        site.name: evaluate_site(model, Hospital(StateFolder(state), site, simulated=True), split)
+        for site in sorted(sites.iterdir())
+    }
 
 
 def accuracy(tests: dict[str, Evaluation]) -> dict[str, float]:

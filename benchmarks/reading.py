@@ -22,12 +22,13 @@ ARCHIVE_CASES = [(1000, (64, 64)), (10_000, (64, 64))]
 START = """
 import sys
 from pathlib import Path
-from cxrfed.client.site.site import load_site
-from cxrfed.client.state import State
+from cxrfed.client.hospital import Hospital
+from cxrfed.client.site.site import open_site
+from cxrfed.client.state import StateFolder
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.task.catalogue import default_task
 preprocessing = Preprocessing(int(sys.argv[3]), lungs=int(sys.argv[5]))
-site = load_site(Path(sys.argv[1]), State(sys.argv[2]), default_task(), preprocessing)
+site = open_site(Hospital(StateFolder(sys.argv[2]), Path(sys.argv[1])), default_task(), preprocessing)
 site.require_usable()
 assert sum(map(len, site.by_split().splits.values())) == int(sys.argv[4])
 """

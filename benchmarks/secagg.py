@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from flwr.app import Message
 
-from cxrfed.client.privacy.secagg import SecureSum
+from cxrfed.client.answers.secagg import SecureSum
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import Layout, to_vector

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from cxrfed.client.answers.plain_handler import PlainHandler
 from cxrfed.client.cli import app
-from cxrfed.client.training.plain_handler import PlainHandler
 from cxrfed.common.models.network import Head, Stage
 
 

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 from scipy.special import log_expit, ndtr
 
+from cxrfed.client.answers.shared_results import shared_tally
 from cxrfed.client.config.policy import MIN_PATIENTS
-from cxrfed.client.inference.shared_results import shared_tally
 from cxrfed.common.metrics.calibration import verdicts_on
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms

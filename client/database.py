@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 
 LOCK_SECONDS = 600.0
 _TRY_SECONDS = 2.0
-LOCKED = "is locked by another program, and is not damaged. Let that finish, or close it, and try again."
+_LOCKED = "is locked by another program, and is not damaged. Let that finish, or close it, and try again."
 _CAUSES = {
-    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL), LOCKED),
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL), _LOCKED),
     **dict.fromkeys(
         (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM),
         "cannot be opened for writing. Check the owner and permissions of the file and its folder.",
@@ -30,6 +30,10 @@ _CAUSES = {
 
 def _code(error: sqlite3.Error) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF  # without the detail of an extended code
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return database.execute("PRAGMA user_version").fetchone()[0]
 
 
 class _Connection(sqlite3.Connection):
@@ -57,18 +61,25 @@ class _Connection(sqlite3.Connection):
     def executemany(self, statement: str, rows: Iterable[Any], /) -> sqlite3.Cursor:
         return self._waiting(super().executemany, statement, list(rows))
 
-    def executescript(self, script: str, /) -> sqlite3.Cursor:
-        return self._waiting(super().executescript, script)
-
     def commit(self) -> None:
         self._waiting(super().commit)
 
 
 class Database:
-    def __init__(self, file: Path, schema: str, version: int, remedy: str, *, disposable: bool = False) -> None:
+    def __init__(
+        self,
+        file: Path,
+        schema: str,
+        version: int,
+        remedy: str,
+        *,
+        disposable: bool = False,
+        upgrade: Callable[[sqlite3.Connection], None] | None = None,
+    ) -> None:
         """Makes the file if there is none. `remedy` says what to do if it is damaged.
 
-        A disposable file of another version is emptied, where any other would be refused.
+        A disposable file of another version is emptied. Any other of an earlier one gets what `schema` adds, and then
+        `upgrade`, in one transaction.
         """
         self._file, self._remedy = file, remedy
         if not file.exists():
@@ -77,13 +88,21 @@ class Database:
             self._connection = database = sqlite3.connect(file, timeout=_TRY_SECONDS, factory=_Connection)
             database.file = file
             database.execute("PRAGMA secure_delete = ON")
-            found = database.execute("PRAGMA user_version").fetchone()[0]
-            if found > version and not disposable:
-                raise InputError(f"{file}: has format {found}, and this cxrfed reads up to {version}. Upgrade cxrfed.")
-            if not found or (disposable and found != version):
-                tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
-                drops = "".join(f"DROP TABLE IF EXISTS {name};" for (name,) in database.execute(tables) if found)
-                database.executescript(f"BEGIN IMMEDIATE; {drops} {schema} PRAGMA user_version = {version}; COMMIT;")
+            if _version(database) != version:
+                with self.transaction():
+                    database.execute("BEGIN IMMEDIATE")
+                    found = _version(database)  # another process may have been first
+                    if found > version and not disposable:
+                        raise InputError(
+                            f"{file}: has format {found}, and this cxrfed reads up to {version}. Upgrade cxrfed."
+                        )
+                    if found != version:
+                        tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+                        drops = [f"DROP TABLE {name}" for (name,) in database.execute(tables) if disposable]
+                        for statement in (*drops, *schema.split(";"), f"PRAGMA user_version = {version}"):
+                            database.execute(statement)
+                        if upgrade:
+                            upgrade(database)
             database.execute("PRAGMA foreign_keys = ON")
 
     @contextmanager
@@ -110,3 +129,16 @@ class Database:
 def transaction(file: Path, schema: str, version: int, remedy: str) -> Iterator[sqlite3.Connection]:
     with closing(Database(file, schema, version, remedy)) as database, database.transaction() as connection:
         yield connection
+
+
+def read_only(file: Path, version: int, query: str) -> list[Any]:
+    """Rows of a disposable file, which is not remade. It has none if it is missing, damaged or of another version."""
+    try:
+        with closing(
+            sqlite3.connect(f"{file.absolute().as_uri()}?mode=rw", uri=True, timeout=LOCK_SECONDS)
+        ) as database:
+            return database.execute(query).fetchall() if _version(database) == version else []
+    except sqlite3.DatabaseError as error:
+        if _code(error) == sqlite3.SQLITE_BUSY:
+            raise InputError(f"{file}: {_LOCKED}") from error
+        return []

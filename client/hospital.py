@@ -1,237 +1,130 @@
-"""What a hospital does with each request."""
+"""A hospital: its id, policy, opt-outs, ledger, audit log and patients."""
 
-import logging
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING, TypeVar
 
 from cxrfed.client.config.policy import Policy
-from cxrfed.client.device import release_freed_memory
-from cxrfed.client.handler import Handler
-from cxrfed.client.images.film_set import SiteFilms
-from cxrfed.client.inference.scoring import score, scored_films
-from cxrfed.client.privacy.dp_handler import DPHandler
-from cxrfed.client.privacy.exposure import Exposure, who_can_subtract
-from cxrfed.client.privacy.job_limits import check_request
-from cxrfed.client.privacy.policy import check_plan
-from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.secagg import SecureSum
-from cxrfed.client.privacy.small_groups import require_patient_ids
-from cxrfed.client.site_context import SiteContext
-from cxrfed.client.state import clear_working_files
-from cxrfed.client.training.groups import count_patients
-from cxrfed.client.training.plain_handler import PlainHandler
-from cxrfed.client.working_model import working_model
-from cxrfed.common.metrics.summary import Metrics
-from cxrfed.common.models.folder import save_model
-from cxrfed.common.models.metadata import OperatingPoint
-from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.vector import Layout, load_vector
-from cxrfed.common.protocol.held_weights import Recent, expand, weights_of, with_weights
-from cxrfed.common.protocol.messages import (
-    BinScores,
-    Calibrate,
-    Code,
-    CountPatients,
-    Describe,
-    Done,
-    DPGradientRequest,
-    Evaluate,
-    Finish,
-    Keys,
-    KeyShare,
-    Mask,
-    Orient,
-    PatientCounts,
-    Plan,
-    RankScores,
-    Reply,
-    Request,
-    Scoring,
-    StartSum,
-    Summed,
-    Survey,
-    Train,
-    Unmask,
-    Weights,
-)
-from cxrfed.common.protocol.sums import sum_format, summand
-from cxrfed.common.storage import private_folder, write_record
+from cxrfed.client.config.site_file import SiteFile, find_site_file, named_path, read_site_file
+from cxrfed.client.images.archives import stamp
+from cxrfed.client.patients.opt_out import OptOutError, OptOutList, may_name_a_list, read_opt_out, site_file_at
+from cxrfed.client.patients.opted_out import OptedOut, OptOuts
+from cxrfed.client.patients.register import KnownFolder, note_marks
+from cxrfed.client.patients.store import PatientStore
+from cxrfed.client.state import StateFolder
+from cxrfed.common.errors import InputError
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from cxrfed.client.oversight.audit import AuditLog
+    from cxrfed.client.oversight.ledger import Ledger
 
-
-def _is_same_training(one: Summed, other: Summed) -> bool:
-    if not (isinstance(one, Train) and isinstance(other, Train)):
-        return False
-    return replace(one, weights=other.weights) == other and one.weights.fingerprint() == other.weights.fingerprint()
-
-
-@dataclass
-class _Run:
-    plan: Plan
-    policy: Policy
-    films: SiteFilms
-    folder: Path
-    handler: Handler
-    secure_sum: SecureSum | None = None
-    contributors: tuple[int, ...] = ()  # by part, as last logged
+T = TypeVar("T")
 
 
 class Hospital:
-    def __init__(self, name: str, context: SiteContext, device: torch.device, *, holds_weights: bool = True) -> None:
-        """With `holds_weights`, the last few weights stay in memory, so that they need not be sent again."""
-        self.name, self._context, self._device = name, context, device
-        self._recent: Recent[Weights] | None = Recent() if holds_weights else None
-        self._run: _Run | None = None
+    """As a command meets it: through its state folder, and usually at one of its sites' folders."""
 
-    def forget_films(self) -> None:
-        """Read the folder again at the next request."""
-        self._run = None
+    def __init__(self, state: StateFolder, site: Path | None, *, simulated: bool = False) -> None:
+        if site:
+            find_site_file(site)  # a mistyped path is not entered
+        self.state, self._site = state, site
+        self.store = PatientStore(state, site, simulated=simulated)
+        self.id = self.store.hospital_id
+        self._opt_outs: OptOuts | None = None
+        self._lists: dict[str, OptOutList] = {}
+        self._folders: list[KnownFolder] = []
+        self._stamps: dict[Path, str] = {}  # of the files that the lists were read from
 
-    def _join(self, plan: Plan, policy: Policy) -> _Run:
-        context, study = self._context, plan.study
-        films = context.films(
-            plan.model,
-            earlier_runs=study.earlier_runs,
-            trained_here=self.name in study.trained_at,
-            testing=study.job == "evaluate",
-            private=plan.privacy.on,
-        )
-        folder = private_folder(context.run_folder(plan.run))
-        exposure = Exposure.of(plan, policy, simulated=context.is_simulated)
-        if exposure.refusal and not films.test_only:
-            raise Refuse(exposure.refusal, str(exposure))
-        if not context.is_simulated:
-            require_patient_ids(films)
-        ledger = context.ledger(plan.run, policy)
-        handler: Handler
-        if plan.privacy.on:
-            handler = DPHandler(self.name, plan, films, policy, ledger, folder)
-        else:
-            ledger.record_unbounded(plan.run, self.name)
-            handler = PlainHandler(self.name, plan, films, policy, folder)
-        if study.job == "train":
-            context.note_training(plan.run)
-        if not context.is_simulated and not films.test_only:
-            log.info(str(exposure))
-        return _Run(plan, policy, films, folder, handler)
+    @property
+    def folder(self) -> Path:
+        assert self._site
+        return self._site
 
-    def _admit(self, plan: Plan) -> Policy:
-        """The policy is read for every request, so that a change holds from the next one."""
-        policy = self._context.policy()
-        check_plan(plan, policy)
-        self._context.admit(plan, policy)
-        return policy
+    def site_file(self) -> SiteFile:
+        return read_site_file(self.folder)
 
-    def _count(self, plan: Plan) -> PatientCounts:
-        floor = self._admit(plan).floor
-        self._run = None
-        films = self._context.films_to_count(plan.model.task)
-        require_patient_ids(films)
-        return count_patients(films, plan.model.task, floor)
+    def policy(self) -> Policy:
+        """As it is now. Raises InputError if it cannot be read."""
+        return self.site_file().policy
 
-    def _current_run(self, plan: Plan) -> _Run:
-        policy = self._admit(plan)
-        if self._run is None or (self._run.plan, self._run.policy) != (plan, policy) or self._context.films_changed():
-            self._run = None
-            self._run = self._join(plan, policy)
-        return self._run
+    def ledger(self, policy: Policy) -> "Ledger":
+        from cxrfed.client.oversight.account import open_ledger  # slow to load, as is the next
 
-    def answer(self, request: Request) -> Reply:
-        check_request(request)
-        if isinstance(request, CountPatients):
-            return self._count(request.plan)
-        run = self._current_run(request.plan)
-        request = self._expanded(request)
-        match request:
-            case Describe():
-                return run.handler.describe(request)
-            case Evaluate() | Calibrate():
-                return self._work(run, request)
-            case Finish():
-                return self._finish(run, request)
-            case StartSum() if request.work.plan == run.plan:
-                return self._start_sum(run, request)
-            case KeyShare() | Mask() | Unmask():
-                return self._continue_sum(run, request)
-            case Train() | Survey() | BinScores() | RankScores() | Orient() | DPGradientRequest() if (
-                not run.plan.secure
-            ):
-                return self._work(run, request)
-        raise Refuse(Code.BAD_REQUEST, "the request breaks the run's own plan")
+        return open_ledger(self.folder, policy, self.state)
 
-    def _network(self, plan: Plan) -> tuple[Classifier, Layout]:
-        return working_model(plan.model, plan.recipe.dropout, self._device)
+    def audit_log(self, site: str, coordinator: str = "") -> "AuditLog":
+        """For one federation's messages. All go into one file."""
+        from cxrfed.client.oversight.audit import AuditLog
 
-    def _expanded(self, request: Request) -> Request:
-        weights = weights_of(request)
-        if weights is None or (self._recent is None and not weights.held):
-            return request
-        if whole := expand(weights, self._recent or Recent(), self._network(request.plan)[1]):
-            return with_weights(request, whole)
-        raise Refuse(Code.UNKNOWN_WEIGHTS)
+        return AuditLog(self.state.audit_log, site, coordinator)
 
-    def _load(self, plan: Plan, weights: Weights, decision: OperatingPoint) -> Classifier:
-        model, layout = self._network(plan)
-        if not layout.fits(weights):
-            raise Refuse(Code.BAD_REQUEST, "the weights do not fit the model that this machine's timm builds")
-        if not decision.fits(plan.model.task):
-            raise Refuse(Code.BAD_REQUEST, "the thresholds do not fit the classes")
-        load_vector(model, layout.unpack(weights))
-        model.decision = decision
-        return model
+    def note_folder(self) -> None:
+        """Remember how the site's folder looks, to know it again after a move."""
+        note_marks(self.state, self.store.folder_id, self.folder)
 
-    def _work(self, run: _Run, request: Summed | Evaluate | Calibrate) -> Reply:
-        model, layout = self._network(run.plan)
-        if weights := weights_of(request):
-            self._load(run.plan, weights, request.decision if isinstance(request, Scoring) else OperatingPoint())
-        if (
-            isinstance(request, Train | DPGradientRequest)
-            and run.plan.secure
-            and request.contributors != run.contributors
-        ):
-            run.contributors, described = request.contributors, run.handler.describe(Describe(run.plan))
-            for line in who_can_subtract(run.plan, described, request.contributors):
-                log.info(line)
-        return run.handler.answer(request, model, layout)
+    def run_folder(self, run: str) -> Path:
+        return self.state.subfolder("runs") / f"{run}-{self.store.folder_id[:8]}"
 
-    def _start_sum(self, run: _Run, request: StartSum) -> Keys:
-        work, (model, layout) = request.work, self._network(run.plan)
-        earlier, run.secure_sum = run.secure_sum, None
-        # A sum that starts again, as when another site dropped out, needs no second training.
-        if earlier and _is_same_training(earlier.work, work):
-            part = earlier.summand
-        else:
-            part = summand(work, self._work(run, work), layout)
-        form = sum_format(work, model, layout)
-        run.secure_sum = SecureSum(request, part, form, run.folder, Exposure.of(run.plan, run.policy).contributors)
-        return run.secure_sum.keys()
+    def opt_outs(self) -> OptOuts:
+        """As all the hospital's lists are now. Whoever has come onto one since is first erased."""
+        folders, before = self.store.folders(), self._opt_outs
+        if before is not None and folders == self._folders and all(stamp(f) == s for f, s in self._stamps.items()):
+            return before
+        stamps: dict[Path, str] = {}
+        lists = self._read_lists(folders, stamps)
+        now = self.store.remember(lists)
+        # Another command may have erased them already, but not what this one has written since.
+        if not self.store.has_forgotten(now) or (before is not None and before.digest != now.digest):
+            self.store.forget(now)
+            now = self.store.remember(lists)
+        self._opt_outs, self._lists, self._folders, self._stamps = now, lists, folders, stamps
+        return now
 
-    def _continue_sum(self, run: _Run, request: KeyShare | Mask | Unmask) -> Reply:
-        secure_sum, run.secure_sum = run.secure_sum, None
-        if secure_sum is None or secure_sum.attempt != request.attempt:
-            raise Refuse(Code.LOST_KEYS)
-        if isinstance(request, Unmask):
-            return secure_sum.unmask(request)
-        reply = secure_sum.share(request) if isinstance(request, KeyShare) else secure_sum.mask(request)
-        run.secure_sum = secure_sum
-        return reply
+    def forget(self, found: OptedOut[str]) -> None:
+        """For patients whom only a reading of the site's folder has shown to be listed."""
+        self.store.forget(self.opt_outs(), found)
+        self._opt_outs = self.store.remember(self._lists)
 
-    def _finish(self, run: _Run, request: Finish) -> Done:
-        model, test = self._load(run.plan, request.weights, request.facts.decision), run.films.splits["test"]
-        model = run.handler.localised(model)
-        save_model(model, run.folder / "model", request.facts)
-        # Under differential privacy, the answer must not show whether some film makes the model overflow.
-        scores = score(model, test, must_be_finite=False)
-        write_record(
-            run.folder / "metrics.json",
-            {"test": Metrics(scored_films(model, test, scores).tally(), model.calls).summary()},
-        )
-        clear_working_files(run.folder)
-        if self._recent:
-            self._recent.items.clear()
-        release_freed_memory()
-        log.info(f"The run has ended. Its model, and the results on this site's {len(test)} test films: {run.folder}")
-        return Done()
+    def lost_lists(self) -> dict[str, int]:
+        self.opt_outs()
+        return self.store.lost_lists(self._lists)
+
+    def _read_lists(self, folders: list[KnownFolder], stamps: dict[Path, str]) -> dict[str, OptOutList]:
+        """By folder. One without a site.yaml may be a disk that is not mounted, so it says nothing of its list."""
+        lists: dict[str, OptOutList] = {}
+        here = self.site_file() if self._site else SiteFile()
+        for known in folders:
+            is_here = known.id == self.store.folder_id
+            if not (site := self.folder if is_here else known.path):
+                continue
+            file = site_file_at(site)
+            stamps |= {path: stamp(path) for path in (site, file)}
+            if not (is_here or may_name_a_list(file)):
+                lists |= {known.id: OptOutList()} if os.path.isfile(file) else {}
+                continue
+            try:
+                site_file = read_site_file(site)
+            except InputError as error:
+                raise OptOutError(
+                    *error.lines, f"{file}: must be readable, since it may name an opt-out list."
+                ) from error
+            if site_file.opt_out:
+                path = named_path(site, site_file.opt_out)
+                stamps[path] = stamp(path)
+            listed = read_opt_out(site, site_file, also_settled_by=here, had_patients=self.store.had_opt_outs(known.id))
+            lists |= {known.id: listed} if os.path.isfile(file) else {}
+        return lists
+
+    def heeding_opt_outs(self, work: Callable[[], T]) -> T:
+        """Does `work` again if a patient opts out meanwhile, so that nothing that it leaves holds or shows them."""
+        while True:
+            before = self.opt_outs().digest
+            try:
+                result = work()
+            except InputError:  # perhaps of a film that another command has erased
+                if self.opt_outs().digest == before:
+                    raise
+            else:
+                if self.opt_outs().digest == before:
+                    return result

@@ -1,5 +1,6 @@
 """The kit: the one file that a hospital gets from the coordinator, and the keys that go with it."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,15 @@ class Kit:
     authority: str  # the certificate that signs the coordinator's
     private_key: str | None  # None if the hospital made its own
     task: Task | None = None  # what the federation means to predict, if its coordinator has said
+
+    @property
+    def federation(self) -> str:
+        """Tells federations apart, wherever their coordinators are reached."""
+        return hashlib.sha256(self.authority.encode()).hexdigest()[:16]
+
+    @property
+    def coordinator(self) -> str:
+        return f"{self.host}:{self.port}"
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:

@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cxrfed.client.answers.working_model import working_model
+from cxrfed.client.inference.known_sites import with_their_films
 from cxrfed.client.inference.loading import open_model
 from cxrfed.client.inference.predict import Prediction, predict
 from cxrfed.client.inference.prevalence import at_prevalence
-from cxrfed.client.working_model import working_model
+from cxrfed.client.state import StateFolder
 from cxrfed.common import plugins
 from cxrfed.common.config.loading import flatten, parse_settings
 from cxrfed.common.config.settings import Simulation
@@ -61,16 +63,16 @@ def _registered(kind: plugins.Kind, plugin: Any) -> str:
 class Model:
     def __init__(self, folder: Place, device: str = "auto") -> None:
         show_log()
-        self._network, self._record = open_model(Path(folder), device)
-        self.classes, self.thresholds = self._record.task.names, self._record.thresholds
+        self._saved = open_model(Path(folder), device)
+        self.classes, self.thresholds = self._saved.record.task.names, self._saved.record.thresholds
 
     def predict(
         self, paths: Place | Iterable[Place], prevalence: float | dict[str, float] | None = None
     ) -> list[Prediction]:
         """One result for each file, as from `flwr-client predict`. A bad file has its cause in `error`."""
         given = [paths] if isinstance(paths, str | os.PathLike) else paths
-        record = at_prevalence(self._network, self._record, prevalence)
-        return list(predict(self._network, record, [os.fspath(path) for path in given]))
+        model = self._saved if prevalence is None else at_prevalence(self._saved, prevalence)
+        return list(predict(model, with_their_films([os.fspath(path) for path in given], StateFolder(None))))
 
 
 def load_model(folder: Place, device: str = "auto", *, backbone: Backbone | None = None) -> Model:

@@ -17,7 +17,7 @@ from cxrfed.common.task.task import Task
 from cxrfed.simulation.covidx import require_sources
 from cxrfed.simulation.overlap import require_distinct_pictures
 from cxrfed.simulation.partition import deal
-from cxrfed.simulation.sites import DatasetCache, SimulatedSite, open_site, pooled
+from cxrfed.simulation.sites import DatasetCache, SimulatedSite, pooled, read_site
 
 
 def _children(folder: Path) -> list[Path]:
@@ -60,7 +60,7 @@ def _partitioned(sites: list[SimulatedSite], settings: Simulation) -> list[Simul
     patients: dict[tuple[Path, bytes], list[Film]] = defaultdict(list)
     owners: dict[str, list[tuple[Path, bytes]]] = {split: [] for split in SPLITS}
     for folder in whole.folders:
-        for film in open_site(folder, settings, settings.spec, settings.partition.column).films():
+        for film in read_site(folder, settings, settings.spec, settings.partition.column).films():
             patients[folder, film.person].append(film)
             owners[film.split].append((folder, film.person))
     place, datasets = (
@@ -92,7 +92,7 @@ def find_sites(settings: Simulation, problems: Problems) -> list[SimulatedSite]:
                     if not settings.leave_out_bad_rows:
                         require_sources(folder, settings.task)
                     sites[folder.name] = SimulatedSite(folder.name, (folder,), setting == "external")
-                    opened.append(open_site(folder, settings, settings.spec))
+                    opened.append(read_site(folder, settings, settings.spec))
                     if settings.privacy.on and not opened[-1].knows_patients:
                         raise InputError(
                             f"{folder}: privacy=dp protects patients, and some films have no patient id. Add a "

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from flwr.app import Message
 
-from cxrfed.client.app import call
+from cxrfed.client.answers.app import call
 from cxrfed.client.device import choose_device
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.terminal import show_log

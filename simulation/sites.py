@@ -9,21 +9,21 @@ from pathlib import Path
 import numpy as np
 from flwr.clientapp import ClientApp
 
-from cxrfed.client.app import make_client_app
+from cxrfed.client.answers.app import make_client_app
+from cxrfed.client.answers.responder import Responder
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.config.site_file import read_site_file
 from cxrfed.client.device import choose_device
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.film_set import SiteFilms, pool
-from cxrfed.client.patients.history import History
-from cxrfed.client.privacy.ledger import Ledger
+from cxrfed.client.oversight.ledger import Ledger
 from cxrfed.client.site.held_out_patients import unfit_for
-from cxrfed.client.site.site import Site, load_site
-from cxrfed.client.state import State, clear_working_files
+from cxrfed.client.site.site import Site, open_site
+from cxrfed.client.state import StateFolder, clear_working_files
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import ModelSpec, Settings, Simulation
+from cxrfed.common.models.population import Population
 from cxrfed.common.protocol.messages import Plan
-from cxrfed.common.task.task import Task
 
 _LARGEST_EPSILON = 100.0
 
@@ -33,9 +33,14 @@ def predicts_a_deployment(settings: Settings, trainers: int) -> bool:
     return trainers > 1 and settings.recipe.name not in ("paper", "imbalance")
 
 
-def open_site(folder: Path, settings: Simulation, spec: ModelSpec, group_column: str | None = None) -> Site:
-    site = load_site(
-        folder, State(settings.state), spec.task, spec.preprocessing, group_column, private=settings.privacy.on
+def _hospital(folder: Path, settings: Simulation) -> Hospital:
+    return Hospital(StateFolder(settings.state), folder, simulated=True)
+
+
+def read_site(folder: Path, settings: Simulation, spec: ModelSpec, group_column: str | None = None) -> Site:
+    hospital = _hospital(folder, settings)
+    site = open_site(hospital, spec.task, spec.preprocessing, group_column, private=settings.privacy.on).within(
+        settings.dataset
     )
     site.require_usable(leave_out_bad_rows=settings.leave_out_bad_rows)
     return site
@@ -57,10 +62,16 @@ class SimulatedSite:
     datasets: DatasetCache = field(default_factory=DatasetCache, compare=False)
 
     def _pooled(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
-        parts = [open_site(folder, settings, spec).by_split(test_only=self.evaluate_only) for folder in self.folders]
+        parts = [read_site(folder, settings, spec).by_split(test_only=self.evaluate_only) for folder in self.folders]
         splits = {split: pool([part.splits[split] for part in parts]) for split in SPLITS}
         left_out, knows_patients = sum(part.left_out for part in parts), all(part.knows_patients for part in parts)
-        return SiteFilms(splits, left_out, self.evaluate_only, knows_patients, "".join(part.division for part in parts))
+        division, not_frontal = "".join(part.division for part in parts), sum(part.not_frontal for part in parts)
+        # Pooled sites may each mean something else by a data set's name.
+        datasets = {part.dataset for part in parts}
+        dataset = (
+            datasets.pop() if len(datasets) == 1 else Population(f"{settings.dataset}, as each pooled site defines it")
+        )
+        return SiteFilms(splits, left_out, self.evaluate_only, knows_patients, division, not_frontal, dataset)
 
     def read_films(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
         if spec not in self.datasets:
@@ -69,13 +80,13 @@ class SimulatedSite:
         if not self.share:
             return whole
         splits = {split: films[self.share[split]] for split, films in whole.splits.items()}
-        return dataclasses.replace(whole, splits=splits, left_out=0)
+        return dataclasses.replace(whole, splits=splits, left_out=0, not_frontal=0)
 
     def without_seen(self, films: SiteFilms, settings: Simulation, spec: ModelSpec, runs: Sequence[str]) -> SiteFilms:
         """What `read_films` gave, less the patients whom those runs have made unfit for their split."""
         fit: dict[str, list[bool]] = {split: [] for split in SPLITS}
         for folder in self.folders:
-            site = open_site(folder, settings, spec)
+            site = read_site(folder, settings, spec)
             unfit, _ = unfit_for(site, runs)
             for film in site.films():
                 split = "test" if self.evaluate_only else film.split
@@ -85,15 +96,13 @@ class SimulatedSite:
         return dataclasses.replace(films, splits=splits)
 
     def run_folder(self, settings: Simulation, run: str) -> Path:
-        folder = State(settings.state).run_folder(self.folders[0], run)
+        folder = _hospital(self.folders[0], settings).run_folder(run)
         return folder / hashlib.sha256(self.name.encode()).hexdigest()[:16] if self.share else folder
 
     def note_run(self, settings: Simulation, run: str) -> None:
         read = list(self.datasets.values()) or [self.read_films(settings, settings.spec)]
         for folder in self.folders:
-            History(State(settings.state), folder).note_run(
-                run, "".join(films.division for films in read), simulated=True
-            )
+            _hospital(folder, settings).store.history.note_run(run, "".join(films.division for films in read))
 
     def close_run(self, settings: Simulation, run: str) -> None:
         self.note_run(settings, run)  # the site may have run on a machine with another state folder
@@ -101,7 +110,7 @@ class SimulatedSite:
 
     def client_app(self, settings: Simulation, min_patients: int | None = None) -> ClientApp:
         context = _SimulatedContext(self, settings, min_patients)
-        return make_client_app(Hospital(self.name, context, choose_device(settings.device), holds_weights=False))
+        return make_client_app(Responder(self.name, context, choose_device(settings.device), holds_weights=False))
 
 
 @dataclass
@@ -125,20 +134,12 @@ class _SimulatedContext:
     def films_changed(self) -> bool:
         return False
 
-    def films(
-        self,
-        spec: ModelSpec,
-        *,
-        earlier_runs: tuple[str, ...] = (),
-        trained_here: bool = False,
-        testing: bool = False,
-        private: bool = False,
-    ) -> SiteFilms:
-        films = self.site.read_films(self.settings, spec)
-        return self.site.without_seen(films, self.settings, spec, earlier_runs) if earlier_runs else films
+    def datasets(self) -> tuple[str, ...]:
+        return ()
 
-    def films_to_count(self, task: Task) -> SiteFilms:
-        return self.films(dataclasses.replace(self.settings.spec, task=task))
+    def films(self, plan: Plan, name: str) -> SiteFilms:
+        films, earlier = self.site.read_films(self.settings, plan.model), plan.study.earlier_runs
+        return self.site.without_seen(films, self.settings, plan.model, earlier) if earlier else films
 
     def note_training(self, run: str) -> None:
         self.site.note_run(self.settings, run)

@@ -6,11 +6,12 @@ import shutil
 import socket
 import subprocess
 import threading
+from dataclasses import replace
 
 from flwr.app import Message
 
-from cxrfed.client.activity import announced
-from cxrfed.client.state import State
+from cxrfed.client.oversight.activity import announced
+from cxrfed.client.state import StateFolder
 from cxrfed.client.transport.causes import LinkDown
 from cxrfed.client.transport.conversation import converse
 from cxrfed.client.transport.fleet import Link
@@ -81,7 +82,9 @@ class Deployed:
 
     def converse(self, link, app, audit, *, once=False):
         """The client's own loop, in this thread."""
-        with announced(State(self.root / "here"), self.root, link.kit.site, link.session.id, "cpu") as activity:
+        with announced(
+            StateFolder(self.root / "here"), self.root, replace(link.kit, authority=link.session.id), "cpu"
+        ) as activity:
             converse(link, app, audit, activity, once=once)
 
     def puppet(self, name, answer):

@@ -5,12 +5,13 @@ import dataclasses
 import torch
 from flwr.app import Message
 
-from cxrfed.client.app import call, make_client_app
+from cxrfed.client.answers.app import call, make_client_app
+from cxrfed.client.answers.responder import Responder
+from cxrfed.client.answers.secagg import SecureSum
+from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.secagg import SecureSum
-from cxrfed.client.site_context import SiteFolder
-from cxrfed.client.state import State
+from cxrfed.client.refusal import Refuse
+from cxrfed.client.state import StateFolder
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment
 from cxrfed.common.models.vector import Layout
@@ -99,12 +100,14 @@ class Hospitals(SiteGrid):
         self.root, self.names, self.is_dead = root, [folder.name for folder in folders], is_dead
         self.clock, self.replies, self.received = VirtualClock(), [], {name: [] for name in self.names}
         self.apps = [
-            make_client_app(Hospital(each.name, SiteFolder(each, self.state(each.name)), torch.device("cpu")))
+            make_client_app(
+                Responder(each.name, HospitalContext(Hospital(self.state(each.name), each)), torch.device("cpu"))
+            )
             for each in folders
         ]
 
     def state(self, name):
-        return State(self.root / f"{name}.state")
+        return StateFolder(self.root / f"{name}.state")
 
     def members(self):
         return {name: Member(node, False) for node, name in enumerate(self.names, 2)}

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import torch
 
+from cxrfed.client.answers.responder import Responder
+from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.privacy.ledger import Ledger
-from cxrfed.client.site_context import SiteFolder
-from cxrfed.client.state import State
+from cxrfed.client.oversight.ledger import Ledger
+from cxrfed.client.state import StateFolder
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.vector import Layout, to_vector
-from cxrfed.common.protocol.messages import Plan, Train, Weights
+from cxrfed.common.protocol.messages import CountPatients, Plan, Study, Train, Weights
 from cxrfed.server.jobs.pretrained import starting_model
 from tests.scored import FINDINGS
-from tests.support import TINY, save_film
+from tests.support import PLAN, TINY, save_film
 
 WITH_FINDINGS = f"findings=[{','.join(FINDINGS.findings)}]"
 
@@ -29,18 +30,15 @@ def write_findings(folder, marks, patients=None):
     return folder
 
 
-class Given(SiteFolder):
-    """A site folder with a given policy, which allows unmasked updates, and a ledger and run folders of its own."""
+class Given(HospitalContext):
+    """A site folder with a given policy, which allows unmasked updates, and a state, ledger and run folders of its own."""
 
     def __init__(self, folder, state, policy):
-        super().__init__(folder, State(None))
+        super().__init__(Hospital(StateFolder(state / f"{folder.name}.state"), folder))
         self.folder, self.state, self.given = folder, state, policy
 
     def policy(self):
         return replace(self.given or super().policy(), allow_unmasked_updates=True)
-
-    def blocks_file(self):
-        return self.state / f"{self.folder.name}.blocks"
 
     def run_folder(self, run):
         return self.state / f"{self.folder.name}-{run}"
@@ -49,10 +47,23 @@ class Given(SiteFolder):
         return Ledger(self.state / f"{self.folder.name}.ledger", policy.epsilon_limit)
 
 
+def counted(folder, state, *words, train=False):
+    """The hospital's answer to a count. With `train`, a run then uses those patients."""
+    settings, context = (
+        parse_settings(Simulation, [*TINY, *words]),
+        HospitalContext(Hospital(StateFolder(state), folder)),
+    )
+    plan = replace(PLAN, model=settings.spec, study=Study(job="count", dataset=settings.dataset))
+    counts = Responder(folder.name, context, torch.device("cpu")).answer(CountPatients(plan))
+    if train:
+        context.note_training(plan.run)
+    return counts
+
+
 def hospital_at(folder, state, policy=None, device="cpu"):
     context = Given(folder, state, policy)
     context.ledger("", context.policy()).create()
-    return Hospital(folder.name, context, torch.device(device))
+    return Responder(folder.name, context, torch.device(device))
 
 
 class Visit:

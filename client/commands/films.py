@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cxrfed.client.commands.options import AsJson, OwnKey, SiteFolder, StateFolder
+from cxrfed.client.commands.options import AsJson, DataSetOption, OwnKey, SiteArgument, StateOption
 
 app = typer.Typer()
 
 
 @app.command()
 def check(
-    site: SiteFolder,
+    site: SiteArgument,
     kit: Annotated[Path | None, Option(help="The coordinator's kit. Use its task, and test the connection.")] = None,
     as_json: AsJson = False,
     previews: Annotated[Path | None, Option(metavar="DIR", help="Save each film here, as cxrfed reads it.")] = None,
@@ -27,8 +27,9 @@ def check(
     findings: Annotated[
         str | None, Option(metavar="A,B", help="The study's findings; a film may have several.")
     ] = None,
+    dataset: DataSetOption = None,
     key: OwnKey = None,
-    state: StateFolder = None,
+    state: StateOption = None,
 ) -> None:
     """Count the films, and list each problem with its remedy. Run this first.
 
@@ -37,14 +38,14 @@ def check(
     from cxrfed.client.site.check import check_site
     from cxrfed.client.site.check_text import print_summary
     from cxrfed.client.site.tasks import expected_task
-    from cxrfed.client.state import State
+    from cxrfed.client.state import StateFolder
     from cxrfed.common.task.catalogue import choose_task, names_in
 
     if any(option is not None for option in (task, classes, healthy, findings)):
         chosen, source = choose_task(task, names_in(classes), names_in(findings), healthy), "the options"
     else:
-        chosen, source = expected_task(site, State(state), kit)
-    summary = check_site(site, State(state), chosen, previews, source)
+        chosen, source = expected_task(site, StateFolder(state), kit)
+    summary = check_site(site, StateFolder(state), chosen, previews, source, dataset)
     if kit:
         from cxrfed.client.transport.fleet import diagnose
 

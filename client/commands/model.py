@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from cxrfed.client.commands.options import AsJson, Device, ModelFolder, SiteFolder, StateFolder
+from cxrfed.client.commands.options import AsJson, DataSetOption, Device, ModelFolder, SiteArgument, StateOption
+from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import Failure, InputError, Problems
 from cxrfed.common.terminal import NOT_A_DEVICE, one_line
 
@@ -43,29 +44,30 @@ def predict(
         ),
     ] = None,
     threshold: Thresholds = None,
-    state: StateFolder = None,
+    state: StateOption = None,
     device: Device = "auto",
 ) -> None:
-    """Classify films. In a site's folder, patients who opted out are left out."""
+    """Classify films. Patients who opted out are left out."""
     from cxrfed.client.inference.heatmaps import HeatmapFolder
+    from cxrfed.client.inference.known_sites import with_their_films
     from cxrfed.client.inference.listing import check_csv_target, printed, written
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.predict import predict as classify
     from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence
     from cxrfed.client.inference.targets import at_thresholds
-    from cxrfed.client.state import State
     from cxrfed.common.figures import describe_decision
 
     if csv:
         check_csv_target(csv, paths)
-    network, record = open_model(model, device)
+    saved = open_model(model, device)
     if prevalence is not None:
-        record = at_prevalence(network, record, parse_prevalence(prevalence))
+        saved = at_prevalence(saved, parse_prevalence(prevalence))
     if threshold is not None:
-        record = at_thresholds(network, record, threshold)
-    maps = HeatmapFolder(network, heatmaps, paths) if heatmaps else None
-    rows = classify(network, record, paths, maps, State(state))
-    rows = written(rows, record.task.names, csv, maps.names if maps else ()) if csv else printed(rows, network.calls)
+        saved = at_thresholds(saved, threshold)
+    places, record = with_their_films(paths, StateFolder(state)), saved.record
+    maps = HeatmapFolder(saved, heatmaps, places) if heatmaps else None
+    rows = classify(saved, places, maps, StateFolder(state))
+    rows = written(rows, record.task.names, csv, maps.names if maps else ()) if csv else printed(rows, saved.calls)
     problems, films, unfamiliar = Problems(), 0, 0
     for row in rows:
         films += bool(row.prediction)
@@ -83,39 +85,46 @@ def predict(
 @app.command()
 def evaluate(
     model: ModelFolder,
-    site: SiteFolder,
+    site: SiteArgument,
     as_json: AsJson = False,
     report: Annotated[
         Path | None, Option(metavar="FILE", help="Write the report here, not in the state folder.")
     ] = None,
     prevalence: Annotated[str | None, Option(metavar="SHARE", help="How common the disease is here, as in 3%.")] = None,
     split: Annotated[str, Option(help="auto, all, train, val or test.")] = "auto",
+    dataset: DataSetOption = None,
     threshold: Thresholds = None,
-    state: StateFolder = None,
+    state: StateOption = None,
     device: Device = "auto",
 ) -> None:
     """Score a model on a site's labelled films, and write a report.
 
     Leaves out patients that the model has seen, unless --split asks for them.
     """
+    from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference.evaluate import evaluate_site
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.prevalence import parse_one_prevalence
-    from cxrfed.client.inference.site_report import check_report_path, write_report
+    from cxrfed.client.inference.site_report import check_report_path, write_site_report
     from cxrfed.client.inference.targets import at_thresholds
-    from cxrfed.client.state import State
     from cxrfed.common.figures import print_findings, print_results
     from cxrfed.common.verdict import of_hospital, print_verdict
 
     share = None if prevalence is None else parse_one_prevalence(prevalence)
-    network, record = open_model(model, device)
+    saved = open_model(model, device)
     if threshold is not None:
-        record = at_thresholds(network, record, threshold)
-    report = report or State(state).report_file(site, record.run)
+        saved = at_thresholds(saved, threshold)
+    hospital, record = Hospital(StateFolder(state), site), saved.record
+    report = report or hospital.store.report_file(record.run)
     check_report_path(report)
-    evaluation = evaluate_site(network, record, site, State(state), split)
-    summary: dict[str, Any] = evaluation.summary(share) | {"report": str(report)}
-    write_report(evaluation, summary, report)
+
+    def test() -> dict[str, Any]:
+        evaluation = evaluate_site(saved, hospital, split, dataset)
+        summary = evaluation.summary(share) | {"report": str(report)}
+        write_site_report(evaluation, summary, report)
+        return summary
+
+    summary = hospital.heeding_opt_outs(test)
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
@@ -130,7 +139,7 @@ def evaluate(
 @app.command()
 def calibrate(
     model: ModelFolder,
-    site: SiteFolder,
+    site: SiteArgument,
     out: Annotated[Path, Option(metavar="NEW_MODEL", help="The new model folder.")],
     sensitivity: Annotated[
         float | None, Option(metavar="X", help="Flag at least this share of the patients who have it.")
@@ -147,58 +156,60 @@ def calibrate(
     confidence: Annotated[float, Option(help="How sure to be that the rate holds.")] = 0.9,
     include_trained: IncludeTrained = False,
     include_test: IncludeTest = False,
+    dataset: DataSetOption = None,
     as_json: AsJson = False,
-    state: StateFolder = None,
+    state: StateOption = None,
     device: Device = "auto",
 ) -> None:
     """Set this hospital's own cut-off, for a rate that holds on new patients. No weight changes."""
+    from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference.calibrate import calibrate as set_cutoff
-    from cxrfed.client.inference.calibrate import describe
-    from cxrfed.client.inference.cutoffs import Promise
+    from cxrfed.client.inference.calibrate import describe_cutoff
+    from cxrfed.client.inference.cutoffs import RatePromise
     from cxrfed.client.inference.loading import open_model
-    from cxrfed.client.state import State
     from cxrfed.common.models.metadata import Rate
 
     rates: dict[Rate, float | None] = {"sensitivity": sensitivity, "specificity": specificity, "flag rate": flag_rate}
-    promises = [Promise(kind, rate, confidence) for kind, rate in rates.items() if rate is not None]
+    promises = [RatePromise(kind, rate, confidence) for kind, rate in rates.items() if rate is not None]
     if len(promises) != 1:
         raise InputError("Give exactly one of --sensitivity, --specificity and --flag-rate, as in --sensitivity 0.9.")
-    network, record = open_model(model, device)
+    saved = open_model(model, device)
     found = set_cutoff(
-        network,
-        record,
-        site,
-        State(state),
+        saved,
+        Hospital(StateFolder(state), site),
         out,
         promises[0],
         finding,
         include_trained=include_trained,
         include_test=include_test,
+        dataset=dataset,
     )
-    lines = [json.dumps(found, indent=2)] if as_json else map(one_line, [*describe(found), f"Wrote {out}."])
+    lines = [json.dumps(found, indent=2)] if as_json else map(one_line, [*describe_cutoff(found), f"Wrote {out}."])
     print(*lines, sep="\n")
 
 
 @app.command()
 def adapt(
     model: ModelFolder,
-    site: SiteFolder,
+    site: SiteArgument,
     out: Annotated[Path, Option(metavar="DIR", help="The new model folder.")] = Path("adapted-model"),
     sensitivity: Annotated[float | None, Option(help="Set the cut-off for this sensitivity, such as 0.9.")] = None,
     include_trained: IncludeTrained = False,
     include_test: IncludeTest = False,
+    dataset: DataSetOption = None,
     as_json: AsJson = False,
-    state: StateFolder = None,
+    state: StateOption = None,
     device: Device = "auto",
 ) -> None:
     """Fit the last layer and threshold to this site's labels, if cross-validation shows a gain."""
+    from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference.adapt import adapt as fit
     from cxrfed.client.inference.loading import open_model
-    from cxrfed.client.state import State
     from cxrfed.common.figures import with_interval
     from cxrfed.common.storage import to_plain
 
-    network, record = open_model(model, device)
+    saved = open_model(model, device)
+    record = saved.record
     inherited = (
         record.provenance.threshold_rule
         if record.provenance and record.thresholds.keys() - record.set_locally
@@ -208,7 +219,13 @@ def adapt(
         sensitivity if sensitivity is not None else "f1" if isinstance(inherited, str) or inherited == 1 else inherited
     )
     found, written = fit(
-        network, record, site, State(state), out, rule, include_trained=include_trained, include_test=include_test
+        saved,
+        Hospital(StateFolder(state), site),
+        out,
+        rule,
+        include_trained=include_trained,
+        include_test=include_test,
+        dataset=dataset,
     )
     cutoffs = [each for each in written.cutoffs if each not in record.cutoffs] if written else []
     if as_json:
@@ -229,7 +246,7 @@ def adapt(
 @app.command()
 def monitor(
     model: ModelFolder,
-    site: SiteFolder,
+    site: SiteArgument,
     report: Annotated[
         Path | None, Option(metavar="FILE.html", help="Write the page here, not in the state folder.")
     ] = None,
@@ -237,26 +254,27 @@ def monitor(
         bool, Option("--accept", help="The change is understood: compare only with films that come from now on.")
     ] = False,
     as_json: AsJson = False,
-    state: StateFolder = None,
+    state: StateOption = None,
     device: Device = "auto",
 ) -> None:
     """Score the films that are new, and watch for change. Needs no labels, and sends nothing.
 
     Exits with 1 if a scanner is new, or if the scores or the pictures have shifted.
     """
+    from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.monitor import monitor as watch
-    from cxrfed.client.inference.monitor_report import TITLE, describe, write_page
+    from cxrfed.client.inference.monitor_report import TITLE, describe_trial, write_page
     from cxrfed.client.inference.site_report import check_report_path
-    from cxrfed.client.state import State
 
-    network, record = open_model(model, device)
-    report = report or State(state).report_file(site, "monitor")
+    saved = open_model(model, device)
+    hospital = Hospital(StateFolder(state), site)
+    report = report or hospital.store.report_file("monitor")
     check_report_path(report, TITLE)
-    trial = watch(network, record, site, State(state), accept=accept)
+    trial = hospital.heeding_opt_outs(lambda: watch(saved, hospital, accept=accept))
     summary: dict[str, Any] = trial.summary() | {"report": str(report)}
-    write_page(summary, record, site, report)
-    print(*([json.dumps(summary, indent=2)] if as_json else map(one_line, describe(summary))), sep="\n")
+    write_page(summary, saved.record, site, report)
+    print(*([json.dumps(summary, indent=2)] if as_json else map(one_line, describe_trial(summary))), sep="\n")
     log.info(NOT_A_DEVICE)
     if summary["alarms"]:
         raise Failure(*(alarm["text"] for alarm in summary["alarms"]))
@@ -268,5 +286,5 @@ def export(model: ModelFolder, onnx: Annotated[Path, Option(metavar="FILE", help
     from cxrfed.client.inference.export import export_onnx
     from cxrfed.client.inference.loading import open_model
 
-    export_onnx(*open_model(model, "cpu"), onnx)
+    export_onnx(open_model(model, "cpu"), onnx)
     print(one_line(f"Wrote {onnx} ({onnx.stat().st_size / 1e6:.1f} MB)."))

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-SiteFolder = Annotated[Path, Argument(metavar="SITE", help="The folder with the films and their labels.")]
+SiteArgument = Annotated[Path, Argument(metavar="SITE", help="The folder with the films and their labels.")]
 ModelFolder = Annotated[Path, Argument(metavar="MODEL", help="A model's folder, such as runs/first/model.")]
-StateFolder = Annotated[
+StateOption = Annotated[
     Path | None,
     Option(
         "--state",
@@ -17,4 +17,8 @@ StateFolder = Annotated[
 ]
 OwnKey = Annotated[Path | None, Option("--key", metavar="KEY", help="The private key that `keygen` made.")]
 Device = Annotated[str, Option(help="Where to compute: auto (a GPU if there is one), cpu, cuda, cuda:N or mps.")]
+DataSetOption = Annotated[
+    str | None,
+    Option("--dataset", metavar="NAME", help="Use only this data set, of those under `datasets:` in site.yaml."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from cxrfed.client.commands.options import Device, OwnKey, SiteFolder, StateFolder
+from cxrfed.client.commands.options import Device, SiteArgument, StateOption
 from cxrfed.common.notify import NotifyCommand
 from cxrfed.common.terminal import one_line
 
@@ -17,11 +17,21 @@ app = typer.Typer()
 
 @app.command()
 def run(
-    site: SiteFolder,
-    kit: Annotated[Path, Option(help="The file from the coordinator, with its address and usually your key.")],
-    once: Annotated[bool, Option("--once", help="Exit after one run. Default: stay up for the next.")] = False,
-    key: OwnKey = None,
-    state: StateFolder = None,
+    site: SiteArgument,
+    kit: Annotated[
+        list[Path],
+        Option(
+            help="The file from the coordinator, with its address and usually your key. Give one for each federation."
+        ),
+    ],
+    once: Annotated[
+        bool, Option("--once", help="Exit after one run of each federation. Default: stay up for the next.")
+    ] = False,
+    key: Annotated[
+        list[Path] | None,
+        Option("--key", metavar="KEY", help="The private key that `keygen` made: one, or one for each --kit."),
+    ] = None,
+    state: StateOption = None,
     device: Device = "auto",
     notify: NotifyCommand = None,
 ) -> None:
@@ -31,9 +41,9 @@ def run(
     """
     try:
         from cxrfed.client.service import serve
-        from cxrfed.client.state import State
+        from cxrfed.client.state import StateFolder
 
-        serve(site, kit, key, State(state), device, once=once, notify=notify)
+        serve(site, kit, key or [], StateFolder(state), device, once=once, notify=notify)
     except KeyboardInterrupt:
         log.info("Stopped. The same command rejoins.")
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
-from cxrfed.client.config.pacs_settings import PacsSettings
+from cxrfed.client.config.datasets import DataSet
+from cxrfed.client.config.pacs_settings import Names, PacsSettings
 from cxrfed.client.config.policy import Policy
 from cxrfed.common.complaints import complaints
-from cxrfed.common.config.fields import Checked
+from cxrfed.common.config.fields import MAX_DATASETS, Checked, DataSetName
 from cxrfed.common.config.text_yaml import parse_yaml
 from cxrfed.common.errors import InputError
 
@@ -23,7 +24,6 @@ Column = Literal[
 Split = Literal["train", "val", "test"]
 Pattern = Literal["film", "patient_cell", "study", "patient_id", "split", "date"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
-OneOrMore = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 _NAMES = ("site.yaml", "site.yml", "site.yaml.txt")
 _MAX_BYTES = 1 << 20
 
@@ -35,18 +35,18 @@ class SiteFile(Checked):
     format: Annotated[int, Field(ge=1, le=1)] = 1
     films: str = "."
     pacs: PacsSettings | None = None
-    exclude: OneOrMore = ()
-    keep: OneOrMore = ()
+    exclude: Names = ()
+    keep: Names = ()
     judge_pictures: bool = True
 
-    sheet: OneOrMore = ()
+    sheet: Names = ()
     encoding: str | None = None
     columns: dict[Column, str | tuple[str, ...]] = field(default_factory=dict)
-    only: dict[str, OneOrMore] = field(default_factory=dict)
+    only: dict[str, Names] = field(default_factory=dict)
     patterns: dict[Pattern, str] = field(default_factory=dict)
     label: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
-    findings: OneOrMore = ()
+    findings: Names = ()
     unlisted: Literal["absent", "unknown"] | None = None
     separator: str = "|"
     several_rows_per_film: bool = False
@@ -58,14 +58,15 @@ class SiteFile(Checked):
     prefer: str | None = None
 
     splits: dict[str, Literal[Split, "draw"]] = field(default_factory=dict)
-    split_lists: dict[Split, OneOrMore] = field(default_factory=dict)
+    split_lists: dict[Split, Names] = field(default_factory=dict)
     split_table: str | None = None
     keep_splits: bool = True
     trust_sheet_ids: bool = False
     one_film_per_patient: bool = False
     opt_out: str | None = None
     opt_out_by_number: bool = False
-    opt_out_differs: dict[str, OneOrMore] = field(default_factory=dict)
+    opt_out_differs: dict[str, Names] = field(default_factory=dict)
+    datasets: Annotated[dict[DataSetName, DataSet], Field(max_length=MAX_DATASETS)] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:

@@ -5,26 +5,21 @@ import hashlib
 import json
 import logging
 import os
-import shutil
-import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from rich.progress import MofNCompleteColumn, Progress
 
-from cxrfed.client.database import Database
+from cxrfed.client.database import Database, read_only
 from cxrfed.client.images import archives, dedup, frontal, lungs
-from cxrfed.client.images.decode import NO_HEADER, READERS, peek, prepare, read_film
-from cxrfed.client.images.derived import skip_derived
-from cxrfed.client.images.film import OPTED_OUT, PAINTED, Entry, Header, Refused, Skipped
+from cxrfed.client.images.decode import NO_HEADER, READERS, prepare, read_film
+from cxrfed.client.images.film import PAINTED, Entry, Header, Refused, Skipped
 from cxrfed.client.images.library_warnings import quiet_decoders
-from cxrfed.client.state import State
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.terminal import notices
@@ -32,22 +27,26 @@ from cxrfed.common.terminal import notices
 log = logging.getLogger(__name__)
 
 # Raise this when decoding changes. A cache of another version is emptied and made again.
-_VERSION = 4
+_VERSION = 5
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS files (
+CREATE TABLE files (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB UNIQUE, stamp TEXT, skipped TEXT, refused TEXT, header TEXT,
-    width INTEGER, height INTEGER, digest BLOB, signature BLOB, doubt TEXT, thumbnail BLOB);
-CREATE TABLE IF NOT EXISTS pixels (
-    file INTEGER REFERENCES files ON DELETE CASCADE, form TEXT, pixels BLOB, UNIQUE (file, form));
--- `lost_films` is set from when a picture may have left the cache until the reports that may show it are erased.
-CREATE TABLE IF NOT EXISTS site (only INTEGER PRIMARY KEY, folder BLOB, lost_films INTEGER);
-CREATE TRIGGER IF NOT EXISTS losing AFTER DELETE ON files WHEN length(old.digest)
-    BEGIN UPDATE site SET lost_films = 1; END;
+    width INTEGER, height INTEGER, digest BLOB, signature BLOB, doubt TEXT);
+CREATE TABLE thumbnails (file INTEGER PRIMARY KEY REFERENCES files ON DELETE CASCADE, thumbnail BLOB);
+CREATE TABLE pixels (file INTEGER REFERENCES files ON DELETE CASCADE, form TEXT, pixels BLOB, UNIQUE (file, form));
+CREATE TABLE owners (file INTEGER PRIMARY KEY REFERENCES files ON DELETE CASCADE, owner TEXT);
+CREATE TABLE sheets (only INTEGER PRIMARY KEY, stamp BLOB);
 """
 _BATCH = 128
 _CHUNK = 8  # files that a thread takes at once, since handing over a small one costs as much as decoding it
 
-Withhold = Callable[[str, Header], bool]
+
+class Owner(NamedTuple):
+    """Whose a file is. It is kept beside the picture, so that an opt-out finds that without the site's folder."""
+
+    ids: Sequence[str]
+    perhaps: Sequence[str]  # ids that may be another patient's too
+    study: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,94 +68,116 @@ def _no_film(header: Header, why: Skipped | Refused) -> _Reading:
 
 
 class FilmCache:
-    def __init__(self, state: State, site: Path, preprocessing: Preprocessing | None) -> None:
+    def __init__(self, file: Path, preprocessing: Preprocessing | None) -> None:
         """Without `preprocessing`, films are examined but their pixels are not kept."""
         self.preprocessing = preprocessing
         self._form = f"{preprocessing.side} {preprocessing.crop} {preprocessing.lungs}" if preprocessing else ""
-        self._state, self._site = state, Path(os.path.abspath(site))
-        self._file = state.cache_file(site)
+        self._file = file
         self._open()
 
     def _open(self) -> None:
         database = Database(self._file, _SCHEMA, _VERSION, "Run `flwr-client erase-cache`.", disposable=True)
         self._transaction = database.transaction
 
-    def refresh(self, root: Path, names: Sequence[str], withhold: Withhold | None = None) -> list[Entry]:
-        """Make the cache hold exactly these files, as they are now.
+    def entries(self, stamps: Mapping[str, str]) -> dict[str, Entry]:
+        """By name, in the order of their bytes: those of these files that are held as they are now."""
+        with self._transaction() as database:
+            return {
+                name: Entry(number, name, skipped, refused, _header(header), (width, height), *picture)
+                for number, path, stamp, skipped, refused, header, width, height, *picture in database.execute(
+                    "SELECT * FROM files ORDER BY path"
+                )
+                if stamps.get(name := os.fsdecode(path)) == stamp
+            }
 
-        Nothing is decoded or kept of a file for whose name and header `withhold` is true. It is listed as skipped.
-        """
+    def refresh(self, root: Path, stamps: Mapping[str, str]) -> list[Entry]:
+        """Make the cache hold exactly these files, by name, as their `archives.stamp` says that they are now."""
         try:
             try:
-                entries = self._update(root, names, withhold)
+                self._update(root, stamps)
             except InputError:
                 if self._file.exists():
                     raise
-                self._open()  # erased meanwhile, by `erase-cache` or for another site's opt-out
-                entries = self._update(root, names, withhold)
-            if withhold:
-                self._erase_elsewhere(withhold, {entry.digest for entry in entries if entry.signature})
+                self._open()  # `erase-cache` has run meanwhile
+                self._update(root, stamps)
         finally:
             archives.close_archives()
-        return skip_derived(entries)
+        return list(self.entries(stamps).values())
 
-    def _erase_elsewhere(self, withhold: Withhold, digests: set[bytes]) -> None:
-        """Make an opt-out reach the rest of the state folder. All that this erases can be made again."""
-        others = [file for file in self._state.cache_files() if file != self._file]
-        doubtful = [file for file in others if not _is_unrelated(file, withhold, digests)]
-        with self._transaction() as database:
-            if doubtful or database.execute("SELECT lost_films FROM site").fetchone()[0]:
-                self._state.erase_pages()
-                database.execute("UPDATE site SET lost_films = 0")
-        for file in doubtful:
-            # A process that is training from it keeps its open file.
-            file.with_name(f"{file.name}-journal").unlink(missing_ok=True)
-            file.unlink(missing_ok=True)
-        for pulled in self._state.pulled_elsewhere(self._site):
-            _erase_pulled(pulled, withhold)
-
-    def _update(self, root: Path, names: Sequence[str], withhold: Withhold | None) -> list[Entry]:
-        stamps = {name: archives.stamp(os.path.join(root, name)) for name in names}
+    def _update(self, root: Path, stamps: Mapping[str, str]) -> None:
         fresh, outdated = set(), []
         with self._transaction() as database:
-            database.execute("INSERT OR IGNORE INTO site VALUES (1, ?, 1)", (os.fsencode(self._site),))
-        with self._transaction() as database:
-            for number, path, stamp, refused, header, waits in database.execute(
-                "SELECT id, path, stamp, refused, header, skipped = '' AND ?1 != '' "
+            for number, path, stamp, refused, waits in database.execute(
+                "SELECT id, path, stamp, refused, skipped = '' AND ?1 != '' "
                 "AND NOT EXISTS (SELECT 1 FROM pixels WHERE file = id AND form = ?1) FROM files",
                 (self._form,),
             ):
                 name = os.fsdecode(path)
                 # A refusal may have come from a passing fault, such as a network share that was away.
-                if stamps.get(name) != stamp or refused or (withhold and withhold(name, _header(header))):
+                if stamps.get(name) != stamp or refused:
                     outdated.append((number,))
                 elif not waits:
                     fresh.add(name)
             database.executemany("DELETE FROM files WHERE id = ?", outdated)
-        new = {name: stamp for name, stamp in stamps.items() if name not in fresh}
-        unstored = self._decode(root, new, withhold)
-        with self._transaction() as database:
-            rows = database.execute(
-                "SELECT id, path, skipped, refused, header, width, height, digest, signature, doubt "
-                "FROM files ORDER BY path"
-            )
-            entries = [
-                Entry(number, os.fsdecode(path), skipped, refused, _header(header), (width, height), *picture)
-                for number, path, skipped, refused, header, width, height, *picture in rows
-                if not unstored or os.fsdecode(path) not in unstored
-            ]
-        for number, (name, each) in enumerate(unstored.items(), 1):
-            entries.append(Entry(-number, name, each.skipped, each.refused, each.header, each.size, each.digest, b""))
-        return sorted(entries, key=lambda entry: os.fsencode(entry.name)) if unstored else entries
+        self._decode(root, {name: stamp for name, stamp in stamps.items() if name not in fresh})
 
-    def _decode(self, root: Path, stamps: dict[str, str], withhold: Withhold | None) -> dict[str, _Reading]:
-        """Read and store the files. Those withheld are returned instead."""
-        names, withheld = list(stamps), {}
+    def note_owners(self, sheets: str, find: Callable[[], Mapping[str, Owner]]) -> None:
+        """`find` gives them by name. It is called only if a file is new, or the stamp of the `sheets` is."""
+        with self._transaction() as database:
+            missing = database.execute("SELECT 1 FROM files WHERE id NOT IN (SELECT file FROM owners)").fetchone()
+        if self._has_read(sheets) and not missing:
+            return
+        owners = find()
+        with self._transaction() as database:
+            stored = database.execute("SELECT id, path, owner FROM files LEFT JOIN owners ON file = id").fetchall()
+            now = ((number, owners.get(os.fsdecode(path)), old) for number, path, old in stored)
+            # A picture whose row has been deleted is still that patient's.
+            written = ((number, json.dumps(own), old) for number, own, old in now if own and (own.ids or not old))
+            database.executemany("REPLACE INTO owners VALUES (?, ?)", (row[:2] for row in written if row[1] != row[2]))
+            database.execute("REPLACE INTO sheets VALUES (1, ?)", (_hashed(sheets),))
+
+    def _has_read(self, sheets: str) -> bool:
+        with self._transaction() as database:
+            return database.execute("SELECT stamp FROM sheets").fetchone() == (_hashed(sheets),)
+
+    def owner(self, name: str, stamp: str, sheets: str) -> Owner | None:
+        """None unless neither the file nor the sheets have changed since it was noted."""
+        query = "SELECT owner FROM files JOIN owners ON file = id WHERE path = ? AND stamp = ?"
+        with self._transaction() as database:
+            row = database.execute(query, (os.fsencode(name), stamp)).fetchone()
+        return Owner(*json.loads(row[0])) if row and self._has_read(sheets) else None
+
+    def owners(self) -> dict[str, Owner]:
+        with self._transaction() as database:
+            rows = database.execute("SELECT path, owner FROM files JOIN owners ON file = id").fetchall()
+        owners = json.loads(f"[{','.join(owner for _, owner in rows)}]")
+        return {os.fsdecode(path): Owner(*owner) for (path, _), owner in zip(rows, owners)}
+
+    def digests(self, names: Iterable[str]) -> set[bytes]:
+        with self._transaction() as database:
+            found = (
+                database.execute("SELECT digest FROM files WHERE path = ?", (os.fsencode(name),)) for name in names
+            )
+            return {digest for rows in found for (digest,) in rows if digest}
+
+    def names_of(self, digests: Collection[bytes]) -> set[str]:
+        with self._transaction() as database:
+            rows = database.execute("SELECT path, digest FROM files") if digests else ()
+            return {os.fsdecode(path) for path, digest in rows if digest in digests}
+
+    def forget(self, names: Iterable[str]) -> None:
+        """For `PatientStore.forget`: these files, and those of a reading that ended before it knew whose they are."""
+        with self._transaction() as database:
+            database.executemany("DELETE FROM files WHERE path = ?", ((os.fsencode(name),) for name in names))
+            database.execute("DELETE FROM files WHERE id NOT IN (SELECT file FROM owners)")
+
+    def _decode(self, root: Path, stamps: dict[str, str]) -> None:
+        names = list(stamps)
         if len(names) > _BATCH and not notices.is_terminal:
             log.info(f"Reading {len(names):,} files")
 
         def read(chunk: list[str]) -> dict[str, _Reading]:
-            return {name: self._read(root / name, partial(withhold, name) if withhold else None) for name in chunk}
+            return {name: self._read(root / name) for name in chunk}
 
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         shown = bool(names) and notices.is_terminal
@@ -171,12 +192,10 @@ class FilmCache:
                 for chunk in pool.map(read, [batch[first : first + _CHUNK] for first in range(0, len(batch), _CHUNK)]):
                     readings.update(chunk)
                     progress.advance(task, len(chunk))
-                withheld.update({name: each for name, each in readings.items() if each.skipped == OPTED_OUT})
-                self._store({name: each for name, each in readings.items() if name not in withheld}, stamps)
-        return withheld
+                self._store(readings, stamps)
 
-    def _read(self, path: Path, withhold: Callable[[Header], bool] | None) -> _Reading:
-        header, grey = read_film(path, withhold)
+    def _read(self, path: Path) -> _Reading:
+        header, grey = read_film(path)
         if not isinstance(grey, Image.Image):
             return _no_film(header, grey)
         digest = hashlib.sha256(repr(grey.size).encode())
@@ -197,10 +216,10 @@ class FilmCache:
             looks = dict(zip(smalls, described))
         with self._transaction() as database:
             for name, reading in readings.items():
-                path, look = os.fsencode(name), looks.get(name, (b"", "", b""))
+                path, (signature, doubt, thumbnail) = os.fsencode(name), looks.get(name, (b"", "", b""))
                 header = "" if reading.header is NO_HEADER else json.dumps(dataclasses.astuple(reading.header))
                 database.execute(
-                    "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                     (
                         path,
                         stamps[name],
@@ -209,8 +228,12 @@ class FilmCache:
                         header,
                         *reading.size,
                         reading.digest,
-                        *look,
+                        signature,
+                        doubt,
                     ),
+                )
+                database.execute(
+                    "INSERT OR IGNORE INTO thumbnails SELECT id, ? FROM files WHERE path = ?", (thumbnail, path)
                 )
                 if reading.pixels:
                     database.execute(
@@ -226,7 +249,7 @@ class FilmCache:
         return row[0]
 
     def thumbnail(self, entry_id: int) -> bytes:
-        return self._blob("SELECT thumbnail FROM files WHERE id = ?", entry_id)
+        return self._blob("SELECT thumbnail FROM thumbnails WHERE file = ?", entry_id)
 
     def pixels(self, entry_id: int) -> np.ndarray:
         assert self.preprocessing
@@ -234,34 +257,13 @@ class FilmCache:
         return np.frombuffer(blob, np.uint8).reshape(self.preprocessing.side, -1)
 
 
+def _hashed(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+
+
 def _header(fields: str) -> Header:
     return Header(*json.loads(fields)) if fields else NO_HEADER
 
 
-def _is_unrelated(file: Path, withhold: Withhold, digests: set[bytes]) -> bool:
-    """Whether a cache is surely another site's, and holds nothing of a withheld patient.
-
-    That of a folder since moved, or of a copy of this one, may hold them under names that nothing knows any more.
-    """
-    try:
-        with closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True, timeout=600)) as database:
-            folder = database.execute("SELECT folder FROM site").fetchone()
-            return bool(folder and os.path.isdir(folder[0])) and not any(
-                digest in digests or withhold(os.fsdecode(path), _header(header))
-                for path, header, digest in database.execute("SELECT path, header, digest FROM files")
-            )
-    except (sqlite3.DatabaseError, TypeError):
-        return False  # damaged, or of another release
-
-
-def _erase_pulled(pulled: Path, withhold: Withhold) -> None:
-    """What was pulled for another path of the site, in `films/PATIENT/STUDY/`. A pull rebuilds the files beside it."""
-    films = pulled / "films"
-    for study in list(films.glob("*/*")):
-        film = next(study.iterdir(), None)
-        if film and withhold(film.relative_to(films).as_posix(), peek(film)[0]):
-            for file in filter(Path.is_file, list(pulled.iterdir())):
-                file.unlink()
-            shutil.rmtree(study)
-            if not any(study.parent.iterdir()):
-                study.parent.rmdir()
+def is_current_cache(file: Path) -> bool:
+    return bool(read_only(file, _VERSION, "SELECT count(*) FROM files"))

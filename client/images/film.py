@@ -50,6 +50,7 @@ class Header:
     generation: int = 0  # how far it is from the exposure; see `tags._generation`
     sources: str = ""  # the UIDs of the images that it was made from, with spaces between
     rejects: str = ""  # likewise, of those that it rejects, if it is a rejection note
+    scanner: str = ""  # its maker, model, and serial number or station name
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,16 @@ def words(text: str) -> frozenset[str]:
 def is_frontal_view(view: str) -> bool:
     named = words(view)
     return bool(named & _FRONTAL or (named & {"ANTERO", "POSTERO"} and not named & _SIDE))
+
+
+def frontal_view(view: str) -> str:
+    """PA or AP, however it is written; or nothing."""
+    first = "".join(re.findall(r"[A-Z]", view.upper()))
+    named = {
+        *words(view),
+        *(["PA"] if first.startswith("POSTEROANT") else ["AP"] if first.startswith("ANTEROPOST") else []),
+    }
+    return next((each for each in ("PA", "AP") if each in named or first == each), "")
 
 
 def is_side_view(view: str) -> bool:

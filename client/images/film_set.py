@@ -1,10 +1,12 @@
 """Films as training and scoring see them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from cxrfed.common.models.population import Population
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class FilmSet:
     labels: np.ndarray  # [film, topic]; see common.task
     patients: np.ndarray
     moves: np.ndarray | None = None  # how each film is turned, zoomed and flipped for training
-    finest: np.ndarray | None = None  # each film's finest label whatever the run's classes, or -1
+    strata: np.ndarray | None = None  # alike for films that another task or data set would keep together
     subgroups: np.ndarray | None = None  # [film, attribute]; see common.metrics.subgroups
     keys: np.ndarray | None = None  # of the pictures, the same from job to job
     blocks: np.ndarray | None = None  # [film, topic], at a hospital; see client.patients.blocks
@@ -52,7 +54,7 @@ def pool(sets: Sequence[FilmSet]) -> FilmSet:
         np.concatenate([films.ids for films in sets]),
         np.concatenate([films.labels for films in sets]),
         np.concatenate([films.patients * len(sets) + index for index, films in enumerate(sets)]),
-        finest=_joined([films.finest for films in sets]),
+        strata=_joined([films.strata for films in sets]),
         subgroups=_joined([films.subgroups for films in sets]),
         keys=_joined([films.keys for films in sets]),
         blocks=_joined([films.blocks for films in sets]),
@@ -66,4 +68,6 @@ class SiteFilms:
     test_only: bool = False
     knows_patients: bool = True
     division: str = ""  # a hash of which patient is in which split
+    not_frontal: int = 0  # labelled films that were left out by their look
+    dataset: Population = field(default_factory=Population)  # as far as its filter says
     few: dict[str, tuple[int, ...]] | None = None  # with blocks, by split: the labels to report as too few to count

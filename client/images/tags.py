@@ -116,7 +116,14 @@ def read_header(dataset: Dataset) -> Header:
         generation=_generation(dataset),
         sources=_referenced(dataset, "SourceImageSequence"),
         rejects=_rejected(dataset),
+        scanner=_scanner(dataset),
     )
+
+
+def _scanner(dataset: Dataset) -> str:
+    unit = text(dataset, "DeviceSerialNumber") or text(dataset, "StationName")
+    said = " ".join([text(dataset, "Manufacturer"), text(dataset, "ManufacturerModelName"), unit])
+    return " ".join(said.replace("\0", " ").split())[:200]
 
 
 def _kind(dataset: Dataset) -> str:

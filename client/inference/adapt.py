@@ -1,5 +1,6 @@
 """`flwr-client adapt`: fitting the last layer and threshold to a hospital's own labels, if that is shown to help."""
 
+import copy
 import dataclasses
 import logging
 import secrets
@@ -10,15 +11,15 @@ import torch
 from torch import Tensor
 
 from cxrfed.client.device import to_input
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.inference.cutoffs import Promise, films_to_fit, with_cut
+from cxrfed.client.inference.cutoffs import RatePromise, films_to_fit, with_cut
 from cxrfed.client.inference.loading import check_new_folder
 from cxrfed.client.inference.paired import paired_difference
-from cxrfed.client.inference.scoring import BATCH, scored_films
 from cxrfed.client.inference.targets import Target
-from cxrfed.client.site.site import Site, load_site
-from cxrfed.client.state import State
-from cxrfed.client.training.groups import patients_by_label
+from cxrfed.client.patients.groups import patients_by_label
+from cxrfed.client.scoring.scores import BATCH, scored_films
+from cxrfed.client.site.site import Site, open_site
 from cxrfed.client.training.loss import Loss
 from cxrfed.client.training.selection import folds_by_patient
 from cxrfed.common.errors import InputError, Problems
@@ -31,8 +32,8 @@ from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import CONFIDENCE, own_odds, threshold_for_f1, thresholded_classes
 from cxrfed.common.models.folder import save_model
 from cxrfed.common.models.metadata import Adaptation, Cutoff, Judgement, ModelRecord, OperatingPoint, Verdict
-from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.parts import output_answers
+from cxrfed.common.models.predictor import Predictor, SavedModel
 from cxrfed.common.task.task import UNKNOWN, Task
 
 log = logging.getLogger(__name__)
@@ -43,12 +44,12 @@ _FOLDS, _REPEATS = 5, 3
 _FIRM, _LOOSE = 0.05, 0.001
 
 
-def calibrated_layers(model: Classifier) -> list[Tensor]:
+def calibrated_layers(model: Predictor) -> list[Tensor]:
     """Each stage's last layer, its bias as a last column, with the calibration worked in as far as that is linear."""
     spec, scalings = model.spec, model.decision.scalings
     layers = [
         torch.cat([stage.head.fc3.weight, stage.head.fc3.bias[:, None]], dim=1).detach().cpu().double()
-        for stage in model.stages
+        for stage in model.network.stages
     ]
     if not scalings:
         return layers
@@ -68,17 +69,17 @@ def calibrated_layers(model: Classifier) -> list[Tensor]:
 class _LastLayers:
     """A model's last layers, with what each of them gets from each film."""
 
-    def __init__(self, model: Classifier, films: FilmSet) -> None:
+    def __init__(self, model: Predictor, films: FilmSet) -> None:
         """A topic that no film has a label for stays as it is."""
         self._model = model
         self._films = films
-        parts: list[list[Tensor]] = [[] for _ in model.stages]
+        parts: list[list[Tensor]] = [[] for _ in model.network.stages]
         scores = []
         with torch.no_grad():
             for batch in films.batches(BATCH):
                 inputs = to_input(batch.pixels(), model.device)
-                hidden = [stage.head.hidden(stage.features(inputs)) for stage in model.stages]
-                logits = [stage.head.fc3(each) for stage, each in zip(model.stages, hidden)]
+                hidden = [stage.head.hidden(stage.features(inputs)) for stage in model.network.stages]
+                logits = [stage.head.fc3(each) for stage, each in zip(model.network.stages, hidden)]
                 scores.append(model.from_logits(logits).cpu())
                 for part, each in zip(parts, hidden):
                     part.append(each.cpu().double())
@@ -93,11 +94,12 @@ class _LastLayers:
         self._start = calibrated_layers(model)
 
     def _scores(self, layers: list[Tensor], decision: OperatingPoint, which: np.ndarray) -> Tensor:
-        self._model.decision = decision
-        return self._model.from_logits([inputs[which] @ layer.T for inputs, layer in zip(self._inputs, layers)])
+        logits = [inputs[which] @ layer.T for inputs, layer in zip(self._inputs, layers)]
+        return Predictor(self._model.network, decision).from_logits(logits)
 
     def scored(self, layers: list[Tensor], decision: OperatingPoint, which: np.ndarray) -> ScoredFilms:
-        return scored_films(self._model, self._films[which], self._scores(layers, decision, which).numpy())
+        scores = self._scores(layers, decision, which).numpy()
+        return scored_films(Predictor(self._model.network, decision), self._films[which], scores)
 
     def refits(self, answer: str) -> bool:
         task = self._model.spec.task
@@ -189,19 +191,16 @@ def _with_enough_patients(films: FilmSet, task: Task, folder: Path) -> FilmSet:
     return dataclasses.replace(films, labels=np.where(topics, UNKNOWN, films.labels))
 
 
-def _promised(
-    model: Classifier, record: ModelRecord, site: Site, films: FilmSet, scores: np.ndarray, promise: Promise
-) -> ModelRecord:
+def _promised(model: SavedModel, site: Site, films: FilmSet, scores: np.ndarray, promise: RatePromise) -> ModelRecord:
     """With thresholds for each singled-out class, from `scores` of a model that was not fitted to these films."""
-    task, too_few, cutoffs = record.task, Problems(), list[Cutoff]()
-    model.decision = record.decision
+    record, task, too_few, cutoffs = model.record, model.record.task, Problems(), list[Cutoff]()
     for index in thresholded_classes(model.calls, promise.rate):
         target = Target(task, task.path(index)[-1])
         answers, odds = own_odds(scored_films(model, films, scores), index)
         with too_few:
             for answer, threshold in zip(answers, promise.thresholds(site, target, odds)):
                 record = with_cut(record, Target(task, answer), threshold)
-            model.decision = record.decision
+            model = model.with_record(record)
             cutoffs.append(promise.cutoff(site, target, answers, scored_films(model, films, scores)))
     if not cutoffs:
         too_few.raise_any()
@@ -212,25 +211,25 @@ def _promised(
 
 
 def adapt(
-    model: Classifier,
-    record: ModelRecord,
-    folder: Path,
-    state: State,
+    model: SavedModel,
+    hospital: Hospital,
     out: Path,
     rule: str | float,
     *,
     include_trained: bool = False,
     include_test: bool = False,
+    dataset: str | None = None,
 ) -> tuple[Adaptation, ModelRecord | None]:
     """What cross-validation found, and the model that was written to `out`, if any.
 
     The last layer changes only with a clear gain. A sensitivity as the `rule` gets its thresholds either way.
     """
-    promise = None if isinstance(rule, str) else Promise("sensitivity", rule, CONFIDENCE)
+    network, record, folder = model.network, model.record, hospital.folder
+    promise = None if isinstance(rule, str) else RatePromise("sensitivity", rule, CONFIDENCE)
     check_new_folder(out)
     if record.adaptation:
         raise InputError("MODEL: has been adapted before, and may have seen these films. Start from the run's model.")
-    site = load_site(folder, state, record.task, record.preprocessing)
+    site = open_site(hospital, record.task, record.preprocessing).within(dataset)
     site.require_usable()
     chosen = films_to_fit(site, record, include_trained=include_trained, include_test=include_test)
     films = _with_enough_patients(site.film_set(chosen), record.task, folder)
@@ -243,8 +242,9 @@ def adapt(
     if gain.low > 0:
         layers, unseen = last.fit(everything, restraint), adapted[0]
         decision = last.decision(layers, aurocs, everything)
+        network = copy.deepcopy(network)
         with torch.no_grad():
-            for stage, layer in zip(model.stages, layers):
+            for stage, layer in zip(network.stages, layers):
                 stage.head.fc3.weight.copy_(layer[:, :-1])
                 stage.head.fc3.bias.copy_(layer[:, -1])
         run = f"{record.run}-adapted-{secrets.token_hex(4)}"
@@ -256,8 +256,8 @@ def adapt(
         return found, None
     earlier = record.cutoffs
     if promise:
-        record = _promised(model, record, site, films, unseen.log_probabilities, promise)
+        record = _promised(SavedModel(network, decision=record), site, films, unseen.log_probabilities, promise)
     for name in [record.run] if record.adaptation else [each.id for each in record.cutoffs if each not in earlier]:
         site.history.note_adaptation(name, chosen)
-    save_model(model, out, record.facts, replace=False)
+    save_model(network, out, record.facts, replace=False)
     return found, record

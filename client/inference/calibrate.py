@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from cxrfed.client.inference.cutoffs import Promise, films_to_fit, trained_patients, with_cut
+from cxrfed.client.config.policy import MIN_PATIENTS
+from cxrfed.client.hospital import Hospital
+from cxrfed.client.inference.cutoffs import RatePromise, films_to_fit, trained_patients, with_cut
 from cxrfed.client.inference.loading import check_new_folder
-from cxrfed.client.inference.scoring import BATCH, judge, scored_films
 from cxrfed.client.inference.targets import Target, describe_rates, find_target
 from cxrfed.client.inference.unlabelled import with_unlabelled
 from cxrfed.client.labels.inventory import Film
-from cxrfed.client.site.site import Site, load_site
-from cxrfed.client.state import State
+from cxrfed.client.scoring.scores import judge_all, scored_films
+from cxrfed.client.site.site import Site, open_site
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import with_interval
 from cxrfed.common.metrics.calibration import scaling, verdict_on
@@ -24,21 +25,26 @@ from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import one_each
 from cxrfed.common.models.folder import save_model
 from cxrfed.common.models.metadata import Judgement, ModelRecord, Verdict
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.storage import to_plain
 
 log = logging.getLogger(__name__)
 
-_FEWEST_TO_CONFIRM = 5  # patients on each side
-
 
 def _films(
-    site: Site, record: ModelRecord, promise: Promise, *, include_trained: bool, include_test: bool
+    site: Site,
+    dataset: str | None,
+    record: ModelRecord,
+    promise: RatePromise,
+    *,
+    include_trained: bool,
+    include_test: bool,
 ) -> tuple[Site, list[Film]]:
     has_labels = bool(site.inventory.films)
     if promise.kind == "flag rate":
-        site = with_unlabelled(site)
+        site = with_unlabelled(site).within(dataset)
     else:
+        site = site.within(dataset)
         # A few labelled films are enough, so the sheet need not be finished.
         causes = {problem.cause for problem in site.inventory.problems if problem.stops_training}
         site.require_usable(leave_out_bad_rows=causes == {"empty label"})
@@ -61,14 +67,14 @@ def _confirmed(record: ModelRecord, target: Target, films: ScoredFilms, folder: 
     aurocs = Metrics(films.tally(), films.calls).pair_aurocs()
     for pair in target.untold(films.calls):
         fewest = min(len(one_each(films.patients, side)) for side in films.contrast_sides(pair))
-        auroc = aurocs[pair] if fewest >= _FEWEST_TO_CONFIRM else None
+        auroc = aurocs[pair] if fewest >= MIN_PATIENTS else None
         if verdict_on(auroc) is not Verdict.SUPPORTED:
             sides = " and of ".join(map(task.spelt, task.pairs[pair].answers))
             cause = (
                 f"these films do not show it either: their AUROC is {with_interval(auroc)}. Label more films, or try "
                 "`flwr-client adapt`."
                 if auroc
-                else f"these films are too few to confirm it. Label at least {_FEWEST_TO_CONFIRM} patients of {sides}."
+                else f"these films are too few to confirm it. Label at least {MIN_PATIENTS} patients of {sides}."
             )
             raise InputError(f"{folder}: the model is not shown to recognise {target.name}, and {cause}")
         assert auroc
@@ -82,7 +88,7 @@ def _confirmed(record: ModelRecord, target: Target, films: ScoredFilms, folder: 
     return dataclasses.replace(record, scalings=tuple(scalings))
 
 
-def _odds(site: Site, target: Target, promise: Promise, films: ScoredFilms) -> np.ndarray:
+def _odds(site: Site, target: Target, promise: RatePromise, films: ScoredFilms) -> np.ndarray:
     """[patient]. A film that an earlier question turns away is missed at any threshold."""
     own = one_each(films.patients, promise.patients(target, films.labels))
     odds, task = films.odds_of(target.classes)[own], target.task
@@ -99,26 +105,26 @@ def _odds(site: Site, target: Target, promise: Promise, films: ScoredFilms) -> n
 
 
 def calibrate(
-    model: Classifier,
-    record: ModelRecord,
-    folder: Path,
-    state: State,
+    model: SavedModel,
+    hospital: Hospital,
     out: Path,
-    promise: Promise,
+    promise: RatePromise,
     finding: str | None = None,
     *,
     include_trained: bool = False,
     include_test: bool = False,
+    dataset: str | None = None,
 ) -> dict[str, Any]:
     """Writes the model to `out`, and returns what `--json` prints."""
+    record, folder = model.record, hospital.folder
     target = find_target(record.task, finding, "--finding")
     check_new_folder(out)
-    site = load_site(folder, state, record.task, record.preprocessing)
-    site, chosen = _films(site, record, promise, include_trained=include_trained, include_test=include_test)
+    site = open_site(hospital, record.task, record.preprocessing)
+    site, chosen = _films(site, dataset, record, promise, include_trained=include_trained, include_test=include_test)
     films = site.film_set(chosen)
     used = promise.patients(target, films.labels)
     promise.rank(site, target, films[used].patient_count)  # before the slow part
-    scores = np.concatenate([judge(model, record, batch.pixels())[0] for batch in films.batches(BATCH)])
+    scores = judge_all(model, films)[0]
     before = scored_films(model, films, scores)
 
     is_untold = bool(target.untold(model.calls))
@@ -127,13 +133,12 @@ def calibrate(
         record = _confirmed(record, target, before, folder)
     (threshold,) = promise.thresholds(site, target, _odds(site, target, promise, before)[:, None])
     record = with_cut(record, target, threshold)
-    model.decision = record.decision
-    after = scored_films(model, films, scores)
+    after = scored_films(model.with_record(record), films, scores)
     cutoff = dataclasses.replace(promise.cutoff(site, target, [target.answer], after), confirmed=confirmed)
 
     if is_untold or promise.kind != "flag rate":
         site.history.note_adaptation(cutoff.id, [film for film, own in zip(chosen, used) if own or is_untold])
-    save_model(model, out, dataclasses.replace(record.facts, cutoffs=(*record.cutoffs, cutoff)), replace=False)
+    save_model(model.network, out, dataclasses.replace(record.facts, cutoffs=(*record.cutoffs, cutoff)), replace=False)
     return to_plain(cutoff) | {
         "threshold": threshold,
         "before": None if is_untold else target.rates(before),
@@ -141,7 +146,7 @@ def calibrate(
     }
 
 
-def describe(found: dict[str, Any]) -> Iterator[str]:
+def describe_cutoff(found: dict[str, Any]) -> Iterator[str]:
     name, bound = found["finding"], "at most" if found["kind"] == "flag rate" else "at least"
     yield f"A film is now called {name} from a probability of {found['threshold']:.6g}."
     yield (

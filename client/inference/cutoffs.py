@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Promise:
+class RatePromise:
     """At least this sensitivity or specificity, or at most this flag rate."""
 
     kind: Rate

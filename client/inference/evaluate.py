@@ -1,44 +1,42 @@
 """`flwr-client evaluate`: how a model does on one hospital's films."""
 
 import logging
-from collections.abc import Callable
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.cutoffs import cutoff_patients
-from cxrfed.client.inference.scoring import BATCH, judge, scored_films
 from cxrfed.client.labels.inventory import Film
+from cxrfed.client.scoring.scores import judge_all, scored_films
 from cxrfed.client.site.held_out_patients import films_to_score
-from cxrfed.client.site.site import Site, load_site
-from cxrfed.client.state import State
+from cxrfed.client.site.site import Site, open_site
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import describe_limits
 from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.metrics.subgroups import AGE_LIMITS, SUBGROUPS
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.metadata import ModelRecord
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.storage import to_plain
 
 log = logging.getLogger(__name__)
 
-_AGE_BANDS = ((18, "under 18"), (40, "18 to 39"), (65, "40 to 64"), (np.inf, "65 and over"))
+_AGE_BANDS = SUBGROUPS["age"]
 _PREVALENCES = (0.01, 0.05, 0.2)
-
-
-def _age_band(film: Film) -> str:
-    return "" if film.age is None else next(name for limit, name in _AGE_BANDS if film.age < limit)
 
 
 _GROUPS: dict[str, Callable[[Film], str]] = {
     "view": lambda film: film.view,
     "sex": lambda film: film.sex,
-    "age": _age_band,
+    "age": lambda film: "" if film.age is None else _AGE_BANDS[bisect_right(AGE_LIMITS, film.age)],
+    "scanner": lambda film: film.entry.header.scanner,
 }
 
 
@@ -53,16 +51,35 @@ def ppv_at(prevalence: float, sensitivity: Estimate, specificity: Estimate) -> E
     return Estimate(*(ppv(getattr(sensitivity, end), getattr(specificity, end)) for end in ("value", "low", "high")))
 
 
+def _not_frontal(site: Site) -> dict[str, int]:
+    return dict(Counter(label for label, _ in site.inventory.doubted.values()).most_common())
+
+
+def describe_left_out(site: Site) -> Iterator[str]:
+    """Of the whole site, since such a film has no split."""
+    if doubted := _not_frontal(site):
+        labels = ", ".join(f"{count:,} {label.replace('|', ' and ')}" for label, count in doubted.items())
+        why = "since they do not look like upright frontal chest films"
+        yield f"{sum(doubted.values()):,} labelled films were left out, {why}: {labels}."
+    if site.left_out:
+        yield f"{site.left_out:,} files were left out for other problems."
+    if site.opted_out.files:
+        yield f"{len(site.opted_out.files):,} files of patients who opted out were left out."
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    model: Classifier
-    record: ModelRecord
+    model: SavedModel
     site: Site
     split: str
     films: list[Film]
     film_set: FilmSet
     scores: np.ndarray
     warnings: list[str]
+
+    @property
+    def record(self) -> ModelRecord:
+        return self.model.record
 
     @property
     def scored(self) -> ScoredFilms:
@@ -73,7 +90,7 @@ class Evaluation:
 
     def _by(self, group_of: Callable[[Film], str]) -> dict[str, Any]:
         groups = np.array([group_of(film) for film in self.films])
-        names = sorted(set(groups.tolist()), key=lambda name: (not name, name != _AGE_BANDS[0][1], name))
+        names = sorted(set(groups.tolist()), key=lambda name: (not name, name != _AGE_BANDS[0], name))
         return {name or "unknown": self.metrics(groups == name).summary() for name in names} if any(names) else {}
 
     def _ppv_by_prevalence(self, index: int, stated: float | None) -> list[dict[str, Any]]:
@@ -98,6 +115,8 @@ class Evaluation:
             "split": self.split,
             "patients": self.film_set.patient_count,
             "left_out": self.site.left_out,
+            "not_frontal": _not_frontal(self.site),
+            "dataset": self.site.population.dataset,
             "unfamiliar": sum(map(bool, self.warnings)),
             "synthetic": self.record.synthetic,
             "thresholds": self.record.thresholds,
@@ -125,15 +144,15 @@ def _films(site: Site, record: ModelRecord, asked: str) -> tuple[str, list[Film]
     return split, others
 
 
-def evaluate_site(model: Classifier, record: ModelRecord, folder: Path, state: State, split: str) -> Evaluation:
-    site = load_site(folder, state, record.task, record.preprocessing)
+def evaluate_site(model: SavedModel, hospital: Hospital, split: str, dataset: str | None = None) -> Evaluation:
+    record = model.record
+    site = open_site(hospital, record.task, record.preprocessing).within(dataset)
     site.require_usable()
     split, films = _films(site, record, split)
-    left_out = f" {site.left_out} files were left out." if site.left_out else ""
-    log.info(f"Using {len(films)} films ({split}).{left_out}")
+    log.info(" ".join([f"Using {len(films)} films ({split}).", *describe_left_out(site)]))
     for line in describe_limits(record.task, record):
         log.info(line)
     film_set = site.film_set(films)
-    scores, warnings = zip(*(judge(model, record, batch.pixels()) for batch in film_set.batches(BATCH)))
-    remarks = [film.entry.doubt or warning for film, warning in zip(films, chain.from_iterable(warnings))]
-    return Evaluation(model, record, site, split, films, film_set, np.concatenate(scores), remarks)
+    scores, warnings = judge_all(model, film_set)
+    remarks = [film.entry.doubt or warning for film, warning in zip(films, warnings)]
+    return Evaluation(model, site, split, films, film_set, scores, remarks)

@@ -13,7 +13,7 @@ from cxrfed.client.inference.lung_crop import LungCrop
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.figures import SYNTHETIC
 from cxrfed.common.models.metadata import ModelRecord
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.storage import write_whole
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.terminal import NOT_A_DEVICE
@@ -28,9 +28,9 @@ def _answers(calls: Calls) -> list[str]:
 
 
 class _Whole(nn.Module):
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: SavedModel) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.network = model, model.network
         self.places = nn.Buffer(torch.tensor([_answers(model.calls).index(name) for name in model.calls.names]))
         preprocessing = model.spec.preprocessing
         self.crop = LungCrop(preprocessing) if preprocessing.lungs else nn.Identity()
@@ -60,7 +60,8 @@ def _metadata(record: ModelRecord) -> dict[str, str]:
     }
 
 
-def export_onnx(model: Classifier, record: ModelRecord, path: Path) -> None:
+def export_onnx(model: SavedModel, path: Path) -> None:
+    record = model.record
     if not importlib.util.find_spec("onnxscript"):
         raise InputError("--onnx: the exporter is not installed. Install cxrfed with its [onnx] extra.")
     if path.is_dir() or (path.exists() and path.suffix.lower() != ".onnx"):

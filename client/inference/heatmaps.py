@@ -21,7 +21,8 @@ from cxrfed.client.images.decode import region
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.decisions import log_odds
-from cxrfed.common.models.network import Classifier, Stage
+from cxrfed.common.models.network import Stage
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.storage import private_folder, write_whole
 
 Point = tuple[float, float]  # as shares of the film's width and height
@@ -46,16 +47,16 @@ def _above_background(evidence: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def grad_cam(model: Classifier, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+def grad_cam(model: Predictor, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """[..., row, column]: evidence over the network's window, in [0, 1], for each set of classes, [..., class].
 
     A cell of the last map sees most of the film, so Grad-CAM is weighted by the evidence in a finer one. Its root does
     best on validation boxes. In a hierarchy the stages' evidence is added.
     """
     film = to_input(pixels[None].copy(), model.device).requires_grad_()
-    last, finer = zip(*(_maps(stage, film) for stage in model.stages))
-    logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.stages, last)]
-    channels = -1 if getattr(model.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 1
+    last, finer = zip(*(_maps(stage, film) for stage in model.network.stages))
+    logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.network.stages, last)]
+    channels = -1 if getattr(model.network.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 1
 
     def stacked(maps: Sequence[Tensor]) -> Tensor:
         return torch.cat([each.detach().movedim(channels, 1)[0] for each in maps]).cpu()
@@ -99,7 +100,7 @@ def peaks(evidence: np.ndarray, grey: Image.Image, preprocessing: Preprocessing)
     return found
 
 
-def strength(model: Classifier, scores: np.ndarray, classes: np.ndarray) -> float:
+def strength(model: Predictor, scores: np.ndarray, classes: np.ndarray) -> float:
     """The heat of a film's peak, on one scale for all films: a half at the cut-off, and rising with the odds."""
     task, thresholds = model.spec.task, model.decision.thresholds
     own = (thresholds.get(answer, 0.5) for answer, side in zip(task.answers, task.sides) if (side == classes).all())
@@ -121,9 +122,9 @@ def _without_heatmap(grey: Image.Image) -> Image.Image:
 
 
 class HeatmapFolder:
-    def __init__(self, model: Classifier, folder: Path, paths: list[str]) -> None:
+    def __init__(self, model: Predictor, folder: Path, paths: list[str]) -> None:
         side = model.spec.preprocessing.side
-        if _maps(model.stages[0], torch.zeros(1, 1, side, side, device=model.device))[0].ndim != 4:
+        if _maps(model.network.stages[0], torch.zeros(1, 1, side, side, device=model.device))[0].ndim != 4:
             raise InputError(f"--heatmaps: {model.spec.backbone} has no feature map for Grad-CAM. Leave it out.")
         places = [Path(os.path.abspath(path)) for path in paths]
         if any(folder.resolve().is_relative_to(place.resolve()) for place in places):

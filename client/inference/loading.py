@@ -7,18 +7,17 @@ from cxrfed.client.device import choose_device
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import SYNTHETIC
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.metadata import ModelRecord
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.storage import is_vacant
 
 log = logging.getLogger(__name__)
 
 
-def open_model(folder: Path, device: str) -> tuple[Classifier, ModelRecord]:
+def open_model(folder: Path, device: str) -> SavedModel:
     model, record = load_model(folder)
     if record.synthetic:
         log.info(SYNTHETIC)
-    return model.to(choose_device(device)), record
+    return SavedModel(model.to(choose_device(device)), decision=record)
 
 
 def check_new_folder(out: Path) -> None:

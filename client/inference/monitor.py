@@ -8,17 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from cxrfed.client.images import archives, dicom, tags
-from cxrfed.client.images.film import Header
-from cxrfed.client.images.library_warnings import quiet_decoders
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.inference.cutoffs import cutoff_patients, trained_patients
-from cxrfed.client.inference.scoring import BATCH, judge
 from cxrfed.client.inference.shift import Series, Shift, find_shifts, looks_of
 from cxrfed.client.inference.targets import Target, targets
 from cxrfed.client.inference.unlabelled import with_unlabelled
@@ -27,13 +23,13 @@ from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.patients.history import name_key, patient_key
 from cxrfed.client.patients.identity import Headers
-from cxrfed.client.patients.kept_scores import KeptScore, KeptScores
-from cxrfed.client.site.site import Site, load_site
-from cxrfed.client.state import State
+from cxrfed.client.patients.kept_scores import KeptScore
+from cxrfed.client.scoring.scores import BATCH, judge
+from cxrfed.client.site.site import Site, open_site
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.metadata import ModelRecord
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import UNKNOWN
 
@@ -56,16 +52,6 @@ def _model_key(record: ModelRecord) -> str:
     return hashlib.sha256(f"{record.sha256} {scale}".encode()).hexdigest()[:16]
 
 
-def _scanner(path: Path, header: Header) -> str:
-    if header == Header():
-        return UNNAMED
-    with archives.open_file(path) as file, quiet_decoders():
-        dataset = dicom.open_dicom(file)
-        unit = tags.text(dataset, "DeviceSerialNumber") or tags.text(dataset, "StationName")
-        words = " ".join([tags.text(dataset, "Manufacturer"), tags.text(dataset, "ManufacturerModelName"), unit])
-    return " ".join(words.replace("\0", " ").split())[:200] or UNNAMED
-
-
 def _day(site: Site, film: Film) -> tuple[str, bool]:
     """The study's date, from the header or the sheet; or else, marked False, that of the file or its archive."""
     if day := read_date(film.entry.header.study_date, "ymd") or read_date(film.row.date, site.site_file.date_order):
@@ -75,18 +61,15 @@ def _day(site: Site, film: Film) -> tuple[str, bool]:
     return datetime.date.fromtimestamp(stored.stat().st_mtime).isoformat(), False
 
 
-def _score(model: Classifier, record: ModelRecord, site: Site, films: list[Film], batch: int) -> Iterator[KeptScore]:
+def _score(model: SavedModel, site: Site, films: list[Film], batch: int) -> Iterator[KeptScore]:
     """Whatever is known of their patients is filled in later."""
-    try:
-        for start in range(0, len(films), BATCH):
-            some = films[start : start + BATCH]
-            pixels = site.film_set(some).pixels()
-            scores, looks = judge(model, record, pixels)[0], looks_of(pixels, [film.entry.size for film in some])
-            for film, own_scores, own_looks in zip(some, scores.tolist(), looks.tolist()):
-                scanner = _scanner(site.root / film.entry.name, film.entry.header)
-                yield KeptScore(film.entry.digest, batch, *_day(site, film), scanner, own_scores, own_looks)
-    finally:
-        archives.close_archives()
+    for start in range(0, len(films), BATCH):
+        some = films[start : start + BATCH]
+        pixels = site.film_set(some).pixels()
+        scores, looks = judge(model, pixels)[0], looks_of(pixels, [film.entry.size for film in some])
+        for film, own_scores, own_looks in zip(some, scores.tolist(), looks.tolist()):
+            scanner = film.entry.header.scanner or UNNAMED
+            yield KeptScore(film.entry.digest, batch, *_day(site, film), scanner, own_scores, own_looks)
 
 
 def _described(site: Site, record: ModelRecord, kept: dict[bytes, KeptScore]) -> Iterator[KeptScore]:
@@ -106,8 +89,7 @@ def _described(site: Site, record: ModelRecord, kept: dict[bytes, KeptScore]) ->
 
 @dataclass(frozen=True)
 class Trial:
-    model: Classifier
-    record: ModelRecord
+    model: SavedModel
     rows: list[KeptScore]  # the oldest first
     new: int
     new_scanners: list[str]
@@ -185,8 +167,8 @@ class Trial:
             groups[week, row.scanner].append(place)
         scanners, tested = self._column("scanner"), {scanner for scanner, _, _ in self._shifts}
         return {
-            "run": self.record.run,
-            "thresholds": self.record.thresholds,
+            "run": self.model.record.run,
+            "thresholds": self.model.record.thresholds,
             "new": self.new,
             "unreadable": self.unreadable,
             "alarms": list(self._alarms()),
@@ -202,16 +184,16 @@ class Trial:
         }
 
 
-def monitor(model: Classifier, record: ModelRecord, folder: Path, state: State, *, accept: bool = False) -> Trial:
-    # First, since reading the site erases the rows of patients who opted out.
-    site = load_site(folder, state, record.task, record.preprocessing)
+def monitor(model: SavedModel, hospital: Hospital, *, accept: bool = False) -> Trial:
+    record = model.record
+    site = open_site(hospital, record.task, record.preprocessing)
     if not watched(model.calls):
         raise InputError('MODEL: answers "undecided" for every film, so there is nothing to watch. Give another.')
-    site, store, key = with_unlabelled(site), KeptScores(state, folder), _model_key(record)
+    site, store, key = with_unlabelled(site), hospital.store.scores, _model_key(record)
 
     stored, known = {row.picture: row for row in store.read(key)}, store.scanners()
     batch = 1 + max((row.batch for row in stored.values()), default=0)
-    new = list(_score(model, record, site, [each for each in site.films() if each.entry.digest not in stored], batch))
+    new = list(_score(model, site, [each for each in site.films() if each.entry.digest not in stored], batch))
     kept = stored | {row.picture: row for row in new}
     kept |= {row.picture: row for row in _described(site, record, kept)}
     if not kept:
@@ -223,6 +205,6 @@ def monitor(model: Classifier, record: ModelRecord, folder: Path, state: State, 
     # A file's own date may only tell in which order folders were copied, so it orders nothing.
     rows = sorted(kept.values(), key=lambda row: (row.batch, row.day * row.is_study_date, row.picture))
     new_scanners = sorted({row.scanner for row in new} - known) if known and not accept else []
-    trial = Trial(model, record, rows, len(new), new_scanners, sum(bool(entry.refused) for entry in site.entries))
+    trial = Trial(model, rows, len(new), new_scanners, sum(bool(entry.refused) for entry in site.entries))
     store.write(key, (dataclasses.replace(row, shifted=True) for row in trial.shifted_rows()))
     return trial

@@ -28,7 +28,7 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
         yield f"{summary['unreadable']:,} files cannot be read. `flwr-client check` lists them."
 
 
-def describe(summary: dict[str, Any]) -> Iterator[str]:
+def describe_trial(summary: dict[str, Any]) -> Iterator[str]:
     yield f"Scored {summary['new']:,} new films; {summary['films']:,} in all."
     for name, rates in summary["findings"].items():
         yield f"{name}:"

@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,19 +15,23 @@ from PIL import Image
 from cxrfed.client.images import frontal, lungs
 from cxrfed.client.images.archives import is_archive
 from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
+from cxrfed.client.images.demographics import read_age
 from cxrfed.client.images.file_tree import list_files
-from cxrfed.client.images.film import OPTED_OUT, PAINTED, Header, Skipped
+from cxrfed.client.images.film import OPTED_OUT, PAINTED, Header, Skipped, frontal_view
 from cxrfed.client.inference.heatmaps import HeatmapFolder, Point
-from cxrfed.client.inference.ood import UNLIKE
-from cxrfed.client.inference.opted_out import OptOuts
-from cxrfed.client.inference.scoring import BATCH, judge
-from cxrfed.client.state import State
-from cxrfed.common.models.metadata import ModelMetadata
-from cxrfed.common.models.network import Classifier
+from cxrfed.client.inference.known_sites import KnownSites
+from cxrfed.client.scoring.scores import BATCH, judge
+from cxrfed.client.scoring.unfamiliar import UNLIKE
+from cxrfed.client.state import StateFolder
+from cxrfed.common.models.population import Population, outside_all
+from cxrfed.common.models.predictor import SavedModel
 
 log = logging.getLogger(__name__)
 
-_File = tuple[str, bool, Callable[[Header], bool] | None]
+
+class _File(NamedTuple):
+    path: str
+    is_named: bool  # by the user, rather than its folder
 
 
 @dataclass(frozen=True)
@@ -41,18 +46,14 @@ class Prediction:
     peaks: dict[str, Point] | None = None  # of the heatmaps, by class
 
 
-def _files(paths: Iterable[str], opt_outs: OptOuts) -> Iterator[_File | Prediction]:
-    """Each file, whether the user named it rather than its folder, and what tells if its patient opted out.
-
-    A folder that cannot be listed gets a row.
-    """
+def _files(paths: Iterable[str]) -> Iterator[_File | Prediction]:
+    """A folder that cannot be listed gets a row."""
     for path in paths:
         if not os.path.isdir(path) and not is_archive(path):
-            yield path, True, opt_outs.test_for(path)
+            yield _File(path, is_named=True)
             continue
         tree = list_files(Path(path))
-        files = (os.path.join(path, Path(name)) for name in tree.names)
-        yield from ((file, False, opt_outs.test_for(file)) for file in files)
+        yield from (_File(os.path.join(path, Path(name)), is_named=False) for name in tree.names)
         yield from (Prediction(str(Path(path, folder)), error=why) for folder, why in tree.unreadable.items())
 
 
@@ -63,18 +64,27 @@ class _Film:
     grey: Image.Image | None  # only for a heatmap, since it is large
 
 
+def _outside_training(model: SavedModel, header: Header, file: str, sites: KnownSites) -> list[str]:
+    """By the header's age and view, or else the sheet's."""
+    populations = model.record.provenance.populations.values() if model.record.provenance else ()
+    if all((each.ages, each.views) == (Population().ages, Population().views) for each in populations):
+        return []
+    row = None if header.age and header.view else sites.rows.get(file)
+    age, view = header.age or (row.age if row else ""), header.view or (row.view if row else "")
+    return outside_all(populations, read_age(age), frontal_view(view))
+
+
 def predict(
-    model: Classifier,
-    facts: ModelMetadata,
-    paths: Iterable[str],
+    model: SavedModel,
+    paths: Sequence[str],
     heatmaps: HeatmapFolder | None = None,
-    state: State | None = None,
+    state: StateFolder | None = None,
 ) -> Iterator[Prediction]:
     def read(item: _File | Prediction) -> _Film | Prediction | None:
         if isinstance(item, Prediction):
             return item
-        file, named, withhold = item
-        header, grey = read_film(Path(file), withhold)
+        file, named = item
+        header, grey = read_film(Path(file), lambda header: file in listed or header.patient in opt_outs)
         if isinstance(grey, Skipped) and str(grey) == OPTED_OUT:
             withheld.append(file)
             return Prediction(file, error="is of a patient who opted out. Leave it out.") if named else None
@@ -83,6 +93,8 @@ def predict(
             small = lungs.shrink(grey)
             if doubt := PAINTED if grey.info.get(PAINTED) else frontal.doubts(small[None])[0]:
                 row = replace(row, warning=f"{UNLIKE}: it {doubt}")
+            elif outside := _outside_training(model, header, file, sites):
+                row = replace(row, warning=f"{UNLIKE}: {', and '.join(outside)}")
             return _Film(row, prepare(grey, model.spec.preprocessing, small), grey if heatmaps else None)
         if isinstance(grey, Skipped) and not named:
             return None if str(grey) == STRAY else replace(row, warning=f"skipped: {grey}")
@@ -98,13 +110,18 @@ def predict(
             row, prediction=calls.spoken(chosen), probabilities=probabilities, warning=warning or row.warning
         )
 
-    files, calls = _files(paths, OptOuts(state or State(None), model.spec.task)), model.calls
+    found, calls = list(_files(paths)), model.calls
+    sites = KnownSites(
+        state or StateFolder(None), model.spec.task, paths, [each.path for each in found if isinstance(each, _File)]
+    )
+    files, listed = iter(found), sites.withheld()
     withheld: list[str] = []
     with ThreadPoolExecutor(READERS) as pool:
         while batch := list(islice(files, BATCH)):
+            opt_outs = sites.opt_outs()
             outcomes = list(pool.map(read, batch))
             pixels = [outcome.pixels for outcome in outcomes if isinstance(outcome, _Film)]
-            judged = zip(*judge(model, facts, np.stack(pixels))) if pixels else iter(())
+            judged = zip(*judge(model, np.stack(pixels))) if pixels else iter(())
             for outcome in filter(None, outcomes):
                 yield classified(outcome, *next(judged)) if isinstance(outcome, _Film) else outcome
     if withheld:

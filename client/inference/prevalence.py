@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.calibration import base_rates
 from cxrfed.common.models.metadata import ModelRecord
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -94,20 +94,16 @@ def _completed(prevalence: Prevalence, assumed: np.ndarray, task: Task) -> np.nd
     return shares
 
 
-def at_prevalence(model: Classifier, record: ModelRecord, prevalence: Prevalence | None) -> ModelRecord:
-    """Set the model to these class shares, or with None back to its own. Returns the record that then describes it."""
-    model.prior_shift, task = (), record.task
-    if prevalence is not None:
-        assumed = _assumed_shares(record)
-        shares = _completed(prevalence, assumed, task)
-        model.prior_shift = tuple(np.log(shares / assumed).tolist())
-        log.info(f"Assuming {', '.join(f'{100 * shares[index]:.3g}% {task.classes[index]}' for index in task.named)}.")
-        # Such a threshold moves with the odds, so that a rarer disease is not missed more often.
-        moved = dict(zip(task.answers, logit(task.sides @ shares) - logit(task.sides @ assumed)))
-        thresholds = {
-            name: float(expit(min(logit(value) + moved[name], 15))) if record.serves_a_rate(name) else value
-            for name, value in record.thresholds.items()
-        }
-        record = dataclasses.replace(record, thresholds=thresholds)
-    model.decision = record.decision
-    return record
+def at_prevalence(model: SavedModel, prevalence: Prevalence) -> SavedModel:
+    record, task = model.record, model.record.task
+    assumed = _assumed_shares(record)
+    shares = _completed(prevalence, assumed, task)
+    log.info(f"Assuming {', '.join(f'{100 * shares[index]:.3g}% {task.classes[index]}' for index in task.named)}.")
+    # Such a threshold moves with the odds, so that a rarer disease is not missed more often.
+    moved = dict(zip(task.answers, logit(task.sides @ shares) - logit(task.sides @ assumed)))
+    thresholds = {
+        name: float(expit(min(logit(value) + moved[name], 15))) if record.serves_a_rate(name) else value
+        for name, value in record.thresholds.items()
+    }
+    shift = tuple(np.log(shares / assumed).tolist())
+    return SavedModel(model.network, decision=dataclasses.replace(record, thresholds=thresholds), prior_shift=shift)

@@ -1,5 +1,7 @@
 """A hospital's own report. It shows films and their names, so it stays at the hospital."""
 
+import datetime
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cxrfed.client.images.decode import read_film
-from cxrfed.client.inference.evaluate import Evaluation
+from cxrfed.client.inference.evaluate import Evaluation, describe_left_out
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import describe_thresholds
 from cxrfed.common.metrics.histograms import ScoreHistograms
@@ -23,23 +25,35 @@ _ERRORS_SHOWN = 12
 
 
 def _confident_errors(evaluation: Evaluation) -> list[dict[str, Any]]:
-    """Wrong predictions, by how sure the model was of them."""
+    """The surest of each kind in turn, so that frequent false alarms do not crowd out the films that were missed."""
     scored = evaluation.scored
-    calls, predictions = scored.calls, scored.predictions
-    is_wrong = ~calls.right[scored.labels, predictions] & (scored.labels != UNKNOWN)
-    chances = np.take_along_axis(np.exp(scored.log_probabilities) @ calls.covers.T, predictions, axis=1)
-    sureness = (chances * is_wrong).max(axis=1)
+    calls, task, chances = scored.calls, scored.task, np.exp(scored.log_probabilities)
+    kinds: dict[tuple[bool, str], list[tuple[float, int, float]]] = defaultdict(list)
+    for place, topic in np.argwhere(~calls.right[scored.labels, scored.predictions] & (scored.labels != UNKNOWN)):
+        label, call = scored.labels[place, topic], scored.predictions[place, topic]
+        is_missed = call == task.healthy or call not in task.named
+        name, classes = (
+            (task.labels[label], task.members[label]) if is_missed else (calls.names[call], calls.covers[call])
+        )
+        kinds[is_missed, name].append((chances[place] @ calls.covers[call], place, chances[place] @ classes))
+    ranked = (
+        (rank, not is_missed, name, place, probability)
+        for (is_missed, name), own in kinds.items()
+        for rank, (_, place, probability) in enumerate(sorted(own, reverse=True))
+    )
     errors = []
-    for index in np.argsort(-sureness)[: min(_ERRORS_SHOWN, is_wrong.any(axis=1).sum())]:
-        film = evaluation.films[index]
+    for _, is_called, name, place, probability in sorted(ranked)[:_ERRORS_SHOWN]:
+        film = evaluation.films[place]
         _, grey = read_film(evaluation.site.root / film.entry.name)
         errors.append(
             {
                 "file": film.entry.name,
-                "label": calls.task.describe(film.labels),
-                "prediction": calls.spoken(predictions[index]),
-                "probability": sureness[index],
-                "warning": evaluation.warnings[index],
+                "label": task.describe(film.labels),
+                "missed": not is_called,
+                "name": name,
+                "probability": probability,
+                "among": len(kinds[not is_called, name]),
+                "warning": evaluation.warnings[place],
                 "picture": plots.picture(grey) if isinstance(grey, Image.Image) else None,
             }
         )
@@ -61,7 +75,7 @@ def check_report_path(path: Path, title: str = TITLE) -> None:
             )
 
 
-def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) -> None:
+def write_site_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) -> None:
     histograms = ScoreHistograms.fine(evaluation.scored)
     page = render(
         "cxrfed.client.inference",
@@ -75,6 +89,8 @@ def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) ->
         verdict=of_hospital(evaluation.record.task, evaluation.site.folder.resolve().name, summary),
         curves=plots.curves(histograms, evaluation.record.task.classes),
         reliability=plots.reliability(histograms, evaluation.record.task.classes),
+        today=datetime.date.today().isoformat(),
+        left_out=list(describe_left_out(evaluation.site)),
         errors=_confident_errors(evaluation),
     )
     write_whole(path, page, private=True)

@@ -13,8 +13,7 @@ from cxrfed.common.figures import listed
 from cxrfed.common.metrics.intervals import proportion
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import one_each
-from cxrfed.common.models.metadata import ModelRecord
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import Task, having
@@ -98,8 +97,9 @@ def with_threshold(thresholds: dict[str, float], target: Target, value: float) -
     return {name: each for name, each in thresholds.items() if name not in rivals} | {target.name: value}
 
 
-def at_thresholds(model: Classifier, record: ModelRecord, text: str) -> ModelRecord:
-    """Set the model to `--threshold`. Returns the record that then describes it."""
+def at_thresholds(model: SavedModel, text: str) -> SavedModel:
+    """With those of `--threshold`."""
+    record = model.record
     given, thresholds, questions = parse_shares(text, "--threshold"), record.thresholds, set()
     for name, value in given.items() if isinstance(given, dict) else [(None, given)]:
         target = find_target(record.task, name, "--threshold")
@@ -114,6 +114,4 @@ def at_thresholds(model: Classifier, record: ModelRecord, text: str) -> ModelRec
             raise InputError(f"--threshold: gives two for {record.task.title(target.question)}. Keep one.")
         questions.add(target.question)
         thresholds = with_threshold(thresholds, target, value)
-    record = dataclasses.replace(record, thresholds=thresholds)
-    model.decision = record.decision
-    return record
+    return model.with_record(dataclasses.replace(record, thresholds=thresholds))

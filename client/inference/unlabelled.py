@@ -6,8 +6,7 @@ from cxrfed.client.images.film import why_not_frontal
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.labels.matching import Matcher
-from cxrfed.client.labels.sheets import Row, open_sheet
-from cxrfed.client.labels.sources import find_sheets
+from cxrfed.client.labels.sheets import Row
 from cxrfed.client.patients.identity import Headers
 from cxrfed.client.site.site import Site
 from cxrfed.common.errors import InputError
@@ -26,9 +25,7 @@ def require_sheets(site: Site) -> None:
 
 def _rows(site: Site) -> dict[str, Row]:
     """By file. A row whose label is still empty may give the patient, the view and the date."""
-    vocabulary = site.reader.vocabulary
-    sheets = find_sheets(site.folder, site.site_file, vocabulary).sheets
-    rows = [row for sheet in sheets for row in open_sheet(sheet, vocabulary)[0] if row.film and not row.is_result]
+    rows = [row for row in site.rows if row.where and row.film and not row.is_result]
     matches = Matcher(site.entries, site.site_file).find_all(rows)[0]
     return {entry.name: row for row, match in zip(rows, matches) if not match.is_ambiguous for entry in match.entries}
 

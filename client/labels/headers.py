@@ -43,23 +43,31 @@ _USUAL_NAMES = {name for names in COLUMN_NAMES.values() for name in names}
 _VAGUE_NAMES = {"file": ("dicomid", "imageid"), "accession": ("studyid",), "patient_id": ("subjectid", "subject")}
 IN_UTC = re.compile(r"[\s_(\[]+(utc|gmt)[)\]]?$", re.IGNORECASE)
 _MAY_BE_ID = re.compile(r"id|(pat|hosp|nhs|record|chart|person|subject|mr).*(id|no|nr|num|number)")
+DATE_CELL = ""  # the key of a film's date in `Row.cells`
+_STUDY_DATES = ("studydate", "examdate", "examinationdate", "acquisitiondate", "imagedate")
 _EXCEL_COLUMNS = 16_384
 _MOST_ROWS = 3
 _SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Header:
+class SheetHeader:
     number: int  # of its last row
     cells: list[str]
     columns: dict[Column, int]
     lacks: str  # why it will not do
     findings: dict[str, int] = field(default_factory=dict)  # a column for each
     filters: list[tuple[int, list[Callable[[str], bool]]]] = field(default_factory=list)
+    for_datasets: dict[str, int] = field(default_factory=dict)  # see `Row.cells`
 
     @property
     def used(self) -> list[int]:
-        return [*self.columns.values(), *self.findings.values(), *(index for index, _ in self.filters)]
+        return [
+            *self.columns.values(),
+            *self.findings.values(),
+            *(index for index, _ in self.filters),
+            *self.for_datasets.values(),
+        ]
 
     def summary(self) -> dict[str, object]:
         return {
@@ -131,14 +139,14 @@ def possible_headers(
         yield stacks
 
 
-def _nearest_header(table: Table, vocabulary: Vocabulary, *, of_splits: bool) -> Header:
+def _nearest_header(table: Table, vocabulary: Vocabulary, *, of_splits: bool) -> SheetHeader:
     """The first that will do, or else the row that comes nearest."""
     site_file = vocabulary.site_file
     own = [each for names in site_file.columns.values() for each in ([names] if isinstance(names, str) else names)]
     known = _USUAL_NAMES | set(map(column_key, [*own, *site_file.only]))
     keys = {column_key(str(name)) for column, name in site_file.columns.items() if column in _KEY_COLUMNS}
     keys |= {name for column in _KEY_COLUMNS for name in (*COLUMN_NAMES[column], *_VAGUE_NAMES.get(column, ()))}
-    single = [Header(0, [], {}, "is empty. Export it again.")]
+    single = [SheetHeader(0, [], {}, "is empty. Export it again.")]
     for stacks in possible_headers(
         table, keys, lambda name: column_key(name) in known or vocabulary.heads_column(name)
     ):
@@ -149,7 +157,7 @@ def _nearest_header(table: Table, vocabulary: Vocabulary, *, of_splits: bool) ->
     return max(single, key=lambda header: (len(header.columns), len(header.cells)))
 
 
-def find_header(path: Path, vocabulary: Vocabulary, *, of_splits: bool = False) -> tuple[Table, Header]:
+def find_header(path: Path, vocabulary: Vocabulary, *, of_splits: bool = False) -> tuple[Table, SheetHeader]:
     """Of a label sheet, or of a table of splits. Raises InputError if it has none."""
     tables = read_tables(path, vocabulary.site_file.encoding)
     found = [(table, _nearest_header(table, vocabulary, of_splits=of_splits)) for table in tables]
@@ -169,7 +177,7 @@ def _places(cells: list[str]) -> dict[str, int]:
     return {column_key(cell): index for index, cell in reversed(list(enumerate(cells))) if cell}
 
 
-def _as_split_header(number: int, cells: list[str], vocabulary: Vocabulary) -> Header:
+def _as_split_header(number: int, cells: list[str], vocabulary: Vocabulary) -> SheetHeader:
     places, columns = _places(cells), {}
     wanted: tuple[Column, ...] = (*_KEY_COLUMNS, "split")
     for column in wanted:
@@ -177,10 +185,10 @@ def _as_split_header(number: int, cells: list[str], vocabulary: Vocabulary) -> H
         if present := [name for name in (own, *COLUMN_NAMES[column], *_VAGUE_NAMES.get(column, ())) if name in places]:
             columns[column] = places[present[0]]
     lacks = "has no header row with a split column beside one for the film or patient. Name them split and file."
-    return Header(number, cells, columns, "" if "split" in columns and len(columns) > 1 else lacks)
+    return SheetHeader(number, cells, columns, "" if "split" in columns and len(columns) > 1 else lacks)
 
 
-def _as_header(number: int, cells: list[str], vocabulary: Vocabulary) -> Header:
+def _as_header(number: int, cells: list[str], vocabulary: Vocabulary) -> SheetHeader:
     site_file, task, places = vocabulary.site_file, vocabulary.task, _places(cells)
     chosen = {column: name for column, name in site_file.columns.items() if isinstance(name, str)}
     listed = [name for names in site_file.columns.values() if not isinstance(names, str) for name in names]
@@ -204,14 +212,27 @@ def _as_header(number: int, cells: list[str], vocabulary: Vocabulary) -> Header:
     for column in FILM_COLUMNS if by_date else ():
         columns.pop(column, None)
     names_films = any(column in columns for column in FILM_COLUMNS)
+    asked = [name for dataset in site_file.datasets.values() for name in dataset.only]
+    for_datasets = {column_key(name): places[column_key(name)] for name in asked if column_key(name) in places}
+    if any(dataset.date for dataset in site_file.datasets.values()):
+        dated = [places[name] for name in _STUDY_DATES if name in places and "date" not in chosen]
+        dated += [columns["date"]] if names_films and "date" in columns else []
+        for_datasets |= {DATE_CELL: dated[0]} if dated else {}
     if names_films:
         columns.pop("date", None)
     elif "patient_id" not in columns and "subject" in places:  # FHIR's word
         columns["patient_id"] = places["subject"]
 
     lacks = ""
-    if missing := [name for name in (*chosen.values(), *listed, *site_file.only) if column_key(name) not in places]:
+    if missing := [
+        name for name in (*chosen.values(), *listed, *site_file.only, *asked) if column_key(name) not in places
+    ]:
         lacks = f"has no column {missing[0]!r}. Correct that name in site.yaml, or set `encoding:` there."
+    elif named_ids := [name for name in asked if places[column_key(name)] in map(columns.get, _KEY_COLUMNS)]:
+        lacks = (
+            f"has ids in {named_ids[0]!r}, which a data set may not filter by, since the coordinator is told its "
+            "filter. Add a column that marks its films, and name that in site.yaml."
+        )
     elif not names_films and not columns.keys() >= {"patient_id", "date"}:
         lacks = (
             "has no header row with a film column (file, accession or uid), or with a patient and a date, in its "
@@ -228,4 +249,4 @@ def _as_header(number: int, cells: list[str], vocabulary: Vocabulary) -> Header:
         for name, values in site_file.only.items()
         if column_key(name) in places
     ]
-    return Header(number, cells, columns, lacks, findings, filters)
+    return SheetHeader(number, cells, columns, lacks, findings, filters, for_datasets)

@@ -3,15 +3,15 @@
 import datetime
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.labels.dates import AmbiguousDates, read_dates
-from cxrfed.client.labels.headers import FILM_COLUMNS, IN_UTC, Header, find_header, require_ids
+from cxrfed.client.labels.headers import FILM_COLUMNS, IN_UTC, SheetHeader, find_header, require_ids
 from cxrfed.client.labels.identifiers import bare_id, without_decimals
 from cxrfed.client.labels.tables import Table, read_text
 from cxrfed.client.labels.vocabulary import Vocabulary
@@ -19,6 +19,7 @@ from cxrfed.client.labels.words import MARKS, Statement, word_key
 from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import default_task
 
+_NO_CELLS: Mapping[str, str] = {}
 LIST_NAME = re.compile(r"(train|val|test)\w*\.txt", re.IGNORECASE)
 _COVIDX_ROW = re.compile(r"(.+?)\s+(\S+\.(?:png|jpe?g|dcm))\s+(\S+)(?:\s+\S+)?", re.IGNORECASE)
 _COVIDX_START = re.compile(rb"[ \t]\S{1,300}\.(png|jpe?g|dcm)[ \t]+\S", re.IGNORECASE)
@@ -44,6 +45,7 @@ class Row:
     is_result: bool = False  # of a sheet by patient and date
     day: datetime.date | None = None
     other_days: tuple[datetime.date, ...] = ()  # see `Day.others`
+    cells: Mapping[str, str] = field(default_factory=lambda: _NO_CELLS)  # by `column_key`: what data sets filter by
     skip: str = ""
     flaw: str = ""
     # Published lists and trees have no validation split, so some of their training patients form one.
@@ -86,7 +88,7 @@ def read_sheet(path: Path, site_file: SiteFile) -> list[Row]:
     return open_sheet(path, Vocabulary(site_file, default_task()))[0]
 
 
-def open_sheet(path: Path, vocabulary: Vocabulary) -> tuple[list[Row], Header | None]:
+def open_sheet(path: Path, vocabulary: Vocabulary) -> tuple[list[Row], SheetHeader | None]:
     site_file = vocabulary.site_file
     if is_covidx_list(path):
         return list(_covidx_rows(path, read_text(path, site_file.encoding))), None
@@ -111,7 +113,7 @@ def read_split_table(path: Path, vocabulary: Vocabulary) -> list[Row]:
     return _read_rows(path, *find_header(path, vocabulary, of_splits=True), vocabulary.site_file)
 
 
-def _read_rows(path: Path, table: Table, header: Header, site_file: SiteFile) -> list[Row]:
+def _read_rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) -> list[Row]:
     rows = list(_rows(path, table, header, site_file))
     for column in header.columns.keys() & {*FILM_COLUMNS, "patient_id"}:
         whole = without_decimals([getattr(row, column) for row in rows])
@@ -120,7 +122,7 @@ def _read_rows(path: Path, table: Table, header: Header, site_file: SiteFile) ->
     return rows
 
 
-def _rows(path: Path, table: Table, header: Header, site_file: SiteFile) -> Iterator[Row]:
+def _rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) -> Iterator[Row]:
     width, name, header_width = max(header.used) + 1, path.name, 0
     keys = [header.columns[column] for column in (*FILM_COLUMNS, "patient_id") if column in header.columns]
     known: dict[Statement, tuple[Statement]] = {}  # rows that say the same share one copy
@@ -137,6 +139,8 @@ def _rows(path: Path, table: Table, header: Header, site_file: SiteFile) -> Iter
         row.label = site_file.label or row.label
         row.patient_id = site_file.extract("patient_cell", row.patient_id) or bare_id(row.patient_id)
         row.uid, row.accession = bare_id(row.uid), bare_id(row.accession)
+        if header.for_datasets:
+            row.cells = {key: cells[index] for key, index in header.for_datasets.items()}
         if header.findings:
             marks = tuple((finding, cells[index]) for finding, index in header.findings.items())
             statement = Statement((row.label,) if "label" in values else (), marks)

@@ -51,11 +51,11 @@ class NotServed(Exception):
     """The PACS will not answer this request. The text says why, and quotes nothing that the PACS sent."""
 
 
-class Refused(NotServed):
+class Declined(NotServed):
     """It answered with an error, and may serve the same request in another form."""
 
 
-class Faulted(Refused):
+class Faulted(Declined):
     """It failed on this request, and may not the next time."""
 
 
@@ -68,7 +68,7 @@ class Unavailable(NotServed):
 
 
 @dataclass(frozen=True)
-class Reply:
+class FindReply:
     matches: list[Match]
     capped: bool = False  # the PACS said that there is more. Many do not say.
     repeats: int = 0  # further rows about the same matches, which count towards a cap
@@ -88,7 +88,7 @@ class Reply:
 class Archive(Protocol):
     """Each method raises NotServed for its own request, and Failure if no request can succeed."""
 
-    def find(self, level: Level, keys: Keys) -> Reply: ...
+    def find(self, level: Level, keys: Keys) -> FindReply: ...
 
     def retrieve(self, place: Place, take: Callable[[Dataset], None]) -> None:
         """Calls `take` with each instance that arrives."""

@@ -12,10 +12,10 @@ from cxrfed.client.images.film import OPTED_OUT
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.pacs.archive import Match, NotServed, Unavailable
 from cxrfed.client.pacs.fetching import Fetcher
-from cxrfed.client.pacs.questions import Question
-from cxrfed.client.pacs.search import Studies
-from cxrfed.client.pacs.store import hashed, patient_folder
+from cxrfed.client.pacs.questions import PacsQuery
+from cxrfed.client.pacs.search import FoundStudies
 from cxrfed.client.pacs.summary import FAILED, FILMS, NO_FILM, NO_STUDY, UNKNOWN, NotPulled
+from cxrfed.client.patients.pulled import hashed, patient_folder
 from cxrfed.common.errors import Failure
 from cxrfed.common.terminal import duration
 
@@ -36,12 +36,12 @@ class Asker:
     def __init__(self, site_file: SiteFile, settings: PacsSettings, fetcher: Fetcher) -> None:
         self._site_file, self._settings, self._fetcher = site_file, settings, fetcher
         self._search, self._store = fetcher.search, fetcher.store
-        self._empty: list[Question] = []
+        self._empty: list[PacsQuery] = []
         self._refusals = 0
         self.outcomes: Counter[str] = Counter()
         self.not_pulled: list[NotPulled] = []
 
-    def run(self, questions: list[Question]) -> None:
+    def run(self, questions: list[PacsQuery]) -> None:
         if not self._fetcher.dry_run:
             self._store.begin_pull()
         started = shown = time.monotonic()
@@ -60,13 +60,13 @@ class Asker:
                 log.info(f"{done:,} of {len(questions):,} asked, {self._fetcher.tally.new:,} new films, {left} left.")
         self._check_empty_replies()
 
-    def _fingerprint(self, question: Question) -> str:
+    def _fingerprint(self, question: PacsQuery) -> str:
         settings = self._settings
         asked = question.patient_ids, question.windows, question.accessions, question.uid
         return hashed(repr((asked, settings.name, settings.modalities, settings.issuer)))
 
     @contextmanager
-    def _failing(self, question: Question, study: str = "") -> Iterator[None]:
+    def _failing(self, question: PacsQuery, study: str = "") -> Iterator[None]:
         """Lists a request that failed, and goes on unless the whole PACS is at fault."""
         try:
             yield
@@ -81,7 +81,7 @@ class Asker:
                     "site.yaml, and that the PACS lets this machine search."
                 ) from None
 
-    def _ask(self, question: Question, *, again: bool = False) -> str | None:
+    def _ask(self, question: PacsQuery, *, again: bool = False) -> str | None:
         """Settles the question, unless the reply is empty: then it returns what that would mean."""
         if any(map(self._fetcher.has_opted_out, question.patient_ids)):
             self._count(question, OPTED_OUT)
@@ -124,7 +124,7 @@ class Asker:
                 self._fail(question, _UNCHECKED)
             self._settle(question, FAILED if len(self.not_pulled) > failures else meaning)
 
-    def _take(self, question: Question, studies: Studies) -> None:
+    def _take(self, question: PacsQuery, studies: FoundStudies) -> None:
         failures = len(self.not_pulled)
         results = []
         self._fetcher.issuers.clear()
@@ -137,9 +137,7 @@ class Asker:
                     )
                     for why in results[-1].failures:
                         self._fail(question, why, uid)
-        if listed := [study["PatientID"] for study in own.values() if self._fetcher.has_opted_out(study["PatientID"])]:
-            if not self._fetcher.dry_run:
-                self._store.erase_patients(listed)
+        if any(self._fetcher.has_opted_out(study["PatientID"]) for study in own.values()):
             del self.not_pulled[failures:]
             self._settle(question, OPTED_OUT, OPTED_OUT)
             return
@@ -159,7 +157,7 @@ class Asker:
         else:
             self._settle(question, UNKNOWN)
 
-    def _own_studies(self, question: Question, studies: Studies) -> dict[str, Match]:
+    def _own_studies(self, question: PacsQuery, studies: FoundStudies) -> dict[str, Match]:
         """Raises NotServed unless it is certain whose they are."""
         own = {
             uid: study for uid, study in studies.matches.items() if self._fetcher.is_ours(study["IssuerOfPatientID"])
@@ -185,7 +183,7 @@ class Asker:
         for record in filter(None, map(self._store.study, studies)):
             self._fetcher.withdraw(record)
 
-    def _withdraw(self, question: Question, found: set[str]) -> None:
+    def _withdraw(self, question: PacsQuery, found: set[str]) -> None:
         """Erases the films of a study that the PACS has since deleted, emptied of them, or given to another patient."""
         for uid in sorted(self._store.studies_asked_by(question.key, self._settings.name) - found):
             with self._failing(question, uid):
@@ -198,15 +196,15 @@ class Asker:
                     for why in self._fetcher.fetch(study, question.key, question.uid).failures:
                         self._fail(question, why, uid)
 
-    def _fail(self, question: Question, why: str, study: str = "") -> None:
+    def _fail(self, question: PacsQuery, why: str, study: str = "") -> None:
         self.not_pulled.append(NotPulled.of(question, FAILED, why, study))
 
-    def _settle(self, question: Question, outcome: str, why_absent: str = "") -> None:
+    def _settle(self, question: PacsQuery, outcome: str, why_absent: str = "") -> None:
         self._count(question, outcome)
         if outcome != FAILED and not self._fetcher.dry_run:
             self._store.note_settled(self._fingerprint(question), outcome, question.key, why_absent)
 
-    def _count(self, question: Question, outcome: str) -> None:
+    def _count(self, question: PacsQuery, outcome: str) -> None:
         self.outcomes[outcome] += 1
         if outcome in (NO_FILM, NO_STUDY, UNKNOWN):
             self.not_pulled.append(NotPulled.of(question, outcome))

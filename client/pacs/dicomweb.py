@@ -31,14 +31,14 @@ from cxrfed.client.pacs.archive import (
     TOO_LARGE,
     TOO_MANY,
     UNIQUE_KEYS,
+    Declined,
     Faulted,
+    FindReply,
     Keys,
     Level,
     Match,
     NotServed,
     Place,
-    Refused,
-    Reply,
     Unavailable,
     tls_context,
 )
@@ -165,7 +165,7 @@ class _Session(requests.Session):
             wait = response.headers.get("Retry-After", "")
             raise Unavailable(f"it is busy (HTTP {status})", float(wait) if wait.isdecimal() else 0)
         if status >= 400:
-            raise (Faulted if status >= 500 and status != 501 else Refused)(f"the PACS answered HTTP {status}")
+            raise (Faulted if status >= 500 and status != 501 else Declined)(f"the PACS answered HTTP {status}")
 
 
 class WebArchive:
@@ -188,13 +188,13 @@ class WebArchive:
     def close(self) -> None:
         self._session.close()
 
-    def find(self, level: Level, keys: Keys) -> Reply:
+    def find(self, level: Level, keys: Keys) -> FindReply:
         reply = self._all_pages(level, keys)
         # Debian's Orthanc 1.10 does not decode percent signs, and so finds nothing for an id such as "12 34".
         plain = {keyword: _unencoded(value) if isinstance(value, str) else value for keyword, value in keys.items()}
         return reply if reply.matches or plain == keys else self._all_pages(level, plain)
 
-    def _all_pages(self, level: Level, keys: Keys) -> Reply:
+    def _all_pages(self, level: Level, keys: Keys) -> FindReply:
         """Pages on while the server says that there is more, or a page is as long as any that it has given."""
         page = self._first_page(level, keys)
         rows, uid, promised, overlaps = [], itemgetter(UNIQUE_KEYS[level]), False, False
@@ -215,14 +215,14 @@ class WebArchive:
                 # Pages that overlap have left something out, unless rows are repeated within a page too.
                 astride = self._later_page(level, keys, len(rows) - 1)
                 overlaps |= all(len(set(map(uid, each))) == len(each) > 1 for each in (last, astride))
-        return Reply.of(level, rows, capped=promised or overlaps)
+        return FindReply.of(level, rows, capped=promised or overlaps)
 
     def _first_page(self, level: Level, keys: Keys) -> list[Match]:
         refusals = []
         for form in [self._searches[level]] if level in self._searches else _SEARCHES:
             try:
                 page = self._page(level, keys, 0, *form)
-            except Refused as refusal:
+            except Declined as refusal:
                 if self._session.status == 404 and level in self._searches:
                     return []  # some servers' word for no match
                 refusals.append(refusal)
@@ -235,7 +235,7 @@ class WebArchive:
         """Some servers refuse any offset, and some one past the end."""
         try:
             return self._page(level, keys, offset, *self._searches[level])
-        except Refused:
+        except Declined:
             if self._has_paged and self._session.status not in (400, 404, 416):
                 raise
             return []
@@ -267,11 +267,11 @@ class WebArchive:
         """A lossy syntax is asked for only once the server has declined all others, since it might convert to it."""
         forms = sorted([*_ANY_SYNTAX, *_LOSSLESS], key=lambda form: form != self._retrieval)
         forms = [form for form in forms if len(place) == 3 or form.startswith(_DICOM)]  # one part is one film
-        refusals: list[Refused] = []
+        refusals: list[Declined] = []
         for form in (*forms, *_LOSSY):
             try:
                 instances = self._instances(place, form)
-            except Refused as refusal:
+            except Declined as refusal:
                 refusals.append(refusal)
                 # Some servers fail on a syntax instead of declining it.
                 is_new = not self._retrieval and form in forms[:-1] and self._session.status >= 500

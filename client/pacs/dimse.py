@@ -19,13 +19,13 @@ from cxrfed.client.pacs.archive import (
     TOO_LARGE,
     TOO_MANY,
     UNIQUE_KEYS,
+    Declined,
     Faulted,
+    FindReply,
     Keys,
     Level,
     NotServed,
     Place,
-    Refused,
-    Reply,
     Unavailable,
     tls_context,
 )
@@ -146,7 +146,7 @@ class DimseArchive:
                 raise Unavailable(_CUT) from None
             raise
 
-    def find(self, level: Level, keys: Keys) -> Reply:
+    def find(self, level: Level, keys: Keys) -> FindReply:
         identifier = _identifier(level, dict.fromkeys(RETURN_KEYS[level], "") | dict(keys))
         rows, code = [], None
         with self._request() as association:
@@ -159,7 +159,7 @@ class DimseArchive:
         self._has_answered |= code is not None
         # No status means "too many matches", so each PACS ends a capped reply in its own way.
         if code == _SUCCESS or (code is not None and rows):
-            return Reply.of(level, rows, capped=code != _SUCCESS)
+            return FindReply.of(level, rows, capped=code != _SUCCESS)
         if code in _OUT_OF_RESOURCES:
             raise Unavailable(f"it is out of resources (status {code:04X})")
         raise self._fault("C-FIND", code)
@@ -207,7 +207,7 @@ class DimseArchive:
         why = f"{operation} ended with status {code:04X} ({meaning})"
         if operation == "C-MOVE" and self._port and not self._inbox.received:
             why += f", and no film has ever arrived. {self._port.last_refusal or self._registration}".rstrip(".")
-        return Faulted(why) if code in _MAY_PASS else Refused(why)
+        return Faulted(why) if code in _MAY_PASS else Declined(why)
 
 
 def _keep_replies_for_requests(association: Association) -> None:

@@ -14,8 +14,8 @@ from cxrfed.client.pacs.archive import UNIQUE_KEYS, Archive, Faulted, Match, Not
 from cxrfed.client.pacs.pacing import Pacer
 from cxrfed.client.pacs.questions import is_same
 from cxrfed.client.pacs.search import Contents, Search, is_note
-from cxrfed.client.pacs.store import PulledFilms, StudyRecord, hashed, patient_folder
 from cxrfed.client.pacs.stripping import joined, stripped
+from cxrfed.client.patients.pulled import PulledFilms, PulledStudy, hashed, patient_folder
 from cxrfed.common.errors import Failure
 
 ANOTHER_PATIENT = "refused: the PACS sent a film of another patient"
@@ -27,7 +27,7 @@ _HOPELESS = 5
 
 
 @dataclass
-class Tally:
+class FetchCounts:
     """Of this command, not of the part of a pull that it resumes."""
 
     new: int = 0  # fetched, or in a dry run to be fetched
@@ -55,7 +55,7 @@ class Fetcher:
     settings: PacsSettings
     has_opted_out: Callable[[str], bool]
     dry_run: bool
-    tally: Tally = field(default_factory=Tally)
+    tally: FetchCounts = field(default_factory=FetchCounts)
     issuers: set[str] = field(default_factory=set)  # in the headers of films kept for the present question
     _faults: int = 0
 
@@ -88,7 +88,7 @@ class Fetcher:
             self.store.note_study(record, key)
         return fetched
 
-    def _record(self, study: Match) -> StudyRecord:
+    def _record(self, study: Match) -> PulledStudy:
         uid, patient = study["StudyInstanceUID"], patient_folder(study["PatientID"])
         record = self.store.study(uid)
         if record and record.patient == patient and "".join(record.signature.rpartition(":")[:2]) == self._issuer_mark:
@@ -96,22 +96,22 @@ class Fetcher:
             return record
         if record:  # the PACS has since given the study to another patient, or `issuer` has changed
             self.withdraw(record)
-        return StudyRecord(uid, patient, self.settings.name, self._issuer_mark, {})
+        return PulledStudy(uid, patient, self.settings.name, self._issuer_mark, {})
 
-    def withdraw(self, record: StudyRecord) -> None:
+    def withdraw(self, record: PulledStudy) -> None:
         if not self.dry_run:
-            self.tally.erased += self.store.erase_study(record)
+            self.tally.erased += self.store.drop_study(record)
 
-    def _erase_others(self, record: StudyRecord, present: set[str]) -> None:
+    def _erase_others(self, record: PulledStudy, present: set[str]) -> None:
         """Such as an image that the PACS has since deleted."""
         for uid in record.instances.keys() - present:
             del record.instances[uid]
         for uid in self.store.films_of(record):
             if uid not in present or record.instances.get(uid):
-                self.tally.erased += self.store.erase_film(record, uid)
+                self.tally.erased += self.store.drop_film(record, uid)
 
     def _fetch_contents(
-        self, record: StudyRecord, patient: str, contents: Contents, only: str, fetched: Fetched
+        self, record: PulledStudy, patient: str, contents: Contents, only: str, fetched: Fetched
     ) -> set[str]:
         """Returns the UIDs of all that the PACS turned out to hold."""
         present, rejected = set(contents.passed_over), fetched.rejected
@@ -149,7 +149,7 @@ class Fetcher:
         # A note may be newer than the film, or come after it in a study that is retrieved whole.
         for uid in rejected & (present | record.instances.keys()):
             record.instances[uid] = REJECTED
-            self.tally.erased += self.store.erase_film(record, uid)
+            self.tally.erased += self.store.drop_film(record, uid)
         return present
 
     def _give_up(self, fault: NotServed) -> None:
@@ -162,7 +162,7 @@ class Fetcher:
                 "PACS lets this machine retrieve."
             )
 
-    def _retrieve(self, record: StudyRecord, patient: str, place: Place, only: str, fetched: Fetched) -> set[str]:
+    def _retrieve(self, record: PulledStudy, patient: str, place: Place, only: str, fetched: Fetched) -> set[str]:
         """Returns the UIDs of what arrived and was wanted."""
         arrived: set[str] = set()
         refusals: list[NotServed] = []
@@ -194,7 +194,7 @@ class Fetcher:
             raise Faulted("the PACS reported success, but sent no film")
         return arrived
 
-    def _keep(self, record: StudyRecord, patient: str, uid: str, dataset: Dataset) -> str:
+    def _keep(self, record: PulledStudy, patient: str, uid: str, dataset: Dataset) -> str:
         """Returns why it was not stored, if it was not."""
         if not self.is_ours(joined(dataset, "IssuerOfPatientID")):
             return OTHER_ISSUER

@@ -8,7 +8,7 @@ from datetime import date
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.pacs.sheet_requests import Wanted
-from cxrfed.client.pacs.store import hashed, number_key, patient_folder
+from cxrfed.client.patients.pulled import hashed, number_key, patient_folder
 
 _MAX_LENGTH = 64  # of an LO or a UI (PS3.5 6.2)
 _EXCEL_PROTECTION = re.compile(r"""'([^']*)'?|="(.*)\"""")
@@ -16,7 +16,7 @@ _FORMATTED_NUMBER = re.compile(r"\d+[.,]0+|\d{1,3}([,']\d{3})+|\d([.,]\d+)?E\+\d
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class PacsQuery:
     """A patient's studies on some days, or the study of an accession number or a UID."""
 
     key: str  # under which the journal remembers what it found
@@ -69,14 +69,14 @@ def _spellings(written: Iterable[str], digits: int | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(spellings))
 
 
-def questions_for(wanted: Wanted, settings: PacsSettings) -> list[Question]:
+def questions_for(wanted: Wanted, settings: PacsSettings) -> list[PacsQuery]:
     questions = [
-        Question(f"p{hashed(patient.id)}", _spellings(patient.spellings, settings.id_digits), patient.windows)
+        PacsQuery(f"p{hashed(patient.id)}", _spellings(patient.spellings, settings.id_digits), patient.windows)
         for patient in wanted.patients
     ]
-    by_number: dict[tuple[str, str], Question] = {}
+    by_number: dict[tuple[str, str], PacsQuery] = {}
     for row in wanted.studies:
-        question = Question(
+        question = PacsQuery(
             number_key(row.uid or row.accession),
             _spellings([row.patient_id], settings.id_digits),
             accessions=_spellings([row.accession], settings.accession_digits),

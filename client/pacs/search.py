@@ -18,18 +18,18 @@ from cxrfed.client.labels.dates import read_date
 from cxrfed.client.pacs.archive import (
     UNIQUE_KEYS,
     Archive,
+    Declined,
+    FindReply,
     Keys,
     Level,
     Match,
     NotServed,
     Place,
-    Refused,
-    Reply,
     Unavailable,
     is_uid,
 )
 from cxrfed.client.pacs.pacing import Pacer
-from cxrfed.client.pacs.questions import Question, as_pattern, is_same
+from cxrfed.client.pacs.questions import PacsQuery, as_pattern, is_same
 
 # How many known studies are asked for at once, to learn how long a reply can be. Their UIDs must fit in a URL.
 _PROBE = 25
@@ -39,7 +39,7 @@ _NARROWING = ("StudyTime", "StudyDate", "Modality")
 
 
 @dataclass
-class Studies:
+class FoundStudies:
     matches: dict[str, Match] = field(default_factory=dict)  # by UID
     may_be_more: bool = False
 
@@ -92,11 +92,11 @@ class Search:
         except NotServed:
             return False
 
-    def _find(self, level: Level, keys: Keys) -> Reply:
+    def _find(self, level: Level, keys: Keys) -> FindReply:
         keys = {keyword: value for keyword, value in keys.items() if keyword not in self._refused}
         try:
             reply = self._pacer.retrying(lambda: self._archive.find(level, keys))
-        except Refused:
+        except Declined:
             if not (suspect := next((keyword for keyword in _NARROWING if keyword in keys), None)):
                 raise
             reply = self._find(level, {keyword: keys[keyword] for keyword in keys if keyword != suspect})
@@ -109,7 +109,7 @@ class Search:
             self._known.update(dict.fromkeys(uids[: max(_PROBE - len(self._known), 0)]))
         return reply
 
-    def _is_whole(self, level: Level, reply: Reply, announced: int | None = None) -> bool:
+    def _is_whole(self, level: Level, reply: FindReply, announced: int | None = None) -> bool:
         length, rows = len(reply.matches), len(reply.matches) + reply.repeats
         if announced is not None and length >= announced:
             return True
@@ -133,11 +133,11 @@ class Search:
         matches = self._find("STUDY", {"StudyInstanceUID": uid}).matches
         return next((match for match in matches if match["StudyInstanceUID"] == uid), None)
 
-    def studies(self, question: Question) -> Studies:
-        found = Studies()
+    def studies(self, question: PacsQuery) -> FoundStudies:
+        found = FoundStudies()
         if question.keyword == "StudyInstanceUID":
             study = self._study_holding(question.uid)
-            return Studies({study["StudyInstanceUID"]: study} if study else {})
+            return FoundStudies({study["StudyInstanceUID"]: study} if study else {})
         windows = question.windows
         days = (windows[0][0].toordinal(), windows[-1][1].toordinal()) if windows else _ANY_DAY
         for value in question.values:
@@ -151,7 +151,7 @@ class Search:
     def stop_asking_by_date(self) -> None:
         self._refused.add("StudyDate")
 
-    def days_of_patient(self, question: Question) -> list[date | None]:
+    def days_of_patient(self, question: PacsQuery) -> list[date | None]:
         """Asked without a date, as a second opinion on an empty reply. The list may be capped."""
         return [
             read_date(match["StudyDate"])
@@ -168,7 +168,7 @@ class Search:
             try:
                 matches = self._find(level, {UNIQUE_KEYS[level]: uid}).matches
             except NotServed as fault:
-                if level == "STUDY" or type(fault) is not Refused:
+                if level == "STUDY" or type(fault) is not Declined:
                     raise
                 raise NotServed(
                     f"it is no study's UID, and the PACS does not search by other UIDs alone ({fault}). Add a column "
@@ -180,14 +180,14 @@ class Search:
                     return match if level == "STUDY" else self.study(match["StudyInstanceUID"])
         return None
 
-    def _between(self, keys: dict[str, str], keyword: str, first: int, last: int) -> Studies:
+    def _between(self, keys: dict[str, str], keyword: str, first: int, last: int) -> FoundStudies:
         """A doubtful reply is split at one of its days: before it, on it, and after it. So is a day, by seconds."""
         if first > last:
-            return Studies()
+            return FoundStudies()
         if (first, last) != _ANY_DAY:
             keys = keys | {keyword: _range(keyword, first, last)}
         reply = self._find("STUDY", keys)
-        merged = Studies({match["StudyInstanceUID"]: match for match in reply.matches})
+        merged = FoundStudies({match["StudyInstanceUID"]: match for match in reply.matches})
         if self._is_whole("STUDY", reply):
             return merged
         if keyword == "StudyDate" and first == last:
@@ -195,7 +195,7 @@ class Search:
         points = (_point(keyword, match[keyword]) for match in reply.matches)
         inside = sorted(point for point in points if point is not None and first <= point <= last)
         if not inside or first == last or keyword in self._refused:
-            return Studies(merged.matches, may_be_more=reply.capped or self._caps_silently)
+            return FoundStudies(merged.matches, may_be_more=reply.capped or self._caps_silently)
         middle = inside[len(inside) // 2]
         for span in ((first, middle - 1), (middle + 1, last), (middle, middle)):
             part = self._between(keys, keyword, *span)
@@ -222,7 +222,8 @@ class Search:
             return Contents(unlisted=[(uid,)])
         for series in all_series:
             place = (uid, series["SeriesInstanceUID"])
-            contents.notes += [place] * is_note(series)
+            if is_note(series):
+                contents.notes.append(place)
             if why := self._why_passed_over(series):
                 contents.passed_over[place[1]] = why
                 continue
@@ -254,17 +255,17 @@ class Search:
         found = {match["SeriesInstanceUID"]: match for each in (reply, *narrower) for match in each.matches}
         return list(found.values()), all(self._is_whole("SERIES", each) for each in narrower)
 
-    def _children(self, level: Level, keys: dict[str, str]) -> Reply:
+    def _children(self, level: Level, keys: dict[str, str]) -> FindReply:
         """A PACS that will not list them holds them all back, and what holds them is then retrieved whole."""
         try:
-            reply = Reply([], capped=True) if level in self._refused else self._find(level, keys)
-        except (Refused, Unavailable) as fault:
+            reply = FindReply([], capped=True) if level in self._refused else self._find(level, keys)
+        except (Declined, Unavailable) as fault:
             # Some refuse by cutting the connection.
             if isinstance(fault, Unavailable) and (self._longest[level] or not self.answers()):
                 raise
             if not self._longest[level]:
                 self._refused.add(level)
-            return Reply([], capped=True)
+            return FindReply([], capped=True)
         for keyword in keys.keys() & UNIQUE_KEYS.values():
             if any(match[keyword] not in ("", keys[keyword]) for match in reply.matches):
                 raise NotServed("the PACS answered with parts of another study")

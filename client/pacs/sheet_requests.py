@@ -3,17 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import date, timedelta
-from pathlib import Path
 
-from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.film import why_not_frontal
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.reading import MAPPED_TO_SKIP, LabelReader
 from cxrfed.client.labels.sheets import Row, open_sheet
 from cxrfed.client.labels.sources import find_sheets
 from cxrfed.client.labels.vocabulary import Vocabulary
-from cxrfed.client.patients.opt_out import OptOutList, read_opt_out
-from cxrfed.client.state import State
 from cxrfed.common.task.catalogue import default_task, task_of_findings
 
 
@@ -29,12 +26,12 @@ class Wanted:
     patients: list[WantedPatient]  # of sheets by patient and date
     studies: list[Row]  # rows that name an accession number or a UID
     unusable: list[str]  # where a row is, and why nothing can be asked for it
-    opted_out: OptOutList  # a study may still turn out to be of such a patient
+    opted_out: int  # patients whose rows were left out
 
 
-def find_wanted(site: Path, site_file: SiteFile, state: State | None = None) -> Wanted:
+def find_wanted(hospital: Hospital) -> Wanted:
     """Leaves out patients who opted out, and rows that would be skipped."""
-    opted_out = read_opt_out(site, site_file, state)
+    site, site_file, opted_out = hospital.folder, hospital.site_file(), hospital.opt_outs()
     vocabulary = Vocabulary(site_file, task_of_findings(site_file.findings) if site_file.findings else default_task())
     sheets = find_sheets(site, site_file, vocabulary).sheets
     rows = [row for sheet in sheets for row in open_sheet(sheet, vocabulary)[0]]
@@ -63,7 +60,9 @@ def find_wanted(site: Path, site_file: SiteFile, state: State | None = None) -> 
         WantedPatient(patient, tuple(dict.fromkeys(row.patient_id for row in own)), _windows(own, site_file.match_days))
         for patient, own in results.items()
     ]
-    return Wanted(patients, studies, unusable, opted_out)
+    return Wanted(
+        patients, studies, unusable, len({normal_id(row.patient_id) for row in rows if row.patient_id in opted_out})
+    )
 
 
 def _flaw(row: Row) -> str:

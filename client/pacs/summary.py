@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.images.film import OPTED_OUT
-from cxrfed.client.pacs.fetching import Tally
-from cxrfed.client.pacs.questions import Question
-from cxrfed.client.pacs.store import PulledFilms
+from cxrfed.client.pacs.fetching import FetchCounts
+from cxrfed.client.pacs.questions import PacsQuery
+from cxrfed.client.patients.pulled import NOT_PULLED_COLUMNS, PulledFilms
 from cxrfed.common.spreadsheet import as_csv
 from cxrfed.common.storage import write_whole
 from cxrfed.common.terminal import duration, one_line
@@ -34,7 +34,7 @@ class NotPulled:
     study_uid: str = ""
 
     @classmethod
-    def of(cls, question: Question, outcome: str, why: str = "", study_uid: str = "") -> Self:
+    def of(cls, question: PacsQuery, outcome: str, why: str = "", study_uid: str = "") -> Self:
         number = question.uid or next(iter(question.accessions), "")
         return cls(outcome, why, question.where, next(iter(question.patient_ids), ""), number, study_uid)
 
@@ -43,17 +43,16 @@ class NotPulled:
         return self.row or (self.patient_id and f"patient {self.patient_id}")
 
 
-def write_report(file: Path, entries: list[NotPulled]) -> None:
-    header = ("outcome", "why", "row", "patient_id", "accession_or_uid", "study_uid")
-    write_whole(file, as_csv(header, map(astuple, entries)), private=True)
+def write_not_pulled(file: Path, entries: list[NotPulled]) -> None:
+    write_whole(file, as_csv(NOT_PULLED_COLUMNS, map(astuple, entries)), private=True)
 
 
 @dataclass(frozen=True)
-class Summary:
+class PullSummary:
     settings: PacsSettings
     dry_run: bool
     outcomes: Counter[str]  # of patients, or of rows that name a study
-    tally: Tally
+    tally: FetchCounts
     failures: list[NotPulled]
     requests: int
     store: PulledFilms

@@ -2,16 +2,14 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 from cxrfed.client.database import transaction
 from cxrfed.client.patients.history import name_key
-from cxrfed.client.patients.opt_out import OptOutList
-from cxrfed.client.state import State, site_key
+from cxrfed.client.state import StateFolder
 
 _VERSION = 1
 _SCHEMA = """
@@ -46,8 +44,8 @@ def _converted(values: Iterable[Any], convert: Callable[[Any], Any]) -> list[Any
 
 
 class KeptScores:
-    def __init__(self, state: State, site: Path) -> None:
-        self._file, self._site = state.history_file.with_name("monitor.sqlite"), site_key(site)
+    def __init__(self, state: StateFolder, folder_id: str) -> None:
+        self._file, self._site = state.file("monitor.sqlite"), folder_id
 
     def _open(self) -> AbstractContextManager[sqlite3.Connection]:
         return transaction(self._file, _SCHEMA, _VERSION, "Restore it, or remove it to start the trial again.")
@@ -69,17 +67,25 @@ class KeptScores:
                 f"INSERT OR REPLACE INTO scores VALUES ({', '.join('?' * (2 + len(fields(KeptScore))))})", rows
             )
 
-    def erase(self, listed: OptOutList | Collection[str], names: Collection[str] = ()) -> None:
-        """The patients with these ids, under every model and every path that the site has had; and these files'."""
-        if not (listed or names) or not self._file.exists():
+    def forget(
+        self,
+        is_theirs: Callable[[str], bool],
+        names: Mapping[str, Collection[str]],
+        pictures: set[bytes],
+        *,
+        everywhere: bool,
+    ) -> None:
+        """For `PatientStore.forget`: the patients with such an id, these files by folder, or these pictures."""
+        if not self._file.exists():
             return
-        keys = set(map(name_key, names))
+        keys = {(site, name_key(name)) for site, own in names.items() for name in own}
         with self._open() as database:
-            rows = database.execute("SELECT site, patient, name, picture, ids FROM scores").fetchall()
+            query = "SELECT site, patient, name, picture, ids FROM scores WHERE ? OR site = ?"
+            rows = database.execute(query, (everywhere, self._site)).fetchall()
             theirs = [
                 (site, patient, picture)
                 for site, patient, name, picture, ids in rows
-                if (site == self._site and name in keys) or any(each in listed for each in json.loads(ids))
+                if (site, name) in keys or picture in pictures or any(map(is_theirs, json.loads(ids)))
             ]
             patients, pictures = {row[:2] for row in theirs}, {row[2] for row in theirs}
             database.executemany(

@@ -1,88 +1,65 @@
-"""Runs of cxrfed 0.2.1 and before, which noted that a site trained but not on whom. Their splits are made again."""
+"""State folders up to 0.4.0, which knew a site by its path and kept blocks and opt-out marks in files of their own."""
 
-import hashlib
+import json
 import os
+import shutil
 import sqlite3
-from collections import defaultdict
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from cxrfed.client.database import LOCKED
-from cxrfed.client.labels.inventory import Film
-from cxrfed.client.labels.vocabulary import Vocabulary
-from cxrfed.client.patients.history import History, cohort_splits, patient_key
-from cxrfed.client.patients.splits import drawn_split
-from cxrfed.client.state import State
-from cxrfed.common.errors import InputError
-from cxrfed.common.storage import read_record
+from cxrfed.client.database import read_only, transaction
+from cxrfed.client.state import StateFolder, path_key
 
-# All that those releases took for "no id".
-_NO_PATIENT = {"", "na", "n/a", "nan", "none", "null", "unknown", "anonymous", "anonymized", "anonymised", "-", "?"}
-_TRAINED, _TESTED, _ADAPTED = "trained", "metrics.json", "adapted.json"
+_BLOCKS_REMEDY = (
+    "It keeps counts from singling patients out: restore it from a backup, or remove it to start without that."
+)
+_BLOCKS_SCHEMA = """
+CREATE TABLE blocks (split TEXT, kind TEXT, films BLOB, former INTEGER);
+CREATE TABLE labels (site TEXT, split TEXT, label TEXT, few INTEGER);
+"""
 
 
-class OlderRuns:
-    def __init__(self, state: State, site: Path, history: History) -> None:
-        """Make this before opening the cache, which replaces an older one and the pictures' hashes in it."""
-        self._history = history
-        folders = state.run_folders(site)
-        self._folders = {
-            run: folders[run]
-            for run in (folders.keys() - history.runs() if folders else ())
-            if any((folders[run] / name).exists() for name in (_TRAINED, _TESTED, _ADAPTED))
-        }
-        self.pending = bool(self._folders)
-        self._digests = _cached_digests(state.cache_file(site)) if self._folders else {}
-
-    def _person(self, film: Film) -> bytes:
-        ids = (text.casefold() for text in (film.row.patient_id, film.entry.header.patient))
-        if patient := next((text for text in ids if text not in _NO_PATIENT), ""):
-            return b"id " + patient.encode(errors="surrogatepass")
-        return b"film " + self._digests.get(film.entry.name, film.entry.digest)
-
-    def record(self, films: list[Film], opted_out: frozenset[str], vocabulary: Vocabulary) -> None:
-        """Enter the runs into the history, once. Patients who have opted out since may have been in any split."""
-        if not films:
-            return
-        people = defaultdict(list)
-        for film in films:
-            people[self._person(film)].append(film)
-
-        def given(film: Film) -> str:
-            # Of folders, only the top one named a split.
-            named = film.row.split and (film.row.where or film.entry.name.startswith(f"{film.row.split}/"))
-            return film.split if named and vocabulary.split(film.row.split) == film.split else ""
-
-        has_validation = any(given(film) == "val" for film in films)
-        divided = []
-        for person, group in people.items():
-            named = next(filter(None, map(given, group)), "")
-            split = drawn_split(person, named, may_validate=group[0].row.may_validate and not has_validation)
-            divided += [(film, split) for film in group]
-        inferred = not all(map(given, films))
-        splits = cohort_splits(divided) | dict.fromkeys(map(patient_key, opted_out), 0)
-        self._history.offer("trained", splits, trains=True)
-        self._history.offer("tested", dict.fromkeys(splits, 2), trains=False)
-        for run, folder in self._folders.items():
-            if (folder / _ADAPTED).exists():
-                listed = set(read_record(folder / _ADAPTED, dict, "Restore it, or remove it.")["patients"])
-                found = [group for person, group in people.items() if hashlib.sha256(person).hexdigest()[:16] in listed]
-                adapted = [film for group in found for film in group]
-                self._history.note_adaptation(run, adapted, inferred=len(found) < len(listed))
-            elif (folder / _TRAINED).exists():
-                self._history.note_run(run, "trained", inferred=inferred)
-            else:
-                self._history.note_run(run, "tested")
+def _paths(state: StateFolder) -> Iterator[Path]:
+    """Of the sites. Only these files name them."""
+    for file in (state.folder / "cache").glob("*.films"):
+        yield from (Path(os.fsdecode(path)) for (path,) in read_only(file, 4, "SELECT folder FROM site"))
+    for folder, key in (("status", "folder"), ("studies", "site")):
+        for file in (state.folder / folder).glob("*.json"):
+            with suppress(ValueError, KeyError, TypeError):
+                yield Path(json.loads(file.read_bytes())[key])
 
 
-def _cached_digests(cache: Path) -> dict[str, bytes]:
-    """A film without a patient id drew its split from its pixels, as that release decoded them."""
-    try:
-        with closing(sqlite3.connect(f"{cache.resolve().as_uri()}?mode=ro", uri=True, timeout=600)) as database:
-            if database.execute("PRAGMA user_version").fetchone()[0] != 1:
-                return {}
-            return {os.fsdecode(path): digest for path, digest in database.execute("SELECT path, digest FROM files")}
-    except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-            raise InputError(f"{cache}: {LOCKED}") from error
-        return {}  # erased
+def _import_folders(database: sqlite3.Connection, state: StateFolder) -> None:
+    """A folder's id is the hash of its path then, so every row and file keeps its name."""
+    paths = {path_key(path): os.fsencode(path.resolve()) for path in _paths(state)}
+    marked = {file.name for file in (state.folder / "opt-out").glob("?" * 32)}
+    simulated = dict(
+        database.execute("SELECT site, min(simulated) FROM runs JOIN cohorts ON cohort = id GROUP BY site")
+    )
+    database.executemany(
+        "INSERT INTO folders (id, path, simulated, had_opt_outs) VALUES (?, ?, ?, ?)",
+        ((key, paths.get(key), simulated.get(key, 0), key in marked) for key in {*paths, *marked, *simulated}),
+    )
+
+
+def _import_blocks(database: sqlite3.Connection, file: Path) -> None:
+    with transaction(file, _BLOCKS_SCHEMA, 1, _BLOCKS_REMEDY) as old:
+        blocks = old.execute("SELECT * FROM blocks ORDER BY rowid").fetchall()
+        database.executemany("INSERT INTO labels VALUES (?, ?, ?, ?)", old.execute("SELECT * FROM labels"))
+    absences = {label for _, label, _, _ in blocks if label.startswith("no ")}
+    of_findings = absences | {label.removeprefix("no ") for label in absences}
+    rows = ((split, label, label not in of_findings, films, former) for split, label, films, former in blocks)
+    database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?, ?)", rows)
+
+
+def upgrade_register(database: sqlite3.Connection, state: StateFolder) -> None:
+    """Within the transaction that raises its format, so a kill leaves the earlier one."""
+    _import_folders(database, state)
+    if (blocks := state.folder / "blocks.sqlite").exists():
+        _import_blocks(database, blocks)
+
+
+def remove_imported_files(state: StateFolder) -> None:
+    (state.folder / "blocks.sqlite").unlink(missing_ok=True)
+    shutil.rmtree(state.folder / "opt-out", ignore_errors=True)

@@ -1,24 +1,16 @@
-"""The list of patients who opted out, and the files that are theirs."""
+"""One folder's list of the patients who opted out."""
 
-import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from cxrfed.client.config.site_file import SiteFile, named_path, read_site_file
-from cxrfed.client.images.cache import Entry
-from cxrfed.client.images.film import Header
+from cxrfed.client.config.site_file import SiteFile, find_site_file, named_path
 from cxrfed.client.labels.headers import COLUMN_NAMES, NAME_OR_ID, column_key, is_name, possible_headers, require_ids
 from cxrfed.client.labels.identifiers import bare_id, is_rounded, loose_id, normal_id, possible_ids
-from cxrfed.client.labels.matching import Matcher, unread_entry
-from cxrfed.client.labels.sheets import Row
 from cxrfed.client.labels.tables import MAX_COLUMNS, Table, is_workbook, read_tables
-from cxrfed.client.patients.history import name_key
-from cxrfed.client.patients.identity import Headers
-from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
 
 _LIKE_A_LIST = re.compile(r"^(?![.~]).*opt(ed)?.?out.*\.(csv|tsv|txt|xlsx)$", re.IGNORECASE)
@@ -44,55 +36,46 @@ class OptOutList:
     For the same reason an id that nearly matches, as H0004102 does 4102, is in the list until site.yaml denies it.
     """
 
-    def __init__(self, ids: Sequence[str] = (), site_file: SiteFile | None = None, path: Path = Path()) -> None:
-        self._count = len(set(map(normal_id, ids)))
+    def __init__(self, ids: Sequence[str] = (), path: Path = Path(), site_files: Sequence[SiteFile] = ()) -> None:
+        self.patients = set(map(normal_id, ids))
         ids = [*ids, *(each for text in ids for each in possible_ids(text) - {normal_id(text)})]
         self.ids = {normal_id(text) for text in ids}
         self._loose = {loose_id(text) for text in ids}
-        self._path, self._site_file = path, site_file or SiteFile()
-        differs = self._site_file.opt_out_differs.items()
+        self._path, self.by_number = path, any(each.opt_out_by_number for each in site_files)
+        differs = [pair for each in site_files for pair in each.opt_out_differs.items()]
         self._differ = {(loose_id(listed), loose_id(other)) for listed, others in differs for other in others}
         self._by_number: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
         for text in ids:
             letters, whole, part = _numbers(text)
             self._by_number["whole", whole].append((text, letters))
             self._by_number["part", part].append((text, letters))
-        self._near: dict[str, str] = {}
 
     def __len__(self) -> int:
-        return self._count
+        return len(self.patients)
 
     def __contains__(self, patient_id: str) -> bool:
-        return bool(self._loose and patient_id) and (self._has(patient_id) or bool(self._nearly(patient_id)))
+        return bool(self._loose and patient_id) and (self.has(patient_id) or bool(self.nearly(patient_id)))
 
-    def _has(self, patient_id: str) -> bool:
+    def has(self, patient_id: str) -> bool:
         return any(loose_id(each) in self._loose for each in possible_ids(bare_id(patient_id)))
 
-    def _nearly(self, patient_id: str) -> str:
+    def nearly(self, patient_id: str) -> str:
         """A listed id that is this one with a prefix, suffix or check digit more or less."""
-        if patient_id not in self._near:
-            letters, whole, part = _numbers(patient_id)
-            keys = [("whole", whole), ("whole", part), ("part", whole)] if whole else []
-            near = (
-                text
-                for key in keys
-                for text, own in self._by_number.get(key, ())
-                if (own in letters or letters in own) and (loose_id(text), loose_id(patient_id)) not in self._differ
-            )
-            self._near[patient_id] = next(near, "")
-        return self._near[patient_id]
+        letters, whole, part = _numbers(patient_id)
+        keys = [("whole", whole), ("whole", part), ("part", whole)] if whole else []
+        near = (
+            text
+            for key in keys
+            for text, own in self._by_number.get(key, ())
+            if (own in letters or letters in own) and (loose_id(text), loose_id(patient_id)) not in self._differ
+        )
+        return next(near, "")
 
-    def require_settled(self, ids: Collection[set[str]]) -> None:
-        """`ids`: those that the site has for each file or row."""
-        if not self._loose:
-            return
-        settled = {each for own in ids if any(map(self._has, own)) for each in own}
-        others = sorted({each for own in ids for each in own} - settled - {""})
+    def require_settled(self, settled: Collection[str], others: Collection[str], doubtful: Collection[str]) -> None:
+        """A site's ids: those of patients who are surely listed, the others, and those of them that may be."""
         if all(map(is_name, self.ids)) and others and not any(map(is_name, [*others, *settled])):
             raise OptOutError(f"{self._path}: lists names, but this site knows its patients by ids. List their ids.")
-        near = (
-            [] if self._site_file.opt_out_by_number else [(self._nearly(each), each) for each in others if each in self]
-        )
+        near = [] if self.by_number else [(listed, each) for each in sorted(doubtful) if (listed := self.nearly(each))]
         if near:
             listed, own = near[0]
             raise OptOutError(
@@ -106,10 +89,12 @@ class OptOutList:
             )
 
 
-def read_opt_out(site: Path, site_file: SiteFile, state: State | None = None) -> OptOutList:
+def read_opt_out(
+    site: Path, site_file: SiteFile, *, also_settled_by: SiteFile | None = None, had_patients: bool = False
+) -> OptOutList:
     """Raises InputError unless every entry of a named list is understood.
 
-    With `state`, a list that once held patients may not be an empty file, which is what a failed export leaves.
+    A list that `had_patients` may not be an empty file, which is what a failed export leaves.
     """
     if not site_file.opt_out:
         if unnamed := min((name for name in os.listdir(site) if _LIKE_A_LIST.search(name)), default=None):
@@ -128,10 +113,9 @@ def read_opt_out(site: Path, site_file: SiteFile, state: State | None = None) ->
         tables = read_tables(path, site_file.encoding)
         if not is_workbook(path):
             tables = [_best_delimiter(tables, names)]
-        listed = OptOutList([text for table in tables for text in _ids(path, table, names, site_file)], site_file, path)
-        if state and listed:
-            state.opt_out_mark(site).touch(0o600)
-        elif state and state.opt_out_mark(site).exists() and not any(_header(table, names)[1] for table in tables):
+        ids = [text for table in tables for text in _ids(path, table, names, site_file)]
+        listed = OptOutList(ids, path, [site_file, also_settled_by or site_file])
+        if had_patients and not listed and not any(_header(table, names)[1] for table in tables):
             raise InputError(
                 f"{path}: is empty, but held patients before. Restore it; if none is left, write MRN in it."
             )
@@ -140,21 +124,16 @@ def read_opt_out(site: Path, site_file: SiteFile, state: State | None = None) ->
         raise OptOutError(*(f"{line} {_STOPS}" for line in error.lines)) from error
 
 
-def settings_stamp(site: Path) -> bytes:
-    """A value that changes whenever site.yaml or its opt-out list does. Raises InputError if either is unreadable."""
-    site_file = read_site_file(site)
-    stamp = hashlib.sha256(repr(site_file).encode())
-    if site_file.opt_out:
-        path = named_path(site, site_file.opt_out)
-        try:
-            with path.open("rb") as file:
-                stamp.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise OptOutError(
-                f"{path}: the opt-out list cannot be read ({error.strerror}). Restore it, or correct `opt_out:` in "
-                "site.yaml."
-            ) from error
-    return stamp.digest()
+def site_file_at(site: Path) -> Path:
+    """Where its site.yaml is, or would be. A folder that may be entered but not listed has it under the usual name."""
+    with suppress(InputError):
+        return find_site_file(site) or site / "site.yaml"
+    return site / "site.yaml"
+
+
+def may_name_a_list(site_file: Path) -> bool:
+    """Other programs have files named site.yaml too, and those must stop nothing."""
+    return os.path.isfile(site_file) and bool(re.search(rb"opt.?out", site_file.read_bytes().replace(b"\0", b""), re.I))
 
 
 def _header(table: Table, names: set[str]) -> tuple[int, list[int], list[str]]:
@@ -223,67 +202,3 @@ def _holds_several(cell: str) -> bool:
     patient = normal_id(cell)
     words = patient.replace(";", " ").replace("|", " ").split()
     return len(words) > 1 and any(map(str.isdigit, words[0])) and (";" in cell or not words[1].isdigit())
-
-
-@dataclass(frozen=True)
-class OptedOut:
-    """What an export holds of the listed patients."""
-
-    names: frozenset[str] = frozenset()  # of files
-    ids: frozenset[str] = frozenset()  # every id that sheet and headers give them
-    patients: int = 0  # how many of the listed ids were found
-    ids_by_file: Sequence[set[str]] = ()  # of all the export's files, for `require_settled`
-
-
-def first_guess(
-    listed: OptOutList, names: list[str], rows: Sequence[Row], site_file: SiteFile
-) -> Callable[[str, Header], bool]:
-    """Tells, before a file is decoded, whether its header, its path or a row gives it to a listed patient."""
-    rows = [row for row in rows if row.film]
-    theirs = [row for row in rows if row.patient_id in listed]
-    matches = Matcher([unread_entry(name) for name in names], site_file).find_all(rows)[0] if theirs else []
-    own = {match for row, match in zip(rows, matches) if row.patient_id in listed}
-    files = {entry.name for match in own for entry in match.entries}
-    numbers = {normal_id(row.film) for row in theirs} - {""}
-
-    def is_theirs(name: str, header: Header) -> bool:
-        own_numbers = (header.accession, header.study_uid, header.series_uid, header.instance_uid)
-        return (
-            name in files
-            or header.patient in listed
-            or site_file.extract("patient_id", name) in listed
-            or (bool(numbers) and any(normal_id(number) in numbers for number in own_numbers if number))
-        )
-
-    return is_theirs
-
-
-def find_opted_out(
-    listed: OptOutList, entries: Sequence[Entry], rows: Sequence[Row], site_file: SiteFile, remembered: set[int]
-) -> OptedOut:
-    """The listed patients' files, also those tied to them only by a pseudonym or a study."""
-    headers = Headers(entries)
-    ids: dict[str, set[str]] = defaultdict(set)
-    for entry in entries:
-        ids[entry.name] = {headers.patient(entry), normal_id(site_file.extract("patient_id", entry.name))}
-    by_film = [row for row in rows if row.film]
-    matches, _ = Matcher(entries, site_file).find_all(by_film)
-    # Where many listed patients' rows fit the same files, one of them is enough to withhold those.
-    ambiguous = {match: row for row, match in zip(by_film, matches) if match.is_ambiguous and row.patient_id in listed}
-    for row, match in zip(by_film, matches):
-        if not match.is_ambiguous or ambiguous.get(match) is row:
-            for entry in match.entries:
-                ids[entry.name] |= possible_ids(row.patient_id)
-
-    direct = [
-        entry for entry in entries if entry.header.patient in listed or any(map(listed.__contains__, ids[entry.name]))
-    ]
-    aliases = {patient for entry in direct for patient in ids[entry.name]} - headers.shared_ids - {""}
-    studies = {headers.study(entry) for entry in direct} - {""}
-    names = {entry.name for entry in entries if ids[entry.name] & aliases or headers.study(entry) in studies}
-    # A picture whose row has since been deleted is still that patient's.
-    names |= {name for name, known in ids.items() if not any(known) and name_key(name) in remembered}
-    found = {loose_id(patient) for patient in aliases if patient in listed}
-    return OptedOut(
-        frozenset(names | {entry.name for entry in direct}), frozenset(aliases), len(found), list(ids.values())
-    )

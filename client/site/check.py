@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from cxrfed.client.config.policy import Policy
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.contact_sheet import write_contact_sheet
 from cxrfed.client.labels.inventory import Film, Problem
 from cxrfed.client.patients.history import name_key, patient_key
+from cxrfed.client.site.datasets import summarise_dataset
 from cxrfed.client.site.previews import write_previews
-from cxrfed.client.site.site import Site, load_site
+from cxrfed.client.site.site import Site, open_site
 from cxrfed.client.site.tasks import task_options
-from cxrfed.client.state import State
+from cxrfed.client.state import StateFolder
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import to_plain
@@ -105,7 +107,12 @@ def _warnings(site: Site) -> list[str]:
     warnings = _shortcut_warnings(site.inventory.films, site.task) + _finding_warnings(site) + site.inventory.warnings
     if site.inventory.held_in_earlier_split:
         warnings.append(site.held_splits_notice)
-    if site.opt_out_list and not site.opted_out.patients:
+    warnings += [
+        f"{folder} is gone or has no site.yaml, so its opt-out list holds as it last was ({count:,} ids). To end that, "
+        "put a site.yaml there that names no list."
+        for folder, count in site.hospital.lost_lists().items()
+    ]
+    if site.site_file.opt_out and site.hospital.opt_outs() and not site.opted_out.files:
         warnings.append(
             "No film here is of a patient on the opt-out list. Check that its ids are those of films or sheet."
         )
@@ -114,7 +121,7 @@ def _warnings(site: Site) -> list[str]:
 
 def _not_frontal(site: Site) -> dict[str, Any] | None:
     """Labelled films that were left out by their look."""
-    target, doubted = site.state.contact_sheet(site.folder), site.inventory.doubted
+    target, doubted = site.hospital.store.contact_sheet, site.inventory.doubted
     if not doubted:
         target.unlink(missing_ok=True)
         return None
@@ -123,18 +130,19 @@ def _not_frontal(site: Site) -> dict[str, Any] | None:
 
 
 def _opt_out(site: Site) -> dict[str, Any] | None:
-    if not site.site_file.opt_out:
+    opt_outs = site.hospital.opt_outs()
+    if not (opt_outs or site.site_file.opt_out):
         return None
-    keys = {*map(patient_key, site.opt_out_list.ids | site.opted_out.ids), *map(name_key, site.opted_out.names)}
+    keys = {*map(patient_key, opt_outs.ids | site.opted_out.ids), *map(name_key, site.opted_out.files)}
     runs: dict[str, dict[int, int]] = defaultdict(dict)
     for cohort in site.history.cohorts():
         if cohort.is_here or not cohort.simulated:
             for key in cohort.splits.keys() & keys:
                 runs[cohort.run][key] = cohort.splits[key]
     return {
-        "listed": len(site.opt_out_list),
+        "listed": len(opt_outs),
         "patients": site.opted_out.patients,
-        "files": len(site.opted_out.names),
+        "files": len(site.opted_out.files),
         "earlier_runs": {
             run: {split: list(places.values()).count(place) for place, split in enumerate(SPLITS)}
             for run, places in sorted(runs.items())
@@ -152,7 +160,7 @@ def _policy(policy: Policy) -> dict[str, Any]:
     }
 
 
-def summarise(site: Site) -> dict[str, Any]:
+def _summary(site: Site) -> dict[str, Any]:
     films, task, names = site.inventory.films, site.task, site.task.labels
     groups = defaultdict(list)
     for film in films:
@@ -188,19 +196,31 @@ def summarise(site: Site) -> dict[str, Any]:
     }
 
 
-def check_site(folder: Path, state: State, task: Task, previews: Path | None, source: str = "") -> dict[str, Any]:
+def check_site(
+    folder: Path, state: StateFolder, task: Task, previews: Path | None, source: str = "", dataset: str | None = None
+) -> dict[str, Any]:
     """`source` says where the task came from."""
     summary: dict[str, Any] = {
         "task": {"options": task_options(task, state), "from": source},
+        "dataset": dataset,
         **dict.fromkeys(("usable", "patients"), 0),
-        **{key: {} for key in ("classes", "findings", "splits", "unknown_labels", "patterns")},
+        **{key: {} for key in ("classes", "findings", "splits", "unknown_labels", "patterns", "datasets")},
         **{key: [] for key in ("sheets", "not_recorded", "fitting_tasks", "skipped", "problems", "warnings")},
         **dict.fromkeys(("policy", "advice", "not_frontal", "by_date", "opt_out")),
     }
+
+    def look() -> dict[str, Any]:
+        site = open_site(hospital, task, None)
+        if previews:
+            write_previews(site, previews)
+        datasets = {
+            name: summarise_dataset(each, site.inventory.films, site.why_outside(name))
+            for name, each in site.site_file.datasets.items()
+        }
+        return _summary(site.within(dataset)) | {"datasets": datasets}
+
     try:
-        site = load_site(folder, state, task, None)
+        hospital = Hospital(state, folder)
+        return summary | hospital.heeding_opt_outs(look)
     except InputError as error:
         return summary | {"problems": [asdict(Problem.from_line(line, folder)) for line in error.lines]}
-    if previews:
-        write_previews(site, previews)
-    return summary | summarise(site)

@@ -18,6 +18,7 @@ _GAPS_SHOWN = 15
 
 def print_summary(summary: dict[str, Any], site: str) -> None:
     counted = f"{summary['usable']} usable films of {summary['patients']} patients"
+    counted += f" in the data set {summary['dataset']}" if summary["dataset"] else ""
     print(counted if summary["policy"] else one_line(f"The films in {site} were not counted. See the problem below."))
     if summary["usable"]:
         others = ["absent", "unknown"] if summary["findings"] else []
@@ -80,6 +81,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield "To use some after all, list them under `keep:` in site.yaml; to use all, set `judge_pictures: false`."
     if summary["by_date"]:
         yield from _pairing(summary["by_date"])
+    for name, dataset in summary["datasets"].items():
+        outside = ", ".join(f"{count:,} with {why}" for why, count in dataset["outside"].items()) or "none"
+        inside = "{films:,} films of {patients:,} patients".format_map(dataset)
+        yield f"Data set {name} ({dataset['filter']}): {inside}. Outside it: {outside}."
     if summary["opt_out"]:
         yield from _opt_out(summary["opt_out"])
     if summary["policy"]:

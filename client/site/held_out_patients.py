@@ -94,8 +94,9 @@ def _exposure(site: Site, record: ModelRecord) -> _Exposure:
 
 def _cannot_tell(site: Site, record: ModelRecord, remedy: str) -> InputError:
     sites = ", ".join(record.provenance.training_films) if record.provenance else ""
+    state = site.hospital.state.folder
     return InputError(
-        f"{site.folder}: cannot tell which of its patients the model has seen, since {site.state.folder} has no full "
+        f"{site.folder}: cannot tell which of its patients the model has seen, since {state} has no full "
         f"record of the run {record.run}. If this site took part{f' (the card names {sites})' if sites else ''}, give "
         f"the --state that it used. {remedy}"
     )

@@ -2,42 +2,45 @@
 
 import hashlib
 import logging
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
-from cxrfed.client.config.site_file import SiteFile, read_site_file
+from cxrfed.client.config.site_file import SiteFile
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.cache import Entry, FilmCache
+from cxrfed.client.images.derived import skip_derived
+from cxrfed.client.images.file_tree import path_filter
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film, Inventory, Problem, by_cause
 from cxrfed.client.labels.labelling import Labeller, rows_from_folders
-from cxrfed.client.labels.reading import NOTHING_KNOWN, UNKNOWN_LABEL, LabelReader
-from cxrfed.client.labels.sheets import Row, open_sheet, read_split_table
-from cxrfed.client.labels.sources import Sources, find_sheets, find_split_lists, find_split_tables
-from cxrfed.client.labels.vocabulary import LabelsDoNotFit, Vocabulary
-from cxrfed.client.labels.words import quoted
-from cxrfed.client.pacs.store import PulledFilms
+from cxrfed.client.labels.matching import EXCLUDED, unread_entry
+from cxrfed.client.labels.reading import NOTHING_KNOWN, UNKNOWN_LABEL, LabelReader, Said
+from cxrfed.client.labels.sheets import Row, read_split_table
+from cxrfed.client.labels.vocabulary import LabelsDoNotFit
+from cxrfed.client.labels.words import MARKS, quoted, word_key
 from cxrfed.client.patients.history import History, cohort_splits, picture_key
 from cxrfed.client.patients.identity import Headers, identify_patients
-from cxrfed.client.patients.kept_scores import KeptScores
-from cxrfed.client.patients.migrations import OlderRuns
-from cxrfed.client.patients.opt_out import OptedOut, OptOutList, read_opt_out
+from cxrfed.client.patients.opted_out import OptedOut, find_owners
+from cxrfed.client.patients.register import hashed_key
 from cxrfed.client.patients.splits import assign_splits, remove_leaks
-from cxrfed.client.site.files import NOT_PULLED, SiteFiles, films_root
+from cxrfed.client.site.datasets import find_dataset, why_outside
+from cxrfed.client.site.folder import NOT_PULLED, SiteFolder, Withheld
 from cxrfed.client.site.lab_results import Pairing, ResultMatcher
+from cxrfed.client.site.older_runs import OlderRuns
 from cxrfed.client.site.tasks import task_options
-from cxrfed.client.state import State
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import Preprocessing
-from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.subgroups import subgroups_of
-from cxrfed.common.task.catalogue import default_task
-from cxrfed.common.task.task import UNKNOWN, Task
+from cxrfed.common.models.population import Population
+from cxrfed.common.task.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +49,55 @@ _EXAMPLES = 5
 WORDS_SHOWN = 30
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Site:
     """What `load_site` found."""
 
-    folder: Path
-    state: State
+    hospital: Hospital
     task: Task
     site_file: SiteFile
     root: Path  # of the films
-    pulled: PulledFilms
-    history: History
     cache: FilmCache
     entries: list[Entry]
+    rows: list[Row]
     inventory: Inventory
     reader: LabelReader
     pairing: Pairing | None
-    opt_out_list: OptOutList
-    opted_out: OptedOut
+    opted_out: OptedOut[str]
     names_test_split: bool
     labels_were_read: bool  # if not, leaving rows out is no remedy
+    dataset: str | None = None  # if it is named, `inventory` has only its films
+
+    @property
+    def folder(self) -> Path:
+        return self.hospital.folder
+
+    @property
+    def history(self) -> History:
+        return self.hospital.store.history
+
+    def why_outside(self, dataset: str) -> list[str]:
+        """For each film of the inventory; empty if it is in the data set."""
+        found = find_dataset(self.folder, self.site_file, dataset)
+        return why_outside(self.folder, self.site_file, found, self.inventory.films)
+
+    def within(self, dataset: str | None) -> "Site":
+        """Patients got their splits in the whole site, so each has one in all data sets."""
+        if not dataset:
+            return self
+        films = [film for film, why in zip(self.inventory.films, self.why_outside(dataset)) if not why]
+        problems = self.inventory.problems
+        if not films:
+            why = f"has no labelled film in the data set {dataset}. Correct its filter in site.yaml."
+            problems = [*problems, Problem(".", why, cause="no films")]
+        return replace(self, inventory=replace(self.inventory, films=films, problems=problems), dataset=dataset)
+
+    @property
+    def population(self) -> Population:
+        if not self.dataset:
+            return Population()
+        chosen = self.site_file.datasets[self.dataset]
+        return Population.within(f"{self.dataset}: {chosen}", chosen.ages, chosen.views)
 
     def require_usable(self, *, leave_out_bad_rows: bool = False) -> None:
         lenient = leave_out_bad_rows or self.site_file.leave_out_bad_rows
@@ -76,7 +108,8 @@ class Site:
             log.warning(f"{self.folder}: {self.held_splits_notice}")
 
     def _why_unusable(self, stopping: list[Problem]) -> Iterator[str]:
-        options = f"{task_options(self.task, self.state)} --state {shlex.quote(str(self.state.folder))}"
+        state = self.hospital.state
+        options = f"{task_options(self.task, state)} --state {shlex.quote(str(state.folder))}"
         check = f"`flwr-client check {shlex.quote(str(self.folder))} {options}`"
         for cause, problems in by_cause(stopping).items():
             if cause == UNKNOWN_LABEL:
@@ -129,169 +162,153 @@ class Site:
             test_only,
             self.knows_patients,
             division,
+            len(self.inventory.doubted),
+            self.population,
         )
 
     def film_set(self, films: list[Film]) -> FilmSet:
         numbers: dict[bytes, int] = {}
-        is_one_topic = len(self.task.topics) == 1
         return FilmSet(
             np.full(len(films), self.cache, object),
             np.array([film.entry.id for film in films], int),
             np.array([film.labels for film in films], int).reshape(-1, len(self.task.topics)),
             np.array([numbers.setdefault(film.person, len(numbers)) for film in films], int),
-            finest=np.array([self._finest(film) for film in films], int) if is_one_topic else None,
+            strata=np.array([self._strata[id(film)] for film in films], int),
             subgroups=np.array([subgroups_of(film.sex, film.age, film.view) for film in films], np.int8).reshape(-1, 3),
             keys=np.array([picture_key(film) for film in films], np.int64),
         )
 
     @cached_property
-    def _default_reader(self) -> LabelReader:
-        return LabelReader(Vocabulary(self.site_file, default_task()), (film.row.said for film in self.inventory.films))
+    def _strata(self) -> dict[int, int]:
+        """By each film's `id`. Those of one stratum have the same words in the sheet, and are in the same data sets."""
+        films, vocabulary = self.inventory.films, self.reader.vocabulary
 
-    def _finest(self, film: Film) -> int:
-        return next(iter(self._default_reader.read(film.row.said).labels), UNKNOWN)
+        @cache
+        def words(said: Said) -> tuple[str, ...]:
+            listed = (word for each in said for cell in each.cells for word in vocabulary.words(cell))
+            ticked = (column for each in said for column, cell in each.marks if MARKS.get(word_key(cell)) == "present")
+            return tuple(sorted({word_key(vocabulary.mapping(word) or word) for word in (*listed, *ticked)}))
+
+        of_classes = len(self.task.topics) == 1
+        columns = [[words(film.row.said) if of_classes else None for film in films]]
+        insides = ([not why for why in self.why_outside(name)] for name in self.site_file.datasets)
+        number = cache(lambda stratum: hashed_key(repr(stratum)))  # the same at sites that a simulation pools
+        return {id(film): number(own) for film, own in zip(films, zip(*columns, *insides))}
 
 
-def load_site(
-    folder: Path,
-    state: State,
+def open_site(
+    hospital: Hospital,
     task: Task,
     preprocessing: Preprocessing | None,
     group_column: str | None = None,
     *,
     private: bool = False,
 ) -> Site:
+    """Has the hospital forget whoever has opted out, and then loads the rest."""
+
+    def work() -> Site:
+        folder, older_runs = SiteFolder(hospital, task, group_column), OlderRuns(hospital)
+        films = hospital.store.cache(preprocessing)
+        return load_site(folder, films, folder.withhold(films), older_runs, private=private)
+
+    hospital.note_folder()
+    return hospital.heeding_opt_outs(work)
+
+
+def load_site(
+    folder: SiteFolder, films: FilmCache, withheld: Withheld, older_runs: OlderRuns, *, private: bool
+) -> Site:
     """For a `private` run, no one patient's row may decide whether the site records a finding."""
-    inventory, unreadable = Inventory(), Problems()
-
-    # Files. Patients who opted out are erased first, so that no later error keeps them.
-    site_file = read_site_file(folder)
-    if group_column:
-        site_file = replace(site_file, columns=site_file.columns | {"group": group_column})
-    opt_out_list, pulled = read_opt_out(folder, site_file, state), PulledFilms(state, folder)
-    pulled.erase_patients(opt_out_list.ids)
-    KeptScores(state, folder).erase(opt_out_list)
-    files = SiteFiles(folder, films_root(folder, site_file, pulled), site_file, state)
-
-    # Labels, as the sheets give them.
-    vocabulary = Vocabulary(site_file, task)
-    sheets, rows = _read_sheets(folder, vocabulary, pulled, inventory, unreadable)
-    split_files = _split_files(folder, vocabulary, sheets, rows, inventory)
-
-    # Patients, as earlier runs knew them.
-    history = History(state, folder)
-    older_runs = OlderRuns(state, folder, history)
-
-    # Images, each with its labels and its patient.
-    cache, names = FilmCache(state, folder, preprocessing), files.names(rows, [*sheets, *split_files], inventory)
-    entries, opted_out = files.read(names, rows, opt_out_list, cache, has_all_rows=not unreadable.lines)
-    opt_out_list.require_settled(opted_out.ids_by_file)
-    KeptScores(state, folder).erase(opted_out.ids, opted_out.names)
-    if site_file.pacs:
-        pulled.erase_files(opted_out.names)
-    if not sheets and not unreadable.lines:
-        rows = list(rows_from_folders(entries, site_file, vocabulary))
-    by_date = any(row.is_result for row in rows)
-    if opt_out_list:
-        rows = [
-            row for row in rows if row.patient_id not in opt_out_list and normal_id(row.patient_id) not in opted_out.ids
-        ]
-    reader, headers = (
-        LabelReader(vocabulary, (row.said for row in rows if not row.skip), lists_all=private),
-        Headers(entries),
-    )
-    pairing = _label(folder, entries, headers, rows, split_files, reader, inventory, unreadable, by_date=by_date)
+    hospital, site_file, inventory, vocabulary = folder.hospital, folder.site_file, folder.inventory, folder.vocabulary
+    entries = _entries(folder, films, withheld)
+    rows = _rows(folder, entries, withheld.found)
+    by_date = any(row.is_result for row in folder.rows)
+    reader = LabelReader(vocabulary, (row.said for row in rows if not row.skip), lists_all=private)
+    headers = Headers(entries)
+    pairing = _label(folder, entries, headers, rows, reader, by_date=by_date)
     identify_patients(inventory, headers, trust_sheet=site_file.trust_sheet_ids)
 
-    # Splits.
-    names_test_split = any(film.split == "test" for film in inventory.films)
-    if older_runs.pending and not unreadable.lines:
-        older_runs.record(inventory.films, opted_out.ids, vocabulary)
+    names_test_split, history = any(film.split == "test" for film in inventory.films), hospital.store.history
+    if older_runs.pending and not folder.unreadable.lines:
+        older_runs.record(inventory.films, withheld.found.ids, vocabulary)
     used, drawn = history.splits() if site_file.keep_splits else ({}, {})
-    remove_leaks(inventory, task, cache.thumbnail, used)
+    remove_leaks(inventory, vocabulary.task, films.thumbnail, used)
     if (newly_drawn := assign_splits(inventory, used, drawn)) and site_file.keep_splits:
         history.note_drawn(newly_drawn)
 
     site = Site(
-        *(folder, state, task, site_file, files.root, pulled, history, cache, entries, inventory, reader, pairing),
-        *(opt_out_list, opted_out, names_test_split, not unreadable.lines),
+        hospital=hospital,
+        task=vocabulary.task,
+        site_file=site_file,
+        root=folder.root,
+        cache=films,
+        entries=entries,
+        rows=rows,
+        inventory=inventory,
+        reader=reader,
+        pairing=pairing,
+        opted_out=withheld.found,
+        names_test_split=names_test_split,
+        labels_were_read=not folder.unreadable.lines,
     )
     if not inventory.films and not any(problem.stops_training for problem in inventory.problems):
         inventory.problems.append(Problem(".", _why_empty(site), cause="no films"))
     return site
 
 
-def _read_sheets(
-    folder: Path, vocabulary: Vocabulary, pulled: PulledFilms, inventory: Inventory, unreadable: Problems
-) -> tuple[list[Path], list[Row]]:
-    sources, rows, site_file = Sources(), [], vocabulary.site_file
-    with unreadable:
-        sources = find_sheets(folder, site_file, vocabulary)
-    for sheet in sources.sheets:
-        with unreadable:
-            own, header = open_sheet(sheet, vocabulary)
-            rows += own
-            inventory.sheets.append({"file": sheet.name, "rows": len(own), **(header.summary() if header else {})})
-    inventory.warnings += [
-        f"{sheet.name} looks like a label sheet, but was not used, since the folders name the labels. To use it, "
-        f"put `sheet: {sheet.name}` in site.yaml."
-        for sheet in sources.passed_over
+def _entries(folder: SiteFolder, films: FilmCache, withheld: Withheld) -> list[Entry]:
+    site_file = folder.site_file
+    read = films.refresh(
+        folder.root, {name: each for name, each in folder.stamps.items() if name not in withheld.found.files}
+    )
+    stamp = "" if folder.unreadable.lines else folder.stamp
+    films.note_owners(stamp, lambda: withheld.owners or find_owners(read, folder.rows, site_file))
+    if withheld.entries:
+        read = sorted(read + withheld.entries, key=lambda entry: os.fsencode(entry.name))
+    is_kept = path_filter(site_file.keep if site_file.judge_pictures else ["*"])
+    entries = [
+        replace(entry, doubt="") if entry.doubt and is_kept(entry.name) else entry for entry in skip_derived(read)
     ]
-    if not sources.sheets and (inner := min(folder.glob("*/labels.csv"), default=None)):
-        inventory.warnings.append(f"{inner} was not used. If {inner.parent} is the site's folder, give that one.")
-    if site_file.pacs:
-        inventory.warnings += pulled.warnings()
+    return entries + [unread_entry(name, EXCLUDED) for name in folder.names if name not in folder.stamps]
+
+
+def _rows(folder: SiteFolder, entries: list[Entry], opted_out: OptedOut[str]) -> list[Row]:
+    """Less those of patients who opted out."""
+    rows, pulled = folder.rows, folder.hospital.store.pulled
+    if not folder.sheets and not folder.unreadable.lines:
+        rows = list(rows_from_folders(entries, folder.site_file, folder.vocabulary))
+    if folder.site_file.pacs:
+        folder.inventory.warnings += pulled.warnings()
         why_absent = pulled.why_absent()
         for row in rows:
             row.skip = row.skip or ("" if row.is_result else why_absent(row.uid or row.accession))
-    return sources.sheets, rows
-
-
-def _split_files(
-    folder: Path, vocabulary: Vocabulary, sheets: list[Path], rows: list[Row], inventory: Inventory
-) -> dict[Path, str | None]:
-    """Lists, each with its split, and tables, which have a column for it."""
-    files: dict[Path, str | None] = {**find_split_lists(folder, vocabulary.site_file, sheets)}
-    if vocabulary.site_file.split_table or not (files or any(row.split for row in rows)):
-        tables, passed_over = find_split_tables(folder, vocabulary, sheets)
-        files |= dict.fromkeys(tables)
-        inventory.sheets += [{"file": table.name, "gives": "splits"} for table in tables]
-        inventory.warnings += [
-            f"{table.name} has a split column, but was not used. To use it, put `split_table: {table.name}` in "
-            "site.yaml."
-            for table in passed_over
+    if opt_outs := folder.hospital.opt_outs():
+        return [
+            row for row in rows if row.patient_id not in opt_outs and normal_id(row.patient_id) not in opted_out.ids
         ]
-    return files
+    return rows
 
 
 def _label(
-    folder: Path,
-    entries: list[Entry],
-    headers: Headers,
-    rows: list[Row],
-    split_files: dict[Path, str | None],
-    reader: LabelReader,
-    inventory: Inventory,
-    unreadable: Problems,
-    *,
-    by_date: bool,
+    folder: SiteFolder, entries: list[Entry], headers: Headers, rows: list[Row], reader: LabelReader, *, by_date: bool
 ) -> Pairing | None:
+    inventory, unreadable = folder.inventory, folder.unreadable
     labeller, pairing = Labeller(inventory, entries, reader), None
-    for path, split in split_files.items():
+    for path, split in folder.split_files.items():
         with unreadable:
             if split:
                 labeller.take_split_list(path, split)
             else:
                 labeller.take_split_table(path, read_split_table(path, reader.vocabulary))
     with unreadable:
-        if flaws := [f"{folder / 'site.yaml'}: {flaw}" for flaw in reader.settings_flaws()]:
+        if flaws := [f"{folder.path / 'site.yaml'}: {flaw}" for flaw in reader.settings_flaws()]:
             raise InputError(*flaws)
         labeller.take_rows([row for row in rows if not row.is_result])
         if by_date:
-            matcher = ResultMatcher(folder, inventory, labeller, reader)
+            matcher = ResultMatcher(folder.path, inventory, labeller, reader)
             pairing = matcher.match([row for row in rows if row.is_result], entries, headers)
     labeller.account_for_the_rest(labels_were_read=not unreadable.lines)
-    inventory.problems[:0] = [Problem.from_line(line, folder) for line in unreadable.lines]
+    inventory.problems[:0] = [Problem.from_line(line, folder.path) for line in unreadable.lines]
     return pairing
 
 

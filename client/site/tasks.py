@@ -8,11 +8,11 @@ from pathlib import Path
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from cxrfed.client.privacy.studies import read_studies
-from cxrfed.client.state import State
+from cxrfed.client.oversight.studies import read_studies
+from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
 from cxrfed.common.kit import Kit
-from cxrfed.common.storage import private_folder, read_record, write_whole
+from cxrfed.common.storage import read_record, write_whole
 from cxrfed.common.task.catalogue import (
     NO_HEALTHY_CLASS,
     default_task,
@@ -23,7 +23,7 @@ from cxrfed.common.task.catalogue import (
 from cxrfed.common.task.task import Task
 
 
-def expected_task(folder: Path, state: State, kit: Path | None) -> tuple[Task, str]:
+def expected_task(folder: Path, state: StateFolder, kit: Path | None) -> tuple[Task, str]:
     """The task to check against when no option names one, and where it comes from."""
     with contextlib.suppress(InputError):  # the test of the connection says what is wrong with a kit
         if kit and (task := read_record(kit, Kit, "").task):
@@ -38,7 +38,7 @@ def expected_task(folder: Path, state: State, kit: Path | None) -> tuple[Task, s
     return default_task(), "the default"
 
 
-def task_options(task: Task, state: State) -> str:
+def task_options(task: Task, state: StateFolder) -> str:
     """A task that no name or shorthand gives is written into the state folder."""
     for name, packaged in packaged_tasks().items():
         if task == packaged:
@@ -50,9 +50,6 @@ def task_options(task: Task, state: State) -> str:
             if task == task_of_classes(task.classes, healthy):
                 return shlex.join(["--classes", ",".join(task.classes), *(["--healthy", healthy] if healthy else [])])
     text = yaml.safe_dump(TypeAdapter(Task).dump_python(task, mode="json", exclude_none=True))
-    file = (
-        private_folder(private_folder(state.folder) / "tasks")
-        / f"{hashlib.sha256(text.encode()).hexdigest()[:10]}.yaml"
-    )
+    file = state.subfolder("tasks") / f"{hashlib.sha256(text.encode()).hexdigest()[:10]}.yaml"
     write_whole(file, text)
     return shlex.join(["--task", str(file.absolute())])

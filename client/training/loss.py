@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cxrfed.client.privacy.refusal import Refuse
+from cxrfed.client.refusal import Refuse
 from cxrfed.common import plugins
 from cxrfed.common.models.parts import attributed, output_answers, targets
 from cxrfed.common.protocol.messages import Code, Train

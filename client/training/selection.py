@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
-from cxrfed.client.training.groups import portions
+from cxrfed.client.patients.groups import grouped_splits
 from cxrfed.common.config.settings import Recipe
 from cxrfed.common.protocol.sums import drawn
 
@@ -19,7 +19,9 @@ def folds_by_patient(films: FilmSet, count: int, seed: int = 0) -> np.ndarray:
 
 def divided(films: SiteFilms, recipe: Recipe) -> SiteFilms:
     """As a site that counts groups of any size divides them."""
-    return dataclasses.replace(films, splits={name: each.films for name, each in portions(films, recipe, 1).items()})
+    return dataclasses.replace(
+        films, splits={name: each.films for name, each in grouped_splits(films, recipe, 1).items()}
+    )
 
 
 def training_set(films: FilmSet, resample_ratios: tuple[float, ...], seed: int) -> FilmSet:

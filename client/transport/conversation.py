@@ -10,11 +10,10 @@ from functools import partial
 from typing import TypeVar
 
 from flwr.app import Message
-from flwr.clientapp import ClientApp
 
-from cxrfed.client.activity import Activity
-from cxrfed.client.app import call
-from cxrfed.client.privacy.audit import AuditLog
+from cxrfed.client.answers.app import App, call
+from cxrfed.client.oversight.activity import Activity
+from cxrfed.client.oversight.audit import AuditLog
 from cxrfed.client.transport.causes import LinkDown
 from cxrfed.client.transport.fleet import Link
 from cxrfed.common.protocol import wire
@@ -111,7 +110,7 @@ def _own_fault(reply: Message) -> str:
     return MEANINGS[code] if code in _OWN_FAULTS else ""
 
 
-def converse(link: Link, app: ClientApp, audit: AuditLog, activity: Activity, *, once: bool) -> None:
+def converse(link: Link, app: App, audit: AuditLog, activity: Activity, *, once: bool) -> None:
     connection = _Connection(link, activity)
     while True:
         message = connection.persist(partial(link.receive, audit))

@@ -19,7 +19,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from google.protobuf.message import DecodeError
 
-from cxrfed.client.privacy.audit import AuditLog
+from cxrfed.client.oversight.audit import AuditLog
 from cxrfed.client.transport.causes import LinkDown, explain_failure
 from cxrfed.client.transport.proxy import proxy_for
 from cxrfed.client.transport.session import Session
@@ -103,9 +103,13 @@ class _Fleet(FleetHttpClient):
             raise LinkDown("proxy setting", kit) from None
 
 
+def read_kit(file: Path) -> Kit:
+    return read_record(file, Kit, "Give --kit the file that the coordinator sent, unchanged.")
+
+
 class Link:
     def __init__(self, kit_file: Path, key_file: Path | None) -> None:
-        self.kit = kit = read_record(kit_file, Kit, "Give --kit the file that the coordinator sent, unchanged.")
+        self.kit = kit = read_kit(kit_file)
         source = key_file or kit_file
         if key_file and not key_file.is_file():
             raise InputError(f"{key_file}: is missing. Give the private key that `flwr-client keygen` made.")

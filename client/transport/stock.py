@@ -11,14 +11,14 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_to_proto
 
-from cxrfed.client.app import call, make_client_app
+from cxrfed.client.answers.app import call, make_client_app
+from cxrfed.client.answers.responder import Responder
+from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import choose_device
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.privacy.audit import AuditLog
-from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.site_context import SiteFolder
-from cxrfed.client.state import State
+from cxrfed.client.refusal import Refuse
+from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Code, Plan, Refusal
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _NODE_KEYS = ("site", "name", "state", "device", "evaluate-only")
 
 
-class _SuperNodeSite(SiteFolder):
+class _SuperNodeSite(HospitalContext):
     def admit(self, plan: Plan, policy: Policy) -> None:
         # A secure sum keeps its keys in memory over four messages, and they must never be written down.
         if policy.needs_secure_sums:
@@ -46,13 +46,13 @@ def _answer(message: Message, context: Context) -> Message:
         raise InputError(f"--node-config: has no `site`, the folder of films. The keys are {', '.join(_NODE_KEYS)}.")
     folder = Path(str(config["site"]))
     name = str(config.get("name", folder.resolve().name))
-    state = State(str(config["state"]) if "state" in config else None)
-    audit = AuditLog(state.audit_log, name)
+    hospital = Hospital(StateFolder(str(config["state"]) if "state" in config else None), folder)
+    audit = hospital.audit_log(name)
     audit.record("in", message, message_to_proto(message).SerializeToString(deterministic=True))
 
-    site = _SuperNodeSite(folder, state, evaluate_only=config.get("evaluate-only") in (True, "true"))
-    hospital = Hospital(name, site, choose_device(str(config.get("device", "auto"))), holds_weights=False)
-    reply = call(make_client_app(hospital), message)
+    site = _SuperNodeSite(hospital, evaluate_only=config.get("evaluate-only") in (True, "true"))
+    responder = Responder(name, site, choose_device(str(config.get("device", "auto"))), holds_weights=False)
+    reply = call(make_client_app(responder), message)
     audit.record("out", reply, message_to_proto(reply).SerializeToString(deterministic=True))
     return reply
 

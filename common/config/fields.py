@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 SPLITS = ("train", "val", "test")
+MAX_DATASETS = 100  # at one site
 
 
 class Checked:
@@ -34,6 +35,7 @@ RoundCount = Annotated[int, Field(ge=1, le=10_000)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Title = Annotated[str, Field(max_length=200)]
 Purpose = Annotated[str, Field(max_length=2000)]
+DataSetName = Annotated[str, Field(pattern=r"^\w[\w.\-]{0,63}$")]
 Hierarchy = Literal["flat", "hierarchical"]
 Start = Literal["cxr", "imagenet", "random", "file"]  # the weights that a model's first run started from
 HeadKind = Literal["x", "linear"]

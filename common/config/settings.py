@@ -9,6 +9,7 @@ from cxrfed.common.config.fields import (
     Backbone,
     Checked,
     Crop,
+    DataSetName,
     Delta,
     Device,
     HeadKind,
@@ -140,6 +141,7 @@ class Settings(Checked):
     seed: Seed = 0
     init: str | None = None  # a model folder to go on from
     sites: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # every member unless set
+    dataset: DataSetName | None = None  # as each site defines it; all its films unless set
     study: Title = ""
     purpose: Purpose = ""
     out: str | None = None

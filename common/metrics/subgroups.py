@@ -9,7 +9,7 @@ SUBGROUPS = {
 }
 OTHER = -1  # or unknown
 
-_AGE_LIMITS = (18, 40, 65)
+AGE_LIMITS = (18, 40, 65)
 
 
 def subgroups_of(sex: str, age: float | None, view: str) -> tuple[int, int, int]:
@@ -17,6 +17,6 @@ def subgroups_of(sex: str, age: float | None, view: str) -> tuple[int, int, int]
     sexes, views = SUBGROUPS["sex"], SUBGROUPS["view"]
     return (
         sexes.index(sex) if sex in sexes else OTHER,
-        OTHER if age is None else bisect_right(_AGE_LIMITS, age),
+        OTHER if age is None else bisect_right(AGE_LIMITS, age),
         views.index(view[:2]) if view[:2] in views else OTHER,
     )

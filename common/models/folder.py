@@ -44,5 +44,4 @@ def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:
         model.load_state_dict(safetensors.torch.load(weights))
     except (RuntimeError, InputError, safetensors.SafetensorError) as error:
         raise InputError(f"{file}: does not fit the model that model.json describes. {remedy}") from error
-    model.decision = record.decision
     return model, record

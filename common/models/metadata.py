@@ -11,6 +11,7 @@ from cxrfed.common.config.fields import Checked, ClassName, Start, Threshold
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.lineage import MAX_ANCESTORS, Ancestor
+from cxrfed.common.models.population import Population
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import MAX_LABELS, Task
 
@@ -163,6 +164,7 @@ class Provenance(Checked):
     verdict: Brief | None = None
     pooled_sources: bool = False  # its sites were made by pooling or dealing out films
     start: Start | None = None  # before format 4, only whether they were `pretrained` was noted
+    populations: dict[Text, Population] = field(default_factory=dict)  # by site, of those that trained it
 
 
 @dataclass(frozen=True)

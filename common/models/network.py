@@ -1,6 +1,5 @@
 """EfficientNet-X and its relatives: a timm backbone under the X head, flat or hierarchical."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -8,9 +7,7 @@ from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.errors import InputError
 from cxrfed.common.models import decisions
 from cxrfed.common.models.backbones import create_backbone
-from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.models.parts import output_answers
-from cxrfed.common.task.calls import Calls
 
 
 class Head(nn.Module):
@@ -81,13 +78,11 @@ class Stage(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Grey films in [0, 1] to log-probabilities by class."""
+    """Grey films in [0, 1] to its own log-probabilities by class. A `Predictor` makes calls of them."""
 
     def __init__(self, spec: ModelSpec, dropout: tuple[float, float] = (0.0, 0.0)) -> None:
         super().__init__()
         self.spec = spec
-        self.decision = OperatingPoint()
-        self.prior_shift: tuple[float, ...] = ()  # [class]: the log of a hospital's own share over the base rate
         self.stages = [Stage(spec, len(outputs), dropout) for outputs in output_answers(spec)]
         for index, stage in enumerate(self.stages):
             self.add_module(f"stage{index}", stage)
@@ -97,24 +92,5 @@ class Classifier(nn.Module):
     def device(self) -> torch.device:
         return self.stages[0].mean.device
 
-    @property
-    def calls(self) -> Calls:
-        return self.decision.calls(self.spec.task)
-
-    def from_logits(self, logits: list[Tensor]) -> Tensor:
-        """From each stage's outputs to calibrated log-probabilities."""
-        return self.calibrated(decisions.class_scores(self.spec, logits))
-
-    def calibrated(self, scores: Tensor) -> Tensor:
-        """From the network's own log-probabilities to those of its operating point."""
-        return decisions.calibrated(self.spec.task, self.decision, scores, self.prior_shift)
-
     def forward(self, films: Tensor) -> Tensor:
-        return self.from_logits([stage(films) for stage in self.stages])
-
-    def choose(self, scores: Tensor) -> Tensor:
-        """[film, topic]: the class that stands for each call."""
-        return decisions.choose(self.spec, self.decision, scores, self.prior_shift)
-
-    def decide(self, scores: np.ndarray) -> np.ndarray:
-        return self.choose(torch.from_numpy(scores)).numpy()
+        return decisions.class_scores(self.spec, [stage(films) for stage in self.stages])

@@ -1,7 +1,8 @@
 """Every message between the coordinator and a hospital.
 
 All that leaves a hospital is one of the types under "Replies". They hold numbers, and codes from a fixed list;
-none has a field for free text. What travels to a hospital with the final model is in `common.models.metadata`.
+the only text is what the hospital wrote under `datasets:` in its site.yaml.
+What travels to a hospital with the final model is in `common.models.metadata`.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked, Purpose, Rate, RoundCount, Seed, Title
+from cxrfed.common.config.fields import MAX_DATASETS, Checked, DataSetName, Purpose, Rate, RoundCount, Seed, Title
 from cxrfed.common.config.settings import ModelSpec, Privacy
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.metrics.bins import BINS
@@ -20,6 +21,7 @@ from cxrfed.common.metrics.noisy import NoisyTally
 from cxrfed.common.metrics.tally import Tally
 from cxrfed.common.models.lineage import MAX_ANCESTORS, RunName, Text
 from cxrfed.common.models.metadata import MAX_SLOPE, ModelMetadata, OperatingPoint
+from cxrfed.common.models.population import Population
 from cxrfed.common.task.task import MAX_LABELS, MAX_QUESTIONS
 
 VERSION = 6
@@ -81,6 +83,7 @@ class Study(Checked):
     # Of the model that the job starts from or tests. Patients whom those runs saw stay out of its test.
     earlier_runs: Annotated[tuple[RunName, ...], Field(max_length=MAX_ANCESTORS + 1)] = ()
     trained_at: Annotated[tuple[Text, ...], Field(max_length=10_000)] = ()
+    dataset: DataSetName | None = None
 
 
 @dataclass(frozen=True)
@@ -250,6 +253,8 @@ class Description(Checked):
     withheld: Annotated[tuple[Labels, ...], Field(max_length=3)] = ((), (), ())  # by split: labels with such a group
     set_aside: Count = 0  # under differential privacy: of each label's patients
     knows_patients: bool = True  # only a simulated site may lack ids
+    not_frontal: Count = 0  # labelled films that were left out by their look, rounded up likewise
+    population: Population = field(default_factory=Population)
 
 
 @dataclass(frozen=True)
@@ -257,6 +262,7 @@ class PatientCounts(Checked):
     patients: tuple[Count, ...]  # [label], without groups of too few patients
     withheld: Labels  # those with such a group
     min_patients: Count  # the site's floor
+    datasets: Annotated[tuple[DataSetName, ...], Field(max_length=MAX_DATASETS)] = ()  # all that it offers
 
 
 @dataclass(frozen=True)
@@ -355,6 +361,7 @@ class Done(Checked):
 class Code(StrEnum):
     DATA = "data"
     LABELS = "labels"
+    NO_DATASET = "no-dataset"
     POLICY_MODEL = "policy-model"
     POLICY_SIDE = "policy-side"
     POLICY_EPOCHS = "policy-epochs"
@@ -383,6 +390,7 @@ class Code(StrEnum):
 MEANINGS = {
     Code.DATA: "its site.yaml, films or labels have problems; `flwr-client check` lists them at the hospital",
     Code.LABELS: "its labels hold words that this task does not know; the hospital's log lists them",
+    Code.NO_DATASET: "it has no data set of that name; `flwr-server count` without `dataset=` lists those on offer",
     Code.POLICY_MODEL: "its policy does not allow this model; choose another, or ask the hospital to allow it",
     Code.POLICY_SIDE: "its policy does not allow films this large; lower model.side",
     Code.POLICY_EPOCHS: "its policy does not allow this many epochs a round; lower recipe.epochs",

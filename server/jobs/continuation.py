@@ -43,7 +43,7 @@ def study_of(settings: Settings, job: Literal["train", "evaluate"], earlier: tup
     """It names the model's makers, so that each site keeps the patients it trained on out of the test."""
     runs = tuple(ancestor.run for ancestor in earlier if ancestor.run)
     sites = tuple(sorted({site for ancestor in earlier for site in ancestor.sites}))
-    return Study(settings.study, settings.purpose, job, runs, sites)
+    return Study(settings.study, settings.purpose, job, runs, sites, settings.dataset)
 
 
 def _check_fit(folder: Path, record: ModelRecord, spec: ModelSpec) -> None:

@@ -35,6 +35,7 @@ def tabulate(spec: ModelSpec, counts: dict[str, PatientCounts], external: set[st
             },
             "min_patients": each.min_patients,
             "evaluate_only": name in external,
+            "datasets": list(each.datasets),
         }
         for name, each in counts.items()
     }
@@ -66,7 +67,7 @@ class CountJob:
         if last.get("run") == record.id and not last["awaiting_approval"]:
             record = dataclasses.replace(record, id=new_run_id())
             folder.save_record(record)
-        study = Study(settings.study, settings.purpose, "count")
+        study = Study(settings.study, settings.purpose, "count", dataset=settings.dataset)
         return Plan(record.id, self.model.spec, LocalTrainConfig(), seed=0, study=study)
 
     def run(self, federation: Federation, folder: RunFolder) -> None:

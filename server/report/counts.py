@@ -33,6 +33,8 @@ def print_counts(counts: dict[str, Any]) -> None:
             if len(names) == 1:
                 line += " Secure aggregation needs a second site."
             lines.append(line)
+    offered = {name: site["datasets"] for name, site in sites.items() if site.get("datasets")}
+    lines += [f"{name} offers the data sets {', '.join(names)}." for name, names in offered.items()]
     lines += [f"{name} was not counted: {why}." for name, why in counts["uncounted"].items()]
     for line in lines:
         print(one_line(line))

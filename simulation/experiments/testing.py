@@ -8,7 +8,7 @@ import numpy as np
 
 from cxrfed.client.device import choose_device
 from cxrfed.client.images.film_set import FilmSet, pool
-from cxrfed.client.inference.scoring import score, scored_films
+from cxrfed.client.scoring.scores import score, scored_films
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics import intervals
 from cxrfed.common.metrics.histograms import ScoreHistograms
@@ -16,6 +16,7 @@ from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.folder import load_model
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.simulation.run import SimulationEnv
 
@@ -78,7 +79,8 @@ def together(parts: Sequence[Tested]) -> Tested:
 
 def score_run(env: SimulationEnv, run: RunFolder, places: dict[str, FilmSet] | None = None) -> dict[str, Tested]:
     """On the held-out films, unless others are given."""
-    model, found = load_model(run.model)[0].to(choose_device(env.settings.device)), {}
+    network, record = load_model(run.model)
+    model, found = Predictor(network.to(choose_device(env.settings.device)), record), {}
     for name, films in (places or held_out(env, run)).items():
         found[name] = Tested(films, scored_films(model, films, score(model, films)))
     return found

@@ -6,9 +6,10 @@ from functools import cache
 
 from PIL import Image
 
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.site.check import check_site
-from cxrfed.client.site.site import load_site
-from cxrfed.client.state import State
+from cxrfed.client.site.site import open_site
+from cxrfed.client.state import StateFolder
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.task.catalogue import default_task
 from tests.dicoms import write_dicom
@@ -33,11 +34,15 @@ def write(folder, sheet=None, settings=None):
 
 
 def state_of(folder):
-    return State(folder.parent / "state")
+    return StateFolder(folder.parent / "state")
+
+
+def hospital_of(folder, **how):
+    return Hospital(state_of(folder), folder, **how)
 
 
 def read(folder, sheet=None, settings=None, side=32, task=None):
-    return load_site(write(folder, sheet, settings), state_of(folder), task or default_task(), Preprocessing(side))
+    return open_site(hospital_of(write(folder, sheet, settings)), task or default_task(), Preprocessing(side))
 
 
 def check(folder, sheet=None, settings=None, task=None):

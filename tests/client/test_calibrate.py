@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import norm
 
 import cxrfed
-from cxrfed.client.inference.cutoffs import Promise
+from cxrfed.client.inference.cutoffs import RatePromise
 from cxrfed.client.inference.targets import find_target
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import cuts_for_sensitivity, patients_needed, rank_for, threshold_at
@@ -62,7 +62,7 @@ def calls(model, films, **how):
 def test_the_promise_is_kept_as_often_as_it_says_and_no_stricter_cut_is_needed(
     kind, rate, confidence, patients, answers
 ):
-    random, promise, kept = np.random.default_rng(0), Promise(kind, rate, confidence), []
+    random, promise, kept = np.random.default_rng(0), RatePromise(kind, rate, confidence), []
     for odds in random.normal(size=(1000, patients, answers)):
         cuts = np.array(promise.thresholds(None, find_target(COVID, None, ""), odds))
         flagged = norm.sf(np.log(cuts / (1 - cuts))).prod()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cxrfed.client.config.policy import Policy
-from cxrfed.client.privacy.refusal import Refuse
+from cxrfed.client.refusal import Refuse
 from cxrfed.client.training.loss import make_loss
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.config.training import Recipe

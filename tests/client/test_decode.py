@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom import uid
 
-from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.images.film import OPTED_OUT, Refused, Skipped
-from cxrfed.client.state import State
+from cxrfed.client.patients.store import drop_caches
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
+from tests.client.exports import hospital_of, read
 from tests.dicoms import write_dicom
 from tests.support import ROOT, SHARED, film, needs_shared
 
@@ -154,23 +154,23 @@ assert state() == before and "torch" not in sys.modules
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_nothing_is_decoded_or_kept_of_a_withheld_file(tmp_path):
+def test_nothing_is_decoded_or_kept_of_a_withheld_file(folder):
     for name in "ab":
-        write_dicom(tmp_path / "site" / name, PICTURE, PatientID=name)
-    write_dicom(tmp_path / "site/c", PICTURE, PatientID="c", Rows=1000)  # refused, if it were decoded
-    cache = FilmCache(State(tmp_path / "state"), tmp_path / "site", Preprocessing(32))
-    earlier = cache.refresh(tmp_path / "site", ["a"])[0]
-    entries = cache.refresh(tmp_path / "site", ["a", "b", "c"], lambda name, header: header.patient != "b")
+        write_dicom(folder / name, PICTURE, PatientID=name)
+    write_dicom(folder / "c", PICTURE, PatientID="c", Rows=1000)  # refused, if it were decoded
+    earlier = read(folder)
+    (folder / "out.csv").write_text("MRN\na\nc\n")
+    entries = read(folder, settings="opt_out: out.csv").entries
     found = [(entry.header.patient, entry.skipped, bool(entry.digest)) for entry in entries]
     assert found == [("a", OPTED_OUT, False), ("b", "", True), ("c", OPTED_OUT, False)]
     with pytest.raises(InputError):
-        cache.pixels(earlier.id)
+        earlier.cache.pixels(earlier.entries[0].id)
 
 
-def test_a_cache_that_is_erased_while_open_is_made_again(tmp_path):
-    write_dicom(tmp_path / "site/a", PICTURE)
-    state = State(tmp_path / "state")
-    cache = FilmCache(state, tmp_path / "site", Preprocessing(32))
-    state.erase_cache()
-    (entry,) = cache.refresh(tmp_path / "site", ["a"])
-    assert cache.pixels(entry.id).shape == (32, 32) and state.cache_files()
+def test_a_cache_that_is_erased_while_open_is_made_again(folder):
+    write_dicom(folder / "a", PICTURE)
+    hospital = hospital_of(folder)
+    cache = hospital.store.cache(Preprocessing(32))
+    drop_caches(hospital.state)
+    (entry,) = cache.refresh(folder, {"a": "a stamp"})
+    assert cache.pixels(entry.id).shape == (32, 32) and hospital.store.cache_file.exists()

@@ -12,16 +12,16 @@ import torch
 from PIL import Image
 
 from cxrfed.client import device
+from cxrfed.client.answers.dp_handler import DPHandler
 from cxrfed.client.config.policy import Policy
-from cxrfed.client.privacy.dp_handler import DPHandler
-from cxrfed.client.privacy.ledger import Ledger
+from cxrfed.client.oversight.ledger import Ledger
 from cxrfed.client.training import accelerate
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import DPGradientRequest
 from cxrfed.simulation.phantoms import PhantomSite, write_federation, write_site
-from cxrfed.simulation.sites import open_site
+from cxrfed.simulation.sites import read_site
 from tests import stand_in
 from tests.client.fitted import COVID, FINDINGS, fitted_model, phantom_site
 from tests.processes import Forked
@@ -211,7 +211,7 @@ def test_private_training_splits_its_batches_with_the_same_sum(tmp_path, monkeyp
     """Step 0 trains the head on frozen features, and step 39 the backbone too."""
     site = write_site(tmp_path / "site", PhantomSite((10, 10, 10)))
     visit = Visit(site, "privacy=dp", "privacy.train=all", "recipe.within_site=false", "rounds=8")
-    stage, films = visit.model.stages[0], open_site(site, Simulation(), visit.plan.model).by_split()
+    stage, films = visit.model.stages[0], read_site(site, Simulation(), visit.plan.model).by_split()
     probe, direction = np.random.default_rng(0).normal(size=(3, stage.width)), np.eye(stage.width)[0]
     request, ledger = (
         DPGradientRequest(visit.plan, visit.weights, number, probe, direction),
@@ -222,7 +222,7 @@ def test_private_training_splits_its_batches_with_the_same_sum(tmp_path, monkeyp
 
     def total():
         # Drawing a second sample would go on to other numbers.
-        monkeypatch.setattr("cxrfed.client.privacy.dp_handler.uniform", np.random.default_rng(0).random)
+        monkeypatch.setattr("cxrfed.client.answers.dp_handler.uniform", np.random.default_rng(0).random)
         handler = DPHandler("site", visit.plan, films, Policy(min_patients=1), ledger, tmp_path / "run")
         return handler.gradient_sum(request, visit.model, 0.7)
 

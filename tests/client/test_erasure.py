@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from cxrfed.client.images import dedup, lungs
-from cxrfed.client.state import State, site_key
+from cxrfed.client.state import path_key
+from tests.client.exports import hospital_of
 from tests.dicoms import check, write_dicom
 from tests.support import command, film, save_film
 
@@ -49,7 +50,7 @@ def holders(state):
 
 def evaluate(run, site):
     command("flwr-client", "evaluate", run / "model", site, "--split", "all", "--state", site.parent / "state")
-    (report,) = (site.parent / "state/reports").glob(f"*{site_key(site)[:8]}*")
+    (report,) = (site.parent / "state/reports").glob(f"*{hospital_of(site).store.folder_id[:8]}*")
     return report
 
 
@@ -59,13 +60,13 @@ def test_an_opt_out_reaches_the_whole_state_folder(site, tiny_run, how):
     opt_out(site, "NOBODY9")
     report = evaluate(tiny_run, site)
     command("flwr-client", "check", site, "--state", state, "--previews", state / "reports/previews")
-    sheet = State(state).contact_sheet(site)
+    sheet = hospital_of(site).store.contact_sheet
     assert check(site)["not_frontal"] and sheet.exists() and report.exists() and holders(state)
     if how == "cache erased":
         command("flwr-client", "erase-cache", "--state", state)
     elif how == "older release":
-        with closing(sqlite3.connect(State(state).cache_file(site))) as database:
-            database.executescript("DROP TRIGGER losing; DROP TABLE site; PRAGMA user_version = 3;")
+        with closing(sqlite3.connect(hospital_of(site).store.cache_file)) as database:
+            database.executescript("DROP TABLE owners; PRAGMA user_version = 3;")
     if how != "kept":
         site = (shutil.move if how == "moved" else shutil.copytree)(site, site.with_name("new"))
     if how == "copied without them":
@@ -81,10 +82,10 @@ def test_an_opt_out_reaches_the_whole_state_folder(site, tiny_run, how):
 
 
 def test_what_was_pulled_for_an_earlier_path_is_erased_too(site):
-    pulled = site.parent / "state/pulled" / site_key(site.with_name("earlier"))
+    pulled = site.parent / "state/pulled" / path_key(site.with_name("earlier"))
     write_dicom(pulled / "films/a/b/1.dcm", film(20), PatientID="GONE0")
     kept = write_dicom(pulled / "films/c/d/2.dcm", film(1), PatientID="P1")
-    (pulled / "not-pulled.csv").write_text("GONE0")
+    (pulled / "not-pulled.csv").write_text("outcome,why,row,patient_id\nfailed,,,GONE0\n")
     opt_out(site, "GONE0")
     check(site)
     assert not holders(site.parent / "state") and list((pulled / "films").iterdir()) == [kept.parents[1]]
@@ -96,4 +97,4 @@ def test_another_site_keeps_its_cache(site):
     check(other)
     opt_out(site, "GONE0")
     check(site)
-    assert State(site.parent / "state").cache_file(other).exists()
+    assert b"a.png" in hospital_of(other).store.cache_file.read_bytes()

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.config.site_file import SiteFile, read_site_file
+from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.labels import packed
 from cxrfed.client.labels.dates import Day, read_dates
 from cxrfed.client.labels.matching import Matcher, unread_entry
@@ -25,7 +25,19 @@ from cxrfed.client.pacs.sheet_requests import find_wanted
 from cxrfed.client.patients.opt_out import OptOutError, read_opt_out
 from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import task_of_findings
-from tests.client.exports import causes, check, dicoms, labels, pictures, problems, read, skipped, splits, write
+from tests.client.exports import (
+    causes,
+    check,
+    dicoms,
+    hospital_of,
+    labels,
+    pictures,
+    problems,
+    read,
+    skipped,
+    splits,
+    write,
+)
 from tests.support import command
 
 NORMAL, PNEUMONIA, COVID, NON_COVID = 0, 1, 2, 5
@@ -304,7 +316,7 @@ def test_a_near_match_stops_a_pull(folder):
     (folder / "out.txt").write_text("4102")
     write(folder, "MRN,date,result\nH0004102,2020-03-12,covid\n", "opt_out: out.txt")
     with pytest.raises(OptOutError, match="nearly matches"):
-        find_wanted(folder, read_site_file(folder))
+        find_wanted(hospital_of(folder))
 
 
 def peak_memory(work):

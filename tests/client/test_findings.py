@@ -6,12 +6,12 @@ import shlex
 
 import pytest
 
-from cxrfed.client.config.site_file import SiteFile, read_site_file
+from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.labels.reading import LabelReader
 from cxrfed.client.labels.vocabulary import LabelsDoNotFit, Vocabulary
 from cxrfed.client.labels.words import Statement
+from cxrfed.client.oversight.studies import Change, StudyRecord
 from cxrfed.client.pacs.sheet_requests import find_wanted
-from cxrfed.client.privacy.studies import Change, StudyRecord
 from cxrfed.common.config.settings import Partition
 from cxrfed.common.errors import InputError
 from cxrfed.common.kit import Kit
@@ -19,7 +19,7 @@ from cxrfed.common.storage import to_plain, write_record
 from cxrfed.common.task.catalogue import choose_task, default_task, task_of_classes, task_of_findings
 from cxrfed.common.task.task import Question, Task
 from cxrfed.simulation.partition import deal
-from tests.client.exports import causes, check, dicoms, pictures, read, skipped, state_of, write
+from tests.client.exports import causes, check, dicoms, hospital_of, pictures, read, skipped, state_of, write
 from tests.support import SHARED, command, needs_shared
 
 TASK = task_of_findings(["effusion", "cardiomegaly", "pneumothorax"])
@@ -47,7 +47,7 @@ def test_a_list_denies_only_what_the_site_records(folder):
     site = read(folder, sheet(folder, "label", *rows), task=TASK)
     assert (in_order(site, 7), causes(site)) == (["+-?", "++?", "--?", "--?", "--?", "?-?", None], {})
     films = site.film_set(site.films())
-    assert (films.labels.shape, films.finest, site.film_set([]).labels.shape) == ((6, 3), None, (0, 3))
+    assert (films.labels.shape, len(set(films.strata)), site.film_set([]).labels.shape) == ((6, 3), 1, (0, 3))
     found = check(folder, task=TASK)
     assert found["classes"] == {"effusion": 2, "cardiomegaly": 1, "pneumothorax": 0}
     assert found["findings"]["effusion"] == {"present": 2, "absent": 3, "unknown": 1}
@@ -127,7 +127,7 @@ def test_readers_vote_and_a_readers_rows_are_joined(folder):
 
 def test_a_pull_asks_for_films_without_findings_too(folder):
     write(folder, "accession,effusion,pneumonia\n1,0,0\n2,-1,-1\n3,1,0\n")
-    assert len(find_wanted(folder, read_site_file(folder)).studies) == 3
+    assert len(find_wanted(hospital_of(folder)).studies) == 3
 
 
 def test_a_site_that_records_none_of_the_findings_is_told_so(folder):

@@ -7,12 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.config.site_file import read_site_file
 from cxrfed.client.labels.dates import AmbiguousDates, Day, read_date, read_dates
 from cxrfed.client.pacs.sheet_requests import find_wanted
-from cxrfed.client.patients.opt_out import settings_stamp
 from cxrfed.common.errors import InputError
-from tests.client.exports import causes, check, dicoms, labels, pictures, read, skipped, state_of, write
+from tests.client.exports import causes, check, dicoms, hospital_of, labels, pictures, read, skipped, state_of, write
 from tests.support import command
 
 NORMAL, COVID, NON_COVID = 0, 2, 5
@@ -136,13 +134,13 @@ def test_what_is_wanted_is_known_without_films(export):
     for file in export.glob("*.dcm"):
         file.unlink()
     (export / "optout.csv").write_text("0003\n9\n")
-    wanted = find_wanted(export, read_site_file(write(export, settings=RESULTS + "opt_out: optout.csv")))
+    wanted = find_wanted(hospital_of(write(export, settings=RESULTS + "opt_out: optout.csv")))
     days = {each.id: [(first.day, last.day) for first, last in each.windows] for each in wanted.patients}
     assert days == {"1": [(4, 10), (25, 31)], "2": [(6, 16)]}
 
 
 def cached(folder):
-    with sqlite3.connect(state_of(folder).cache_file(folder)) as database:
+    with sqlite3.connect(hospital_of(folder).store.cache_file) as database:
         return {path.decode() for (path,) in database.execute("SELECT path FROM files")}
 
 
@@ -163,7 +161,7 @@ def test_patients_who_opted_out_are_left_out_and_erased(export, text):
     site = read(export, settings=RESULTS + "opt_out: optout.csv")
     assert (labels(site), causes(site), skipped(site)["opted out"]) == ({"3.dcm": NORMAL}, {}, 2)
     assert cached(export) == {"2.dcm", "3.dcm", "4.dcm"}
-    assert b"20210401" not in state_of(export).cache_file(export).read_bytes()
+    assert b"20210401" not in hospital_of(export).store.cache_file.read_bytes()
     (export / "optout.csv").write_text("")
     with pytest.raises(InputError, match="is empty, but held patients"):
         read(export)
@@ -179,9 +177,9 @@ def test_opting_out_reaches_every_file_of_the_patient(folder, listed):
     sheet = "file,label,patient_id\n0.dcm,covid,S1\na.png,covid,S1\ngone.png,covid,S1\n3.dcm,normal,S2\n"
     site = read(folder, sheet, "opt_out: optout.txt")
     assert (labels(site), causes(site), cached(folder)) == ({"3.dcm": NORMAL}, {}, {"3.dcm"})
-    stored = state_of(folder).cache_file(folder).read_bytes()
+    stored = hospital_of(folder).store.cache_file.read_bytes()
     read(folder)
-    assert state_of(folder).cache_file(folder).read_bytes() == stored, "a film was decoded into the cache again"
+    assert hospital_of(folder).store.cache_file.read_bytes() == stored, "a film was decoded into the cache again"
     read(folder, sheet.replace("a.png,covid,S1\n", ""))
     assert cached(folder) == {"3.dcm"}
 
@@ -205,17 +203,6 @@ def test_a_list_that_cannot_be_read_stops_everything(export, content, cause):
     with pytest.raises(InputError) as stop:
         read(export, settings="opt_out: optout.csv\nleave_out_bad_rows: true")
     assert cause in str(stop.value)
-
-
-def test_the_stamp_follows_the_list_and_the_settings(export):
-    (export / "optout.csv").write_text("1")
-    stamps = [settings_stamp(export), settings_stamp(write(export, settings="opt_out: optout.csv"))]
-    assert settings_stamp(export) == stamps[-1]
-    (export / "optout.csv").write_text("2")
-    assert len({*stamps, settings_stamp(export)}) == 3
-    (export / "optout.csv").unlink()
-    with pytest.raises(InputError, match="opt-out list cannot be read"):
-        settings_stamp(export)
 
 
 def test_check_names_the_runs_that_used_a_newly_listed_patient(export):

@@ -5,10 +5,21 @@ import pytest
 from PIL import Image
 
 from cxrfed.client.images import file_tree
-from cxrfed.client.site.site import load_site
+from cxrfed.client.site.site import open_site
 from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import default_task
-from tests.client.exports import causes, check, dicoms, labels, pictures, problems, read, skipped, splits, state_of
+from tests.client.exports import (
+    causes,
+    check,
+    dicoms,
+    hospital_of,
+    labels,
+    pictures,
+    problems,
+    read,
+    skipped,
+    splits,
+)
 from tests.dicoms import write_dicom
 from tests.support import command, film, save_film
 
@@ -199,5 +210,5 @@ def test_films_and_state_may_be_on_different_drives(folder, monkeypatch):
     outside = save_film(folder.parent / "elsewhere/a.png", 0)
     (folder / "labels.csv").write_text(f"file,label\n{outside},covid\n")
     monkeypatch.setattr(os.path, "relpath", other_drive)
-    assert list(labels(load_site(folder, state_of(folder), default_task(), None)).values()) == [COVID]
+    assert list(labels(open_site(hospital_of(folder), default_task(), None)).values()) == [COVID]
     assert "is not a folder" in check(folder, settings="films: /no/such/drive")["problems"][0]["why"]

@@ -8,11 +8,11 @@ from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.images.decode import prepare, region
 from cxrfed.client.inference.export import export_onnx
 from cxrfed.client.inference.heatmaps import on_film
+from cxrfed.client.inference.loading import open_model
 from cxrfed.client.inference.lung_crop import LungCrop
 from cxrfed.client.inference.predict import predict
-from cxrfed.client.state import State
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
-from cxrfed.common.models.folder import load_model, save_model
+from cxrfed.common.models.folder import save_model
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
 from cxrfed.simulation.phantoms import Scanner, draw
@@ -76,8 +76,8 @@ def test_no_sum_in_a_packaged_network_is_rounded(name):
 def test_the_cache_keeps_cropped_and_whole_films_apart(tmp_path):
     grey = Image.open(save_film(tmp_path / "site/a.png", 0))
     for preprocessing in (Preprocessing(64), CROPPED, Preprocessing(64)):
-        cache = FilmCache(State(tmp_path / "state"), tmp_path / "site", preprocessing)
-        (entry,) = cache.refresh(tmp_path / "site", ["a.png"])
+        cache = FilmCache(tmp_path / "cache", preprocessing)
+        (entry,) = cache.refresh(tmp_path / "site", {"a.png": ""})
         assert np.array_equal(cache.pixels(entry.id), prepare(grey, preprocessing))
 
 
@@ -126,14 +126,14 @@ def test_an_exported_model_crops_as_predict_does(tmp_path, monkeypatch):
         last.weight *= scale
         last.bias.copy_((last.bias - logits[:3].mean(dim=0)) * scale)
     save_model(model, tmp_path / "model", ModelMetadata())
-    model, record = load_model(tmp_path / "model")
+    model = open_model(tmp_path / "model", "cpu")
     for number, plate in enumerate(plates):
         plate.save(tmp_path / f"{number}.png")
-    rows = list(predict(model, record, [str(tmp_path / f"{number}.png") for number in range(4)]))
+    rows = list(predict(model, [str(tmp_path / f"{number}.png") for number in range(4)]))
     expected = np.array([list(row.probabilities.values()) for row in rows])
     assert np.ptp(expected[:3], axis=0).max() > 0.2
 
-    export_onnx(model, record, tmp_path / "model.onnx")
+    export_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     side = int(session.get_modelmeta().custom_metadata_map["side"])
 

@@ -13,17 +13,20 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import cxrfed
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.decode import prepare
 from cxrfed.client.images.demographics import age_between, read_age
 from cxrfed.client.inference.adapt import adapt
 from cxrfed.client.inference.evaluate import evaluate_site, ppv_at
 from cxrfed.client.inference.heatmaps import grad_cam, on_film
+from cxrfed.client.inference.loading import open_model
 from cxrfed.client.inference.predict import predict
-from cxrfed.client.state import State
+from cxrfed.client.state import StateFolder
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.folder import load_model, save_model
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, draw, write_site
 from tests.client.fitted import fitted_model
 from tests.support import TINY, command, film, metrics, save_film, simulate
@@ -49,7 +52,7 @@ def test_unfamiliar_pictures_keep_their_prediction_and_get_a_warning(learnt_run,
 
 
 def test_heatmaps_find_the_lesion(learnt_run):
-    model, heats = load_model(learnt_run / "model")[0], []
+    model, heats = open_model(learnt_run / "model", "cpu"), []
     preprocessing = model.spec.preprocessing
     for seed in range(12):
         pixels, lesion = draw(1, Scanner(), np.random.default_rng(seed))
@@ -66,7 +69,7 @@ def test_heatmaps_find_the_lesion(learnt_run):
 def test_other_backbones_have_heatmaps_of_16_pixels_a_cell(backbone):
     torch.manual_seed(0)
     model = Classifier(ModelSpec(backbone, preprocessing=Preprocessing(128)))
-    maps = np.array([[grad_cam(model, film(seed), classes) for classes in ONLY] for seed in (0, 1)])
+    maps = np.array([[grad_cam(Predictor(model), film(seed), classes) for classes in ONLY] for seed in (0, 1)])
     assert maps.shape == (2, 3, 8, 8)
     # An untrained network knows no lesion, but it has evidence for some class, which follows the film and the class.
     assert maps.std(axis=(2, 3)).max(axis=1).min() > 0.05
@@ -131,7 +134,14 @@ def test_a_stated_sensitivity_is_stored_and_used_everywhere(tmp_path):
     assert list(record.thresholds) == ["sick", "covid-19"]
     assert metrics(run)["thresholds"] == record.thresholds
     # Of 30 patients, 12 may lie at or under the two cuts. Each cut is blurred over 5 of them.
-    assert 20 / 30 <= evaluate_site(model, record, site, State(None), "val").metrics().sensitivity(2).value < 1
+    assert (
+        20 / 30
+        <= evaluate_site(open_model(run / "model", "cpu"), Hospital(StateFolder(None), site), "val")
+        .metrics()
+        .sensitivity(2)
+        .value
+        < 1
+    )
     rows, (sick, covid) = cxrfed.load_model(run / "model").predict(site), record.thresholds.values()
     for row in rows:
         is_sick = 1 - row.probabilities["normal"] >= sick
@@ -214,17 +224,22 @@ def test_ages():
 
 
 def test_adapting_is_kept_only_when_it_helps(learnt_run, tmp_path):
-    site, state = write_site(tmp_path / "site", PhantomSite((15, 15, 15))), State(tmp_path / "state")
-    _, kept = adapt(*load_model(learnt_run / "model"), site, state, tmp_path / "same", "f1", include_trained=True)
+    site, state = write_site(tmp_path / "site", PhantomSite((15, 15, 15))), StateFolder(tmp_path / "state")
+    _, kept = adapt(
+        open_model(learnt_run / "model", "cpu"), Hospital(state, site), tmp_path / "same", "f1", include_trained=True
+    )
     assert not kept
     assert not (tmp_path / "same").exists()
 
     # At this hospital, what the federation calls pneumonia counts as normal, and the other way round.
     (site / "site.yaml").write_text("labels: {normal: pneumonia, pneumonia: normal}")
-    found, kept = adapt(*load_model(learnt_run / "model"), site, state, tmp_path / "new", "f1", include_trained=True)
+    found, kept = adapt(
+        open_model(learnt_run / "model", "cpu"), Hospital(state, site), tmp_path / "new", "f1", include_trained=True
+    )
     assert (kept.adaptation, found.films) == (found, 36)
     before, after = (
-        evaluate_site(*load_model(folder), site, state, "auto") for folder in (learnt_run / "model", tmp_path / "new")
+        evaluate_site(open_model(folder, "cpu"), Hospital(state, site), "auto")
+        for folder in (learnt_run / "model", tmp_path / "new")
     )
     assert before.metrics().balanced_accuracy().value < 0.4 < 0.8 < after.metrics().balanced_accuracy().value
     changed = [
@@ -250,7 +265,9 @@ def test_adapting_refuses_films_that_lack_a_class(tiny_run, sites, tmp_path):
 
 def test_adapting_to_noise_shows_no_gain(tiny_run, tmp_path):
     site = write_site(tmp_path / "site", PhantomSite((15, 15, 15), lesions=False))
-    assert not adapt(*load_model(tiny_run / "model"), site, State(None), tmp_path / "new", "f1")[1]
+    assert not adapt(open_model(tiny_run / "model", "cpu"), Hospital(StateFolder(None), site), tmp_path / "new", "f1")[
+        1
+    ]
 
 
 def test_the_model_card(tiny_run):
@@ -270,11 +287,11 @@ def test_a_model_is_stored_whole(tiny_run, tmp_path):
 
 
 def test_predict_holds_no_more_for_more_films(tiny_run, tmp_path):
-    model, record = load_model(tiny_run / "model")
+    model = open_model(tiny_run / "model", "cpu")
     file, peaks = str(save_film(tmp_path / "film.png", 0)), []
     for count in (100, 1000):
         tracemalloc.start()
-        assert sum(1 for _ in predict(model, record, (file for _ in range(count)))) == count
+        assert sum(1 for _ in predict(model, (file for _ in range(count)))) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 200_000

@@ -14,7 +14,6 @@ from cxrfed.client.images.decode import read_film
 from cxrfed.client.images.film import Skipped, why_not_frontal
 from cxrfed.client.inference.listing import written
 from cxrfed.client.inference.predict import predict
-from cxrfed.client.state import State
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
@@ -131,7 +130,7 @@ def test_reading_and_predicting_doubt_the_same_pictures(tmp_path):
     for doubt, pixels in SPOILT.items():
         Image.fromarray(pixels).save(site / f"{doubt}.png")
     names = sorted(path.name for path in site.iterdir())
-    entries = FilmCache(State(tmp_path / "state"), site, None).refresh(site, names)
+    entries = FilmCache(tmp_path / "cache", None).refresh(site, dict.fromkeys(names, ""))
     assert [entry.doubt for entry in entries] == ["", *(name.removesuffix(".png") for name in names[1:])]
 
     model = Classifier(ModelSpec("test_efficientnet", preprocessing=Preprocessing(32, lungs=1)))

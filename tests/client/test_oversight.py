@@ -1,6 +1,7 @@
 """What a hospital's people see and decide: studies, the audit log, status, and commands given the wrong folder."""
 
 import csv
+import datetime
 import json
 from dataclasses import replace
 from typing import get_args
@@ -9,15 +10,18 @@ import numpy as np
 import pytest
 from flwr.app import Message, Metadata
 
-from cxrfed.client import activity
-from cxrfed.client.activity import announced
 from cxrfed.client.config.policy import Policy
-from cxrfed.client.privacy.account import open_ledger
-from cxrfed.client.privacy.audit import AuditLog
-from cxrfed.client.privacy.audit_report import CONTENTS
-from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.studies import Studies, read_studies
-from cxrfed.client.state import State
+from cxrfed.client.hospital import Hospital
+from cxrfed.client.oversight import activity
+from cxrfed.client.oversight.account import open_ledger
+from cxrfed.client.oversight.activity import announced
+from cxrfed.client.oversight.audit import AuditLog
+from cxrfed.client.oversight.audit_report import CONTENTS
+from cxrfed.client.oversight.standing import Standing
+from cxrfed.client.oversight.studies import Studies, read_studies
+from cxrfed.client.refusal import Refuse
+from cxrfed.client.state import StateFolder
+from cxrfed.common.kit import Kit
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import (
     Code,
@@ -34,13 +38,14 @@ from cxrfed.common.protocol.messages import (
 )
 from tests.support import PLAN, command, save_film
 
+KIT = Kit("east", "one.example.org", 443, False, "an authority", None)
 ASKING = Policy(approve_studies=True)
 STUDY = replace(PLAN, study=Study("Winter pneumonia", "To sort films at night."))
 
 
 @pytest.fixture
 def state(tmp_path):
-    return State(tmp_path / "state")
+    return StateFolder(tmp_path / "state")
 
 
 def client(state, *words, status=0):
@@ -48,9 +53,9 @@ def client(state, *words, status=0):
     return done.stdout + done.stderr
 
 
-def answer(state, plan=STUDY, policy=ASKING, site="site"):
+def answer(state, plan=STUDY, policy=ASKING, site="site", kit=KIT, dataset=""):
     try:
-        Studies(state, state.folder.parent / site).admit(plan, policy)
+        Studies(state, state.folder.parent / site, kit).admit(plan, policy, dataset)
     except Refuse as refusal:
         return refusal.code
     return None
@@ -78,6 +83,43 @@ def test_an_approval_is_of_exactly_what_was_shown(state):
         assert answer(state, changed) is Code.AWAITING_APPROVAL
     assert answer(state, site="another") is Code.AWAITING_APPROVAL
     assert "is not a study" in client(state, "approve", "../ledger", status=2)
+
+
+def job(number, kind="train", **changes):
+    return replace(STUDY, run=f"20260101-000000-{number:08}", study=replace(STUDY.study, job=kind), **changes)
+
+
+def test_one_approval_covers_a_studys_jobs_within_the_limits_shown_and_until_its_date(state, monkeypatch):
+    answer(state)
+    first = latest(state)["id"]
+    assert "but for the seed" in client(state, "studies")
+    assert "has passed" in client(state, "approve", first, "--until", "2020-01-01", status=2)
+    assert "at most 3 more jobs" in client(state, "approve", first, "--until", "2999-01-01", "--jobs", "3")
+    other = replace(KIT, host="two.example.org", authority="another")
+    assert (
+        answer(state, job(1, seed=1), kit=other) is answer(state, job(2), dataset="age 18..") is Code.AWAITING_APPROVAL
+    )
+    assert (
+        answer(state, job(3, rounds=2))
+        is answer(state, replace(job(4), study=Study("Summer")))
+        is Code.AWAITING_APPROVAL
+    )
+    covered = [job(5, seed=1), job(6, "count"), job(7, "evaluate")]
+    assert [answer(state, each) for each in (*covered, job(8))] == [None, None, None, Code.AWAITING_APPROVAL]
+    assert answer(state, STUDY, kit=other) is Code.BAD_REQUEST
+    assert {"one.example.org:443", "two.example.org:443"} <= set(client(state, "studies").split())
+    with monkeypatch.context() as later:
+        later.setattr(Standing, "holds", False)
+        assert answer(state, covered[0]) is Code.AWAITING_APPROVAL
+    client(state, "refuse", first)
+    assert answer(state, covered[1]) is Code.WITHDRAWN
+
+
+def test_a_study_that_was_approved_by_its_count_may_train_only_under_secure_aggregation(state):
+    answer(state, job(1, "count"))
+    client(state, "approve", latest(state)["id"], "--until", datetime.date.today())
+    asked = [job(2, secure=True, rounds=6), job(3), job(4, secure=True, rounds=21)]
+    assert [answer(state, each) for each in asked] == [None, Code.AWAITING_APPROVAL, Code.AWAITING_APPROVAL]
 
 
 def test_refusing_and_withdrawing_hold_whatever_the_settings(state):
@@ -110,7 +152,7 @@ def test_a_coordinator_cannot_forge_lines_or_fill_the_disk_with_studies(state, m
     shown = client(state, "studies")
     assert [line.split()[-1] for line in shown.splitlines() if line.startswith("  differential")] == ["off"]
     assert "\nStudy 0:" not in shown and "\x1b" not in shown
-    monkeypatch.setattr("cxrfed.client.privacy.studies.MAX_WAITING", 3)
+    monkeypatch.setattr("cxrfed.client.oversight.studies.MAX_WAITING", 3)
     client(state, "approve", latest(state)["id"])
     for seed in range(6):
         answer(state, replace(STUDY, seed=seed))
@@ -189,7 +231,7 @@ def test_crashes_and_a_full_disk_do_not_break_the_chain(state, logged):
 
 def test_status_exits_for_monitoring(state, tmp_path, monkeypatch):
     assert str(state.folder) in client(state, "status", status=2)
-    with announced(state, tmp_path, "east", "federation", "cuda:0") as shown:
+    with announced(state, tmp_path, KIT, "cuda:0") as shown:
         shown.now("working", "Train")
         assert "east: working" in client(state, "status") and "cuda:0" in client(state, "status")
         shown.now("between runs", "refused")
@@ -219,11 +261,11 @@ def test_commands_never_vouch_for_a_folder_that_the_client_did_not_use(state, si
         shown = client(state, *words, status=2)
         assert str(state.folder) in shown and "--state" in shown and "0.00" not in shown
     assert not state.folder.exists()
-    state.cache_file(site).write_bytes(b"as `check` leaves it")
+    Hospital(state, site).store.cache_file.write_bytes(b"as `check` leaves it")
     assert "No client has run from that folder" in client(state, "erase-cache")
 
     open_ledger(tmp_path, Policy(), state)
-    with announced(state, tmp_path, "another site", "federation", "cpu"):
+    with announced(state, tmp_path, KIT, "cpu"):
         assert "no client has served" in client(state, "ledger", "--site", site, status=2)
         assert f"Ledger: {state.ledger}\nε spent: 0.00" in client(state, "ledger", "--site", tmp_path)
     assert client(state, "erase-cache") == f"There were no cached films in {state.folder}.\n"
@@ -250,7 +292,7 @@ def test_predict_keeps_an_earlier_csv_and_names_forge_no_row(tiny_run, tmp_path)
 
 
 def test_a_real_client_waits_for_approval_and_shows_what_it_did(deployed, sites, tmp_path):
-    site, state = tmp_path / "site", State(tmp_path / "north.state")
+    site, state = tmp_path / "site", StateFolder(tmp_path / "north.state")
     policy = "{approve_studies: true, allow_unmasked_updates: true}"
     site.mkdir()
     (site / "site.yaml").write_text(
@@ -260,7 +302,7 @@ def test_a_real_client_waits_for_approval_and_shows_what_it_did(deployed, sites,
     server, hospital = deployed.server("rounds=2", "study=Winter"), deployed.client("north", site=site)
     deployed.wait_for_log("server", "nobody there has approved")
     assert {line["kind"] for line in deployed.audit("north") if line["direction"] == "out"} == {"Refusal"}
-    assert not (state.folder / "cache").exists()
+    assert not list(state.folder.glob("cache/*"))
     assert "cpu" in client(state, "status") or "cuda" in client(state, "status")
     client(state, "approve", latest(state)["id"])
     assert server.wait(120) == 0

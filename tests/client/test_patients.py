@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cxrfed.client.labels.identifiers import loose_id, normal_id
-from cxrfed.client.patients.history import History, patient_key
+from cxrfed.client.patients.history import patient_key
 from cxrfed.client.patients.splits import drawn_split
 from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
-from tests.client.exports import causes, check, dicoms, labels, pictures, read, splits, state_of
+from tests.client.exports import causes, check, dicoms, hospital_of, labels, pictures, read, splits
 
 
 def sheet(*ids):
@@ -115,7 +115,7 @@ def test_a_resaved_id_keeps_the_split_that_an_earlier_release_drew(folder, form)
     ids = range(4100, 4120)
     drawn = [drawn_split(f"id {form.format(each)}".encode(), "", may_validate=False) for each in ids]
     stored = {patient_key(str(each)): SPLITS.index(split) for each, split in zip(ids, drawn)}
-    History(state_of(folder), folder).note_drawn(stored)
+    hospital_of(folder).store.history.note_drawn(stored)
     before = {f"{number}.dcm": split for number, split in enumerate(drawn)}
     assert splits(read(folder, sheet(*map(form.format, ids)))) == splits(read(folder, sheet(*ids))) == before
     assert splits(read(folder, settings="keep_splits: false")) != before

@@ -16,17 +16,17 @@ from opacus.accountants import PRVAccountant
 from scipy.optimize import brentq
 from scipy.stats import kstest, norm
 
+from cxrfed.client.answers import dp_handler, dp_scores
+from cxrfed.client.answers.dp_handler import DPHandler
+from cxrfed.client.answers.dp_small_groups import representative_films, usable_films
+from cxrfed.client.answers.noise import add_noise
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.config.site_file import read_site_file
-from cxrfed.client.privacy import dp_handler, dp_scores
-from cxrfed.client.privacy.account import open_ledger, read_account
-from cxrfed.client.privacy.dp_handler import DPHandler
-from cxrfed.client.privacy.dp_sgd import clipped_sum, per_sample_gradients
-from cxrfed.client.privacy.ledger import Ledger, LedgerError, Release, spent
-from cxrfed.client.privacy.noise import add_noise
-from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.small_groups import representative_films, usable_films
-from cxrfed.client.state import State
+from cxrfed.client.oversight.account import open_ledger, read_account
+from cxrfed.client.oversight.ledger import Ledger, LedgerError, Release, spent
+from cxrfed.client.refusal import Refuse
+from cxrfed.client.state import StateFolder
+from cxrfed.client.training.dp_sgd import clipped_sum, per_sample_gradients
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Privacy, Simulation
 from cxrfed.common.errors import InputError
@@ -50,7 +50,7 @@ from cxrfed.common.protocol.noisy_sums import site_scales, strongest
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.server.strategies.dp import DPGradientDescent, DPState
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation, write_site
-from cxrfed.simulation.sites import open_site
+from cxrfed.simulation.sites import read_site
 from tests.support import ROOT, TINY, command, metrics, rounds, save_film, simulate, weights
 from tests.visits import WITH_FINDINGS, Visit, write_findings
 
@@ -80,7 +80,7 @@ def step(visit, number, seed=0):
 
 
 def handler(visit, site, folder, policy=None):
-    films = open_site(site, Simulation(), visit.plan.model).by_split()
+    films = read_site(site, Simulation(), visit.plan.model).by_split()
     ledger = Ledger(folder.with_suffix(".ledger"))
     ledger.create()
     return DPHandler("site", visit.plan, films, policy or Policy(min_patients=1), ledger, folder), ledger
@@ -488,7 +488,7 @@ def test_concurrent_clients_cannot_pass_the_limit_together(tmp_path):
 
 
 def test_the_ledger_never_resets(site, tmp_path):
-    state, other_state = State(tmp_path / "state"), State(tmp_path / "other")
+    state, other_state = StateFolder(tmp_path / "state"), StateFolder(tmp_path / "other")
     open_ledger(site, Policy(), state).record(release())
     (site / "site.yaml").write_text("policy: {epsilon_limit: 10}")
     with pytest.raises(InputError, match="needs `ledger:`"):
@@ -516,10 +516,10 @@ def test_the_ledger_never_resets(site, tmp_path):
 
 
 def test_a_ledger_named_later_takes_over_what_was_spent(site, tmp_path):
-    state = State(tmp_path / "state")
+    state = StateFolder(tmp_path / "state")
     open_ledger(site, Policy(), state).record(release())
     (site / "site.yaml").write_text("policy: {ledger: ../named.json}")
-    read_account(site, State(tmp_path / "another"), create=True)
+    read_account(site, StateFolder(tmp_path / "another"), create=True)
     for _ in range(2):
         assert open_ledger(site, read_site_file(site).policy, state).read().releases == [release()]
 

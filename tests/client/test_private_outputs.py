@@ -16,7 +16,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def site(folder):
+def site(folder, own_state):
     """Patient p1 opted out, and has a film by the sheet, one by its header, and one that the site excludes."""
     phantom_site(folder / "2026/films", (3, 0, 0), task=None)
     dicoms(folder, {"PatientID": "p1"}, {"PatientID": "p7"}, first=3)

@@ -18,11 +18,12 @@ from pydicom.encaps import encapsulate
 from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.pacs import pacing
 from cxrfed.client.pacs.search import Search
-from cxrfed.client.pacs.store import PulledFilms
 from cxrfed.client.pacs.stripping import joined
-from cxrfed.client.state import State
+from cxrfed.client.patients.pulled import PulledFilms
+from cxrfed.client.state import StateFolder
 from tests.archives import note
 from tests.orthanc import (
     DICOM_PORT,
@@ -113,7 +114,7 @@ def pacs(loaded, monkeypatch):
 
 
 @pytest.fixture
-def site(tmp_path):
+def site(tmp_path, own_state):
     return tmp_path / "data" / "ward"
 
 
@@ -127,7 +128,7 @@ def check(site, status=0):
 
 
 def files(site):
-    return sorted(PulledFilms(State(None), site).root.rglob("*.dcm"))
+    return sorted(Hospital(StateFolder(None), site).store.pulled.root.rglob("*.dcm"))
 
 
 def held(site):
@@ -261,6 +262,20 @@ def test_opting_out_erases_and_stops_a_running_pull(pacs, site, monkeypatch):
     assert (pull(site, "--erase"), files(site)) == ({"erased": 1}, [])
 
 
+def test_an_opt_out_of_another_folder_is_erased_and_not_fetched_again(pacs, site):
+    write_site(site, sheet([FIRST, THIRD, "9999"]), PROTOCOLS["dicomweb"])
+    report = Path(pull(site)["report"])
+    assert "9999" in report.read_text()
+    (other := site.with_name("other")).mkdir()
+    (other / "site.yaml").write_text("opt_out: out.csv")
+    (other / "out.csv").write_text(f"MRN\n{THIRD}\n9999\n")
+    check(other, status=2)
+    assert (held(site), "9999" in report.read_text()) == ({"2.25.1.1.1"}, False)
+    moved = shutil.move(site, site.with_name("moved"))
+    summary = pull(moved)
+    assert (summary["new"], summary["asked"]["opted out"], held(moved)) == (0, 2, {"2.25.1.1.1"})
+
+
 @by_each_protocol
 def test_a_killed_client_resumes(pacs, site, protocol):
     patients = list(COHORT)[2:10]
@@ -271,7 +286,7 @@ def test_a_killed_client_resumes(pacs, site, protocol):
         client.kill()
     before = len(files(site))
     assert 3 <= before < 8
-    assert "not finished" in PulledFilms(State(None), site).warnings()[0]
+    assert "not finished" in Hospital(StateFolder(None), site).store.pulled.warnings()[0]
     write_site(site, sheet(patients), PROTOCOLS[protocol])
     summary = pull(site)
     assert (summary["new"], summary["asked"]["with films"]) == (8 - before, 8)

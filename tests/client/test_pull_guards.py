@@ -21,14 +21,15 @@ from pynetdicom import AE
 from pynetdicom.association import Association
 
 from cxrfed.client.config.pacs_settings import PacsSettings
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.pacs import dimse, pacing, pull
-from cxrfed.client.pacs.archive import RETURN_KEYS, UNIQUE_KEYS, NotServed, Reply
+from cxrfed.client.pacs.archive import RETURN_KEYS, UNIQUE_KEYS, FindReply, NotServed
 from cxrfed.client.pacs.dicomweb import WebArchive
-from cxrfed.client.pacs.questions import Question
+from cxrfed.client.pacs.questions import PacsQuery
 from cxrfed.client.pacs.search import Search
 from cxrfed.client.pacs.stripping import KEPT, stripped
-from cxrfed.client.state import State
+from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
 from tests.dicoms import write_dicom
 from tests.orthanc import PROTOCOLS, instance, write_site
@@ -49,7 +50,7 @@ class PlainArchive:
             if all(self._fits(keyword, key, dataset.get(keyword, "")) for keyword, key in keys.items()):
                 match = {keyword: dataset.get(keyword, "") for keyword in RETURN_KEYS[level]}
                 matches[match[UNIQUE_KEYS[level]]] = match
-        return Reply(list(matches.values())[: self.cap])
+        return FindReply(list(matches.values())[: self.cap])
 
     @staticmethod
     def _fits(keyword, key, value):
@@ -77,7 +78,7 @@ def pull_from(tmp_path, monkeypatch):
     def pulling(archive, sheet=SHEET, **settings):
         monkeypatch.setattr(pull, "_connect", lambda *args: archive)
         site = write_site(tmp_path / "site", sheet, PROTOCOLS["c-get"] | settings)
-        return pull.pull(site, State(tmp_path / "state"))
+        return pull.pull(Hospital(StateFolder(tmp_path / "state"), site))
 
     return pulling
 
@@ -99,7 +100,7 @@ def test_every_study_is_found_whatever_the_cap(studies, cap):
     search = Search(PlainArchive(datasets, cap), pacing.Pacer(PacsSettings(**PROTOCOLS["c-get"])), ("DX",), [])
     windows = (date(2021, 3, 2), date(2021, 3, 4)), (date(2021, 3, 7), date(2021, 3, 8))
     for patient in ("P1", "P2"):
-        found = search.studies(Question("", (patient,), windows))
+        found = search.studies(PacsQuery("", (patient,), windows))
         wanted = [uid for uid, (own, day, _) in enumerate(studies) if own == patient and day in (2, 3, 4, 7, 8)]
         assert set(found.matches) == set(map(str, wanted))
         assert cap == 1 or not found.may_be_more
@@ -133,7 +134,7 @@ def test_empty_replies_are_not_believed_without_a_control(pull_from):
     assert (len(summary.failures), summary.store.count_films()) == (2, 1)
 
     find, calls = archive.find, []
-    archive.find = lambda *args: find(*args) if calls or calls.append(1) else Reply([])
+    archive.find = lambda *args: find(*args) if calls or calls.append(1) else FindReply([])
     assert pull_from(archive).outcomes == {"with films": 1, "not in the PACS": 1}
 
 

@@ -9,10 +9,10 @@ from PIL import Image
 
 from cxrfed.client.images import cache
 from cxrfed.client.site.check import check_site
-from cxrfed.client.state import State
+from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import default_task
-from tests.client.exports import labels, problems, read
+from tests.client.exports import hospital_of, labels, problems, read
 from tests.dicoms import write_dicom
 from tests.processes import Forked
 from tests.support import SHARED, command, film, needs_shared, save_film, wait_until
@@ -143,7 +143,7 @@ def test_a_warning_when_view_or_size_gives_the_label_away(folder, telling):
         Image.fromarray(film(seed)[: 128 - 60 * clue]).save(folder / f"{seed}.png")
         rows.append(f"{seed}.png,{('normal', 'covid')[seed % 2]},{('PA', 'AP')[clue]},{seed}")
     (folder / "labels.csv").write_text("\n".join(rows))
-    warnings = check_site(folder, State(None), default_task(), None)["warnings"]
+    warnings = check_site(folder, StateFolder(None), default_task(), None)["warnings"]
     assert [line.split(" alone")[0] for line in warnings] == (["The view", "The image size"] if telling else [])
 
 
@@ -163,17 +163,17 @@ def test_the_cache_decodes_once_notices_changes_and_forgets(folder, monkeypatch)
     site = read(folder, side=48)
     assert decoded[2:] == ["0.png"]
     assert site.film_set(site.films()).pixels().shape == (1, 48, 48)
-    state = State(folder.parent / "state")
-    stored = state.cache_file(folder).read_bytes()
+    state = StateFolder(folder.parent / "state")
+    stored = site.hospital.store.cache_file.read_bytes()
     assert b"1.png" not in stored
     assert not any(pixels[16].tobytes() in stored for pixels in old)
-    assert state.cache_file(folder).stat().st_mode & 0o077 == 0
+    assert site.hospital.store.cache_file.stat().st_mode & 0o077 == 0
 
     others = [state.audit_log, state.folder / "cache" / "notes.txt"]
     for file in others:
         file.write_text("kept")
     command("flwr-client", "erase-cache", "--state", state.folder)
-    assert {file for file in state.folder.rglob("*") if file.is_file()} == {*others, state.history_file}
+    assert {file for file in state.folder.rglob("*") if file.is_file()} == {*others, state.file("patients.sqlite")}
 
 
 @pytest.mark.slow
@@ -182,7 +182,7 @@ def test_the_cache_survives_a_kill(folder):
     (folder / "site.yaml").write_text("judge_pictures: false")
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (3000, 32, 32), np.uint8)):
         Image.fromarray(pixels).save(folder / "normal" / f"{number}.png")
-    file = State(folder.parent / "state").cache_file(folder)
+    file = hospital_of(folder).store.cache_file
     with Forked("flwr-client", "check", folder, "--state", folder.parent / "state") as process:
         wait_until(lambda: file.exists() and file.stat().st_size > 500_000)
         process.kill()
@@ -196,7 +196,7 @@ def test_the_cache_survives_a_kill(folder):
     ("name", "films"), [("bethesda", 1759), ("guangzhou", 1134), ("hannover", 208), ("case-reports", 291)]
 )
 def test_real_films_raise_no_false_alarm(name, films):
-    summary = check_site(SHARED / "cxr/sites" / name, State(None), default_task(), None)
+    summary = check_site(SHARED / "cxr/sites" / name, StateFolder(None), default_task(), None)
     left_out = len(summary["skipped"])
     assert (summary["usable"] + left_out, summary["problems"]) == (films, [])
     assert left_out < films / 100

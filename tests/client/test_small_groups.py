@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import membership
+from cxrfed.client.answers.shared_results import SharedResults
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
-from cxrfed.client.inference.shared_results import SharedResults
-from cxrfed.client.training.groups import Portion, count_patients, portions
+from cxrfed.client.patients.groups import GroupedFilms, count_patients, grouped_splits
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import BinScores, Calibrate, Describe, Evaluate, RankScores, Survey, Train
 from cxrfed.simulation.phantoms import PhantomSite, write_site
@@ -36,7 +36,7 @@ def test_no_set_of_requests_singles_out_too_few_patients(seed, min_patients, rel
             random.random(len(patients)) < relabelled, random.integers(3, size=len(patients)), first[patients]
         )
         splits[split] = FilmSet(
-            np.zeros(len(labels)), count + np.arange(len(labels)), labels[:, None], patients, finest=labels
+            np.zeros(len(labels)), count + np.arange(len(labels)), labels[:, None], patients, strata=labels
         )
         count += len(labels)
     merged = {name: dataclasses.replace(each, labels=each.labels // 2) for name, each in splits.items()}
@@ -49,11 +49,11 @@ def assert_whole_blocks(runs, labels, min_patients):
     owners = [(split, patient) for split, each in runs[0][0].items() for patient in each.patients]
     replies, count = [], len(owners)
     for films, recipe in runs:
-        found = portions(SiteFilms(films), recipe, min_patients)
+        found = grouped_splits(SiteFilms(films), recipe, min_patients)
         trained, held = (set(map(owners.__getitem__, found[split].films.ids)) for split in ("train", "val"))
         assert not trained & held
-        assert sum(len(portion.films) for portion in found.values()) == count
-        for counted, label in itertools.product([portion.counted for portion in found.values()], labels):
+        assert sum(len(grouped.films) for grouped in found.values()) == count
+        for counted, label in itertools.product([grouped.counted for grouped in found.values()], labels):
             replies.append(np.isin(np.arange(count), counted.ids[(counted.labels == label).any(axis=1)]))
     patterns = np.transpose(replies).reshape(count, len(replies))
     for pattern in np.unique(patterns[patterns.any(axis=1)], axis=0):
@@ -75,10 +75,10 @@ def random_findings(random, count):
 @given(st.integers(0, 10_000), st.integers(0, 90), st.integers(2, 8))
 def test_no_count_of_findings_and_no_difference_between_totals_is_of_too_few_patients(seed, count, min_patients):
     films = films_of(random_findings(np.random.default_rng(seed), count))
-    portion = portions(SiteFilms({"test": films}), plain_recipe(), min_patients)["test"]
-    counts = FINDINGS.count(portion.counted.labels)
+    grouped = grouped_splits(SiteFilms({"test": films}), plain_recipe(), min_patients)["test"]
+    counts = FINDINGS.count(grouped.counted.labels)
     assert count_patients(SiteFilms({"test": films}), FINDINGS, min_patients).patients == tuple(counts)
-    totals = [*counts.reshape(3, 2).sum(axis=1), portion.total.patient_count, count]
+    totals = [*counts.reshape(3, 2).sum(axis=1), grouped.total.patient_count, count]
     for number in (*counts, *(abs(one - other) for one, other in itertools.combinations(totals[:-1], 2))):
         assert number == 0 or number >= min_patients
     assert all((count - total) % min_patients == 0 for total in totals if total)
@@ -140,7 +140,7 @@ def test_no_reply_about_scores_tells_whose_films_were_used(monkeypatch):
     members = membership.half(candidates, random)
     monkeypatch.setattr(SharedResults, "_scored", lambda *_: candidates[members])
     nothing = films_of(np.zeros((0, 1), int))
-    answer = SharedResults(dict.fromkeys(("val", "test"), Portion(nothing, nothing.labels)), 5).answer
+    answer = SharedResults(dict.fromkeys(("val", "test"), GroupedFilms(nothing, nothing.labels)), 5).answer
     pooled = answer(BinScores(PLAN, None, "test"), None).counts
     requests = [
         Evaluate(PLAN, None, "test"),
@@ -164,7 +164,7 @@ def test_no_reply_about_scores_tells_whose_films_were_used(monkeypatch):
 
 def test_pixel_sums_of_two_runs_do_not_show_the_film_added_between_them(sites, tmp_path):
     plan = Visit(sites / "west", state=tmp_path).plan
-    films = Given(sites / "west", tmp_path, None).films(plan.model).splits["train"]
+    films = Given(sites / "west", tmp_path, None).films(plan, "west").splits["train"]
     found = membership.aurocs(membership.attack_pixel_sums(plan, films, tmp_path))
     assert found.pop(membership.EXACT_SUMS)[1] > 0.99
     assert [auroc <= 0.6 for _, auroc in found.values()] == [True]

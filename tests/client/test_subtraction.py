@@ -10,14 +10,14 @@ from flwr.app import Message, Metadata
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cxrfed.client.answers.shared_subgroups import shareable_subgroups
 from cxrfed.client.images.film_set import FilmSet, SiteFilms, pool
-from cxrfed.client.inference.shared_subgroups import shareable_subgroups
+from cxrfed.client.oversight.audit import AuditLog
 from cxrfed.client.patients.blocks import Memory, in_blocks
-from cxrfed.client.privacy.audit import AuditLog
-from cxrfed.client.training.groups import groups_of, portions
+from cxrfed.client.patients.groups import grouped_splits
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import CountPatients, Describe, Evaluate, Study
-from cxrfed.common.task.catalogue import default_task
+from cxrfed.common.task.catalogue import default_task, task_of_classes
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from tests.scored import FINDINGS, finding_labels
 from tests.support import command, plain_recipe, save_film
@@ -26,10 +26,11 @@ from tests.visits import Visit
 FLOOR = 5
 
 
-def counted(memory, task, films, floor=FLOOR):
-    own = {"test": films}
-    found = in_blocks(memory, task, own, SiteFilms(own), lambda each: groups_of(each, floor) >= 0, floor)
-    return portions(found, plain_recipe(), floor)["test"]
+def counted(memory, task, films, floor=FLOOR, dataset=None):
+    own, used = {"test": films}, {"test": films if dataset is None else films[dataset]}
+    chosen = None if dataset is None else films.keys[dataset]
+    found = in_blocks(memory, task, own, SiteFilms(used), floor, chosen)
+    return grouped_splits(found, plain_recipe(), floor)["test"]
 
 
 def everyone(labels, patients=None, subgroups=None):
@@ -45,17 +46,39 @@ def test_no_difference_between_replies_over_time_is_of_too_few_patients(seed, wi
     films = everyone(labels[patients], patients, random.integers(2, size=(120, 3)).astype(np.int8)[patients])
     here, memory, replies = random.random(len(films)) < 0.7, Memory(), {}
     for _ in range(12):
-        portion = counted(memory, task, films[here]).counted
-        codes = shareable_subgroups(portion, FLOOR)
+        grouped = counted(memory, task, films[here]).counted
+        codes = shareable_subgroups(grouped, FLOOR)
         for label in range(len(task.classes)):
             topic = task.label_topic[label]
-            own = portion.labels[:, topic] == label
+            own = grouped.labels[:, topic] == label
             for chosen in (own, *(own & (each[:, topic] == code) for each in codes for code in (0, 1))):
-                replies.setdefault(label, set()).add(frozenset(portion.ids[chosen].tolist()))
+                replies.setdefault(label, set()).add(frozenset(grouped.ids[chosen].tolist()))
         here ^= np.isin(patients, random.integers(120, size=random.integers(1, 4)))
     for covered in replies.values():
         for one, other in itertools.combinations([frozenset(), *covered], 2):
             assert len(set(patients[list(one ^ other)])) >= FLOOR or one == other
+
+
+@given(st.integers(0, 10_000), st.booleans())
+def test_no_difference_between_overlapping_data_sets_or_two_coordinators_tasks_is_of_too_few_patients(seed, are_known):
+    """The hospital defines its data sets as the studies come, or all at once. Some differ by a patient or two."""
+    random, memory, fine = np.random.default_rng(seed), Memory(), default_task()
+    kinds, ages = (
+        random.choice(3, 200, p=[0.5, 0.5 - (rare := random.choice([0.01, 0.2])), rare]),
+        random.permutation(200),
+    )
+    datasets = [None, ages >= 2, ages >= 80, ages >= 81, (ward := random.random(200) < 0.4), ward | (ages == 7), ~ward]
+    strata = kinds + are_known * 3 * (np.transpose(datasets[1:]) @ 2 ** np.arange(6))
+    asked = [(fine, kinds), (task_of_classes(["normal", "abnormal"]), np.minimum(kinds, 1))]
+    here, replies = random.random(200) < 0.9, set()
+    for _ in range(14):
+        (task, labels), dataset = asked[random.integers(2)], datasets[random.integers(len(datasets))]
+        films = dataclasses.replace(everyone(labels[:, None]), strata=strata)[here]
+        found = counted(memory, task, films, dataset=None if dataset is None else dataset[here]).counted
+        replies |= {frozenset(found.ids[found.labels[:, 0] == label].tolist()) for label in range(3)}
+        here[random.integers(200, size=random.integers(3))] ^= True
+    for one, other in itertools.combinations(replies | {frozenset()}, 2):
+        assert len(one ^ other) >= FLOOR
 
 
 def test_an_opt_out_does_not_show_which_label_fell_and_resting_patients_return():
@@ -78,8 +101,8 @@ def test_counts_never_show_which_label_lost_a_patient_however_few_blocks_it_has(
         """Patients of other blocks leave too, and the site is asked twice after each."""
         memory, gone, found = Memory(), [leaver, *range(1, 1 + others)], []
         for number in np.repeat(range(len(gone) + 1), 2):
-            portion = counted(memory, task, films[~np.isin(films.ids, gone[:number])])
-            found.append((task.count(portion.counted.labels).tolist(), portion.withheld))
+            grouped = counted(memory, task, films[~np.isin(films.ids, gone[:number])])
+            found.append((task.count(grouped.counted.labels).tolist(), grouped.withheld))
         return found
 
     assert counts(0) == counts(len(films) - 1)
@@ -99,7 +122,7 @@ def test_a_test_on_all_films_counts_those_whose_own_split_is_too_small():
         own = {split: films[np.array(ids)] for split, ids in own.items()}
         whole = pool(list(own.values()))
         used = SiteFilms({"test": whole}, test_only=True) if test_only else SiteFilms(own)
-        found = in_blocks(memory, task, own, used, lambda each: groups_of(each, FLOOR) >= 0, FLOOR)
+        found = in_blocks(memory, task, own, used, FLOOR)
         return [key for each in found.splits.values() for key in each.keys[each.blocks[:, 0] >= 0].tolist()]
 
     own = {"train": [0, 1, 2, 3, 4, 5, 6], "val": [7, 8], "test": [9, 10, 11, 12]}

@@ -11,8 +11,8 @@ from torch.profiler import ProfilerActivity
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.device import choose_device, is_out_of_memory, release_freed_memory, to_input
 from cxrfed.client.images.cache import FilmCache
-from cxrfed.client.inference import scoring
-from cxrfed.client.privacy.refusal import Refuse
+from cxrfed.client.refusal import Refuse
+from cxrfed.client.scoring import scores as scoring
 from cxrfed.client.training import accelerate, feed
 from cxrfed.client.training.augment import augment
 from cxrfed.client.training.depthwise import convolve
@@ -23,6 +23,7 @@ from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier, Stage
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import Code, Describe, Evaluate, Weights
 from cxrfed.server.jobs.pretrained import starting_model
@@ -397,19 +398,19 @@ def scored(site):
 @pytest.mark.parametrize("device", DEVICES)
 def test_scoring_in_float16_agrees_and_survives_overflow(scored, monkeypatch, device):
     model, films = scored
-    exact = scoring.score(model, films)
+    exact = scoring.score(Predictor(model), films)
     monkeypatch.setattr(accelerate, "on_gpu", lambda device: True)
-    halved = scoring.score(model.to(device), films)
+    halved = scoring.score(Predictor(model.to(device)), films)
     assert 0 < np.abs(halved - exact).max() < 0.1 * exact.std()
     backbone = model.stages[0].backbone
     with torch.no_grad():  # the same function, by way of numbers too large for float16
         model.stages[0].deviation /= 1e6
         backbone.conv_stem.weight /= 1e6
-    assert np.abs(scoring.score(model, films) - exact).max() < 0.1 * exact.std()
+    assert np.abs(scoring.score(Predictor(model), films) - exact).max() < 0.1 * exact.std()
 
 
 def test_scoring_takes_smaller_batches_when_memory_runs_out(scored, monkeypatch):
-    whole, features = scoring.score(*scored), Stage.features
+    whole, features = scoring.score(Predictor(scored[0]), scored[1]), Stage.features
 
     def cramped(stage, films):
         if len(films) > 3:
@@ -417,7 +418,7 @@ def test_scoring_takes_smaller_batches_when_memory_runs_out(scored, monkeypatch)
         return features(stage, films)
 
     monkeypatch.setattr(Stage, "features", cramped)
-    assert np.allclose(scoring.score(*scored), whole, atol=1e-4)
+    assert np.allclose(scoring.score(Predictor(scored[0]), scored[1]), whole, atol=1e-4)
 
 
 @needs_gpu

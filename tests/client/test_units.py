@@ -36,10 +36,23 @@ def start_line(unit):
 
 
 @pytest.mark.parametrize("key", [[], ["--key", "/my keys/site.key"]])
-def test_the_service_passes_a_key_only_if_there_is_one(installed, key):
-    environment = {"SITE": "/chest films", "CREDENTIALS_DIRECTORY": "/run"} | ({"KEY": key[1]} if key else {})
+def test_the_service_passes_every_kit_and_a_key_only_if_there_is_one(installed, key, tmp_path):
+    kits = [tmp_path / "etc/cxrfed" / name for name in ("second study.kit", "site.kit")]
+    for kit in kits:
+        kit.touch()
+    environment = {"SITE": "/chest films"} | ({"KEY": key[1]} if key else {})
     words = printed(start_line(installed("flwr-client.service")), **environment)
-    assert words == ["run", "/chest films", "--kit", "/run/kit", *key, "--state", "/var/lib/cxrfed"]
+    assert words == [
+        "run",
+        "/chest films",
+        "--kit",
+        str(kits[0]),
+        "--kit",
+        str(kits[1]),
+        *key,
+        "--state",
+        "/var/lib/cxrfed",
+    ]
 
 
 def test_commands_and_the_nightly_pull_use_the_state_folder_of_the_service(installed, tmp_path):

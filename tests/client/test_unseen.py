@@ -4,20 +4,23 @@ import hashlib
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from cxrfed.client.answers.site_context import HospitalContext
+from cxrfed.client.hospital import Hospital
 from cxrfed.client.site.held_out_patients import films_to_adapt, films_to_score
-from cxrfed.client.site.site import load_site
-from cxrfed.client.site_context import SiteFolder
-from cxrfed.client.state import State
+from cxrfed.client.site.site import open_site
+from cxrfed.client.state import StateFolder
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.errors import InputError
+from cxrfed.common.protocol.messages import Study
 from cxrfed.common.task.catalogue import default_task
-from tests.client.exports import check, pictures, read, splits, state_of
-from tests.support import command
+from tests.client.exports import check, hospital_of, pictures, read, splits, state_of, write
+from tests.support import PLAN, command
 
 COUNT = 40
 TASK = default_task()
@@ -46,8 +49,8 @@ def card(site, run="run"):
     return SimpleNamespace(run=run, synthetic=False, adaptation=None, provenance=provenance, earlier=())
 
 
-def train(site, **how):
-    site.history.note_run("run", site.by_split().division, **how)
+def train(site):
+    site.history.note_run("run", site.by_split().division)
     return card(site), names(site.films("test"))
 
 
@@ -60,7 +63,7 @@ def scored(site, record, split="auto"):
 
 
 def with_other_state(folder):
-    return load_site(folder, State(folder.parent / "other state"), TASK, None)
+    return open_site(Hospital(StateFolder(folder.parent / "other state"), folder), TASK, None)
 
 
 CHANGES = {
@@ -125,7 +128,7 @@ def test_a_check_alone_fixes_no_named_split(export):
 
 @pytest.mark.parametrize("simulated", [False, True])
 def test_ids_hold_across_a_hospitals_exports_but_not_across_simulated_sites(export, simulated):
-    record, _ = train(read(export, sheet(PADDED, NAMED)), simulated=simulated)
+    record, _ = train(open_site(hospital_of(write(export, sheet(PADDED, NAMED)), simulated=simulated), TASK, None))
     later = export.parent / "later"
     pictures(later, "0.png", "1.png", first=COUNT)
     site = read(later, sheet(["new", RESAVED[1]], ["test"] * 2))
@@ -148,37 +151,41 @@ def test_a_site_that_only_tested_is_scored_whole(export):
 SPEC = ModelSpec("efficientnet_b0", preprocessing=Preprocessing(32))
 
 
+def films(context, **study):
+    return context.films(replace(PLAN, model=SPEC, study=Study(**study)), "north")
+
+
 def sizes(films):
     return [len(each) for each in films.splits.values()]
 
 
 def test_a_later_job_tests_nobody_whom_the_model_has_seen(export):
     (export / "labels.csv").write_text(sheet(PADDED, NAMED))
-    context = SiteFolder(export, state_of(export))
-    assert sizes(context.films(SPEC, earlier_runs=("run",), testing=True)) == [0, 0, COUNT]
-    context.films(SPEC)
+    context = HospitalContext(hospital_of(export))
+    assert sizes(films(context, earlier_runs=("run",), job="evaluate")) == [0, 0, COUNT]
+    films(context)
     context.note_training("run")
-    assert sizes(context.films(SPEC, earlier_runs=("run",), testing=True)) == [30, 0, 10]
-    assert sizes(SiteFolder(export, state_of(export), evaluate_only=True).films(SPEC, earlier_runs=("run",))) == [
+    assert sizes(films(context, earlier_runs=("run",), job="evaluate")) == [30, 0, 10]
+    assert sizes(films(HospitalContext(hospital_of(export), evaluate_only=True), earlier_runs=("run",))) == [
         0,
         0,
         10,
     ]
     read(export, sheet(PADDED, ["test", "val"] * 20), "keep_splits: false")
-    assert sizes(context.films(SPEC, earlier_runs=("run-adapted-1",))) == [0, 0, 10]
+    assert sizes(films(context, earlier_runs=("run-adapted-1",))) == [0, 0, 10]
 
 
 def test_a_running_client_sees_a_new_opt_out_at_its_next_request(export):
     (export / "optout.csv").write_text("")
     read(export, sheet(PADDED, NAMED), "opt_out: optout.csv")
-    context = SiteFolder(export, state_of(export))
-    assert (sizes(context.films(SPEC)), context.films_changed()) == ([30, 0, 10], False)
+    context = HospitalContext(hospital_of(export))
+    assert (sizes(films(context)), context.films_changed()) == ([30, 0, 10], False)
     (export / "optout.csv").write_text("4100\n4101\n")
     assert context.films_changed()
-    assert sum(sizes(context.films_to_count(TASK))) == COUNT - 2
-    assert (sizes(context.films(SPEC)), context.films_changed()) == ([29, 0, 9], False)
+    assert sum(sizes(films(context, job="count"))) == COUNT - 2
+    assert (sizes(films(context)), context.films_changed()) == ([29, 0, 9], False)
     (export / "optout.csv").unlink()
-    with pytest.raises(InputError, match="opt-out list cannot be read"):
+    with pytest.raises(InputError, match="until the opt-out list can be read"):
         context.films_changed()
 
 
@@ -188,7 +195,7 @@ def split_in_0_2_1(patient):
 
 
 def run_with_0_2_1(folder, run, name, content=""):
-    run_folder = state_of(folder).run_folder(folder, run)
+    run_folder = hospital_of(folder).run_folder(run)
     run_folder.mkdir()
     (run_folder / name).write_text(content)
 
@@ -213,14 +220,14 @@ def test_an_older_run_is_trusted_only_as_far_as_its_card_bears_it_out(export):
     adapted = SimpleNamespace(**vars(record) | {"run": "run-adapted-1", "adaptation": True})
     assert scored(read(export), adapted) == held_back - {f"{number}.png" for number in range(20)}
 
-    state_of(export).history_file.unlink()
+    state_of(export).file("patients.sqlite").unlink()
     with pytest.raises(InputError, match="cannot tell"):
         scored(read(export, sheet(RESAVED)), record)
 
 
 def test_a_damaged_history_is_named(export):
     read(export, sheet(PADDED))
-    assert PADDED[0][3:].encode() not in state_of(export).history_file.read_bytes()
-    state_of(export).history_file.write_text("no database" * 100)
+    assert PADDED[0][3:].encode() not in state_of(export).file("patients.sqlite").read_bytes()
+    state_of(export).file("patients.sqlite").write_text("no database" * 100)
     with pytest.raises(InputError, match=r"patients\.sqlite: is damaged"):
         read(export)

@@ -14,6 +14,7 @@ from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.parts import targets
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.models.vector import load_vector, to_vector
 from cxrfed.server.jobs.pretrained import starting_model
 from tests.support import command
@@ -43,7 +44,7 @@ def test_other_backbones_give_probabilities(name):
 
 
 def test_a_film_that_the_first_stage_calls_abnormal_is_never_normal():
-    assert Classifier(HIERARCHY).decide(np.log([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3]])).tolist() == [[2], [0]]
+    assert Predictor(Classifier(HIERARCHY)).decide(np.log([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3]])).tolist() == [[2], [0]]
 
 
 def test_what_each_label_teaches_each_stage():

@@ -8,6 +8,7 @@ from cxrfed.client.training.loop import freeze
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.simulation.experiments.papers.experiments import read_paper, row_settings
 
@@ -44,7 +45,9 @@ def test_it_can_be_partly_frozen_and_gives_a_heatmap():
     freeze(stage, 2)
     trained = [any(each.requires_grad for each in cell.parameters()) for cell in stage.backbone.cells]
     assert trained == [False] * 2 + [True] * 12
-    heat = grad_cam(model, torch.randint(256, (64, 64), dtype=torch.uint8).numpy(), model.spec.task.members[2])
+    heat = grad_cam(
+        Predictor(model), torch.randint(256, (64, 64), dtype=torch.uint8).numpy(), model.spec.task.members[2]
+    )
     assert heat.shape == (4, 4)
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.coverage import World
-from cxrfed.client.privacy import dp_scores, noise, small_groups
-from cxrfed.client.privacy.dp_scores import lead_and_size, noisy_tally
+from cxrfed.client.answers import dp_scores, dp_small_groups, noise
+from cxrfed.client.answers.dp_scores import lead_and_size, noisy_tally
 from cxrfed.common.metrics.noisy import NoisyMetrics
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.catalogue import task_of_classes
@@ -19,7 +19,7 @@ from tests.scored import CALLS, FINDINGS, guessed_findings, scored
 def seeded(monkeypatch):
     """The product's noise ignores seeds, and a test of rates must not fail by chance."""
     random = np.random.default_rng(0)
-    for module in (noise, small_groups):
+    for module in (noise, dp_small_groups):
         monkeypatch.setattr(module, "uniform", random.random)
     return random
 

@@ -22,6 +22,7 @@ from cxrfed.common.metrics.thresholds import threshold_for_f1, thresholded_class
 from cxrfed.common.models.decisions import class_scores
 from cxrfed.common.models.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Scaling, Verdict
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.predictor import Predictor, SavedModel
 from cxrfed.common.task.catalogue import task_of_classes
 from tests.scored import FINDINGS, guessed, scored
 
@@ -32,7 +33,7 @@ RATES = np.array([0.4, 0.35, 0.25])
 
 
 def network(**changes):
-    return Classifier(dataclasses.replace(SPEC, **changes))
+    return Predictor(Classifier(dataclasses.replace(SPEC, **changes)))
 
 
 def judged(*verdicts):
@@ -77,7 +78,7 @@ def test_calibration_finds_the_scale_whatever_each_sites_shares_and_scanner(sure
         site_scores(random, (0, 0, 500), sureness, [9, 9]),
     ]
     model = network()
-    model.decision = OperatingPoint(scalings=(fit(0, sites), fit(1, sites)))
+    model = Predictor(model.network, OperatingPoint(scalings=(fit(0, sites), fit(1, sites))))
     assert model.decision.scalings[0].slope * sureness == pytest.approx(1, rel=0.15)
     assert model.decision.scalings[1].slope * sureness == pytest.approx(1, rel=0.3)
     labels, scores = site_scores(random, (10_000 * RATES).astype(int), sureness, [0.8, 2.2])  # their weighted mean
@@ -94,7 +95,9 @@ def test_a_few_films_that_lie_apart_give_a_finite_slope():
     labels, scores = site_scores(np.random.default_rng(0), (5, 5, 0), 1, [0, 0])
     scores[:5] = log_softmax(scores[:5] + np.array([30, 0, 0]), axis=1)
     model = network()
-    model.decision = OperatingPoint(scalings=(fit(0, [(labels, scores)]), Scaling(0, (0, 0), Verdict.NOT_LEARNT)))
+    model = Predictor(
+        model.network, OperatingPoint(scalings=(fit(0, [(labels, scores)]), Scaling(0, (0, 0), Verdict.NOT_LEARNT)))
+    )
     healthy = model.calibrated(torch.tensor(scores))[:, 0].exp().numpy()
     assert 0.75 < healthy[:5].min() <= healthy[:5].max() < 0.99
     assert 0.01 < healthy[5:].min() <= healthy[5:].max() < 0.25
@@ -152,7 +155,7 @@ def test_new_evidence_withdraws_an_earlier_verdict_unless_it_says_far_less(earli
 @pytest.mark.parametrize("changes", [{}, {"factorised": False}, {"factorised": False, "hierarchy": "hierarchical"}])
 def test_a_sick_film_is_not_called_healthy_because_the_sick_classes_cannot_be_told_apart(changes):
     model = network(**changes)
-    model.decision = judged(Verdict.SUPPORTED, Verdict.UNSUPPORTED)
+    model = Predictor(model.network, judged(Verdict.SUPPORTED, Verdict.UNSUPPORTED))
     scores = model.calibrated(torch.tensor([[0.5, 0.25, 0.25], [0.7, 0.01, 0.29], [0.3, 0.01, 0.69]]).log()).numpy()
     assert np.exp(scores[0]) == pytest.approx(RATES)
     either = "pneumonia or covid-19"
@@ -181,16 +184,16 @@ def test_adapting_starts_from_the_calibrated_model(changes):
     scalings = [
         Scaling(slope, tuple(torch.randn(size).tolist()), Verdict.SUPPORTED) for slope, size in zip((7, 0, 2), sides)
     ]
-    model.decision = OperatingPoint(scalings=tuple(scalings))
-    expected = model.from_logits([stage.head.fc3(hidden) for stage in model.stages])
-    layers, model.decision = calibrated_layers(model), OperatingPoint()
+    model = Predictor(model.network, OperatingPoint(scalings=tuple(scalings)))
+    expected = model.from_logits([stage.head.fc3(hidden) for stage in model.network.stages])
+    layers, model = calibrated_layers(model), Predictor(model.network)
     found = model.from_logits([hidden.double() @ layer[:, :-1].T + layer[:, -1] for layer in layers])
     assert torch.allclose(found.float(), expected, atol=1e-4)
 
 
 def test_the_calibration_of_format_1_is_platts_for_each_class():
     model, chances = network(factorised=False), np.array([[0.5, 0.3, 0.2], [0.05, 0.15, 0.8]])
-    model.decision = OperatingPoint(calibration=((2, 1), (0.5, 0), (1, -1)))
+    model = Predictor(model.network, OperatingPoint(calibration=((2, 1), (0.5, 0), (1, -1))))
     each = expit(logit(chances) * [2, 0.5, 1] + [1, 0, -1])
     assert model.from_logits([torch.tensor(chances).log()]).exp().numpy() == pytest.approx(
         each / each.sum(axis=1)[:, None]
@@ -222,9 +225,9 @@ def test_a_threshold_from_merged_bins_is_nearly_the_best_and_ignores_a_site_with
 def test_the_threshold_alone_decides_among_the_sick(hierarchy, expected):
     model = network(hierarchy=hierarchy, factorised=False)
     scores = np.log([[0.6, 0.05, 0.35], [0.45, 0.3, 0.25], [0.1, 0.7, 0.2], [0.8, 0.1, 0.1], [0.1, 0.55, 0.35]])
-    model.decision = OperatingPoint({"covid-19": 0.3})
+    model = Predictor(model.network, OperatingPoint({"covid-19": 0.3}))
     assert model.decide(scores)[:, 0].tolist() == expected
-    model.decision = OperatingPoint({"covid-19": 0.9})
+    model = Predictor(model.network, OperatingPoint({"covid-19": 0.9}))
     assert model.decide(np.log([[0.05, 0.1, 0.85]])).tolist() == [[1]]
 
 
@@ -244,9 +247,10 @@ def record_of(**facts):
 )
 def test_a_film_without_evidence_gets_the_hospitals_own_shares(text, shares):
     model = network()
-    at_prevalence(model, record_of(), parse_prevalence(text))
-    assert model.from_logits([torch.zeros(1, 3)]).exp()[0].tolist() == pytest.approx(shares)
-    at_prevalence(model, record_of(), None)
+    model = SavedModel(model.network, decision=record_of())
+    assert at_prevalence(model, parse_prevalence(text)).from_logits([torch.zeros(1, 3)]).exp()[
+        0
+    ].tolist() == pytest.approx(shares)
     assert model.from_logits([torch.zeros(1, 3)]).exp()[0].tolist() == pytest.approx(RATES)
 
 
@@ -266,7 +270,7 @@ def test_a_film_without_evidence_gets_the_hospitals_own_shares(text, shares):
 )
 def test_a_bad_prevalence_is_refused_by_cause(text, cause):
     with pytest.raises(InputError, match=cause):
-        at_prevalence(network(), record_of(), parse_prevalence(text))
+        at_prevalence(SavedModel(network().network, decision=record_of()), parse_prevalence(text))
 
 
 def test_a_threshold_for_a_sensitivity_calls_the_same_films_at_another_prevalence():
@@ -274,7 +278,8 @@ def test_a_threshold_for_a_sensitivity_calls_the_same_films_at_another_prevalenc
     adaptation = Adaptation(1, 1, 0, 0, intervals.Estimate(0, 0, 0), threshold_rule=0.95)
     record, called = record_of(thresholds={"sick": 0.7, "covid-19": 0.2}, adaptation=adaptation), []
     for prevalence in (None, 0.01):
-        at_prevalence(model, record, prevalence)
+        model = SavedModel(model.network, decision=record)
+        model = at_prevalence(model, prevalence) if prevalence else model
         called.append((model.choose(model.from_logits(logits))[:, 0] == 2).tolist())
     assert called[0] == called[1]
     assert 50 < sum(called[0]) < 450

@@ -32,7 +32,7 @@ def test_a_model_that_reads_the_scanner_is_found_out(tmp_path, open_page, monkey
         return log_expit(np.stack([-darkness, darkness], axis=1))
 
     # The label follows the site, the exposure names the site, and the lungs show nothing.
-    monkeypatch.setattr("cxrfed.client.inference.shared_results.score", by_brightness)
+    monkeypatch.setattr("cxrfed.client.answers.shared_results.score", by_brightness)
     sites = {
         "a": PhantomSite((80, 0, 20), Scanner(0.6), lesions=False),
         "b": PhantomSite((20, 0, 80), Scanner(1.5), lesions=False),
@@ -67,7 +67,7 @@ def test_a_threshold_among_the_sick_does_not_call_healthy_films_sick(tmp_path, m
         chances = np.array([[0.82, 0.001, 0.179], [0.01, 0.99 - 1e-9, 1e-9], [0.01, 0.01, 0.98]])
         return np.log(chances)[films.labels[:, 0]]
 
-    monkeypatch.setattr("cxrfed.client.inference.shared_results.score", by_label)
+    monkeypatch.setattr("cxrfed.client.answers.shared_results.score", by_label)
     sites = {"clinic": PhantomSite((30, 30, 0)), "ward": PhantomSite((0, 30, 30))}
     data = write_federation(tmp_path / "data", sites)
     words = [*TINY, "rounds=1", "calibrate=false", "secure_aggregation=false"]

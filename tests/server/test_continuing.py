@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from cxrfed.client.privacy.refusal import Refuse
+from cxrfed.client.refusal import Refuse
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import cxrfed
+from cxrfed.client.answers.responder import Responder
+from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.studies import decide, read_studies
-from cxrfed.client.site_context import SiteFolder
-from cxrfed.client.state import State
+from cxrfed.client.oversight.studies import decide, read_studies
+from cxrfed.client.refusal import Refuse
+from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
 from cxrfed.common.protocol.held_weights import weights_of
 from cxrfed.common.protocol.messages import Code, CountPatients, Describe, Finish, StartSum, Study
@@ -149,11 +150,13 @@ def test_no_unmasked_update_leaves_until_the_sites_own_file_allows_it(deployed, 
 def test_the_approval_screen_and_the_log_say_what_is_enforced(
     sites, tmp_path, caplog, policy, secure, promise, enforced
 ):
-    site, state = with_policy(sites / "east", tmp_path, policy), State(tmp_path / "state")
+    site, state = with_policy(sites / "east", tmp_path, policy), StateFolder(tmp_path / "state")
     plan = dataclasses.replace(Visit(site).plan, secure=secure, min_contributors=1 + secure)
     with caplog.at_level("INFO", "cxrfed"):
         try:
-            found = Hospital("east", SiteFolder(site, state), torch.device("cpu")).answer(Describe(plan))
+            found = Responder("east", HospitalContext(Hospital(state, site)), torch.device("cpu")).answer(
+                Describe(plan)
+            )
             found, logged = found.min_contributors, caplog.text
         except Refuse as refusal:
             found, logged = refusal.code, str(refusal)

@@ -18,9 +18,9 @@ import torch
 from flwr.app import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from cxrfed.client.app import call, make_client_app
-from cxrfed.client.privacy.audit import AuditLog
-from cxrfed.client.privacy.refusal import Refuse
+from cxrfed.client.answers.app import call, make_client_app
+from cxrfed.client.oversight.audit import AuditLog
+from cxrfed.client.refusal import Refuse
 from cxrfed.client.transport.fleet import Link
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.bins import BINS

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from torch import nn
 
-from cxrfed.client.app import call, make_client_app
+from cxrfed.client.answers.app import call, make_client_app
+from cxrfed.client.answers.responder import Responder
 from cxrfed.client.config.policy import Policy
-from cxrfed.client.hospital import Hospital
 from cxrfed.common import plugins
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
@@ -103,7 +103,7 @@ class Site:
         return mock.Mock()
 
     def start(self):
-        self.app, self.working_on = make_client_app(Hospital(self.name, self, torch.device("cpu"))), None
+        self.app, self.working_on = make_client_app(Responder(self.name, self, torch.device("cpu"))), None
 
 
 class World(SiteGrid, VirtualClock):
@@ -344,10 +344,10 @@ def test_whenever_a_quorum_stays_up_the_run_ends_with_a_true_record(tmp_path, mo
         return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 4))
 
     monkeypatch.setattr(plugins, "_given", {("backbones", "marks"): backbone})
-    monkeypatch.setattr("cxrfed.client.training.plain_handler.train_stage", marking_stage)
+    monkeypatch.setattr("cxrfed.client.answers.plain_handler.train_stage", marking_stage)
     # These are not under test, and would take most of the time. The card is checked in model.json.
     monkeypatch.setattr("cxrfed.common.models.folder.render_card", lambda *_: "")
-    monkeypatch.setattr(Hospital, "_finish", lambda *_: Done())
+    monkeypatch.setattr(Responder, "_finish", lambda *_: Done())
     monkeypatch.setattr("cxrfed.server.jobs.conclusion.render_run", lambda results: "")
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     words = ["model=marks", "model.side=32", "model.head=linear", "model.weights=random", "smoothing=0.5"]

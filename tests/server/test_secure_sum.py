@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from cxrfed.client.privacy.refusal import Refuse
-from cxrfed.client.privacy.secagg import SecureSum
+from cxrfed.client.answers.secagg import SecureSum
+from cxrfed.client.refusal import Refuse
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.errors import Failure
 from cxrfed.common.models.network import Classifier

@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.client.privacy.audit import AuditLog
+from cxrfed.client.oversight.audit import AuditLog
 from cxrfed.client.transport import conversation
 from cxrfed.client.transport import fleet as client_link
 from cxrfed.client.transport.causes import LinkDown

@@ -7,9 +7,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cxrfed.client.answers.shared_subgroups import shareable_subgroups
 from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.inference.shared_subgroups import shareable_subgroups
-from cxrfed.client.training.groups import Portion, groups_of
+from cxrfed.client.patients.groups import GroupedFilms, groups_of
 from cxrfed.common.metrics.subgroups import OTHER, subgroups_of
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from tests.scored import finding_labels
@@ -54,7 +54,7 @@ def test_no_subgroup_differs_between_two_findings_by_too_few_patients(seed, floo
     marks[np.arange(120)[:, None] < random.choice([0, 20, 21, 25, 40], 3)] = -1
     sexes = random.integers(2, size=120)
     films = films_of([(sex, OTHER, OTHER) for sex in sexes], finding_labels(marks))
-    counted = Portion(films, groups_of(films, floor)).counted
+    counted = GroupedFilms(films, groups_of(films, floor)).counted
     shared, known = shareable_subgroups(counted, floor)[0], counted.labels >= 0
     given = np.flatnonzero((shared != OTHER).any(axis=0))
     for sex in (0, 1):

@@ -8,9 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cxrfed.client.app import make_client_app
+from cxrfed.client.answers.app import make_client_app
+from cxrfed.client.answers.responder import Responder
+from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.site_context import SiteFolder
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
@@ -97,8 +98,8 @@ def forms(requests):
 def test_sites_that_are_sent_changes_or_restart_train_the_simulations_model(teachers, tmp_path, smoothing):
     def restarts(name, request):
         if name == "west" and isinstance(request, Evaluate) and forms(grid.received[name]) == again:
-            site = SiteFolder(teachers / name, grid.state(name))
-            grid.apps[2] = make_client_app(Hospital(name, site, torch.device("cpu")))
+            site = HospitalContext(Hospital(grid.state(name), teachers / name))
+            grid.apps[2] = make_client_app(Responder(name, site, torch.device("cpu")))
 
     words, again = ["rounds=3", f"smoothing={smoothing}"], ["whole", "change", "named"]
     grid = Hospitals(tmp_path, [teachers / name for name in NAMES], restarts)

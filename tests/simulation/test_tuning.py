@@ -105,7 +105,7 @@ def test_a_trial_that_diverges_scores_nothing(sites, tmp_path, monkeypatch):
         return float("nan") if request.plan.recipe.folds == 2 else 0.5
 
     monkeypatch.setattr("cxrfed.simulation.experiments.tuning.pipeline.propose", one_trial)
-    monkeypatch.setattr("cxrfed.client.training.plain_handler.train_stage", diverging)
+    monkeypatch.setattr("cxrfed.client.answers.plain_handler.train_stage", diverging)
     tune([*TINY, "trials=1", "folds=2", "candidates=1", "rounds=1", f"data={sites}", f"out={tmp_path}"])
     assert json.loads((tmp_path / "seed-0/trials.json").read_text())["trials"][0]["by_fold"] == [0, 0]
 

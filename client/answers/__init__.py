@@ -1,0 +1,1 @@
+"""What answers the coordinator. All that leaves a hospital is worked out here."""

@@ -1,1 +1,0 @@
-"""What a hospital enforces before anything leaves it."""
