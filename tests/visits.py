@@ -31,7 +31,7 @@ def write_findings(folder, marks, patients=None):
 
 
 class Given(HospitalContext):
-    """A site folder with a given policy, which allows unmasked updates, and a state, ledger and run folders of its own."""
+    """A site folder with a given policy, which allows unmasked updates, and a state folder and ledger of its own."""
 
     def __init__(self, folder, state, policy):
         super().__init__(Hospital(StateFolder(state / f"{folder.name}.state"), folder))

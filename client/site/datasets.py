@@ -59,7 +59,7 @@ def why_outside(folder: Path, site_file: SiteFile, dataset: DataSet, films: Sequ
             fits["sex"] = sex in dataset.sexes if (sex := read_sex(header.sex) or read_sex(film.sex)) else None
         if dataset.view:
             fits["view"] = (
-                view in dataset.views if (view := frontal_view(header.view) or frontal_view(film.view)) else None
+                view in dataset.views if (view := frontal_view(header.view) or frontal_view(film.row.view)) else None
             )
         if dataset.date:
             fits["date"] = dataset.days[0] <= day <= dataset.days[1] if day else None

@@ -35,8 +35,7 @@ _AS_TYPED = ("data", "external", "out", "state", "init", "model.weights", "parti
 _BY_WEIGHTS: dict[str, dict[str, Any]] = {
     "cxr": {
         "rounds": 6,
-        "recipe.frozen_stages": 6,
-        "recipe.learning_rate": 1e-3,
+        "recipe.learning_rate": 5e-4,
         "recipe.head_rate": 1.0,
         "recipe.augmentation": "toned",
     },

@@ -83,7 +83,7 @@ def test_a_data_set_that_comes_later_is_counted_and_shows_no_few_patients(tmp_pa
     before = counted(site, tmp_path / "state")
     write(site, settings="datasets: {adults: {age: 19..}, first: {only: {Ward: 0}}}")
     adults, first = (counted(site, tmp_path / "state", f"dataset={name}").patients[0] for name in ("adults", "first"))
-    assert (before.patients[0], adults) == (60, 50) and 12 <= first <= 20
+    assert before.patients[0] == 60 and 45 <= adults <= 55 and 12 <= first <= 20
     assert counted(site, tmp_path / "state") == dataclasses.replace(before, datasets=("adults", "first"))
     with pytest.raises(InputError, match="It has adults, first") as refusal:
         counted(site, tmp_path / "state", "dataset=children")

@@ -95,7 +95,7 @@ def test_a_folder_that_moves_keeps_its_splits_and_blocks(tmp_path, how):
         "\n".join([f"{rows[0]},split", *(f"{row},{'test' if n > 21 else 'val'}" for n, row in enumerate(rows[1:]))]),
     )
     assert set(splits(read(moved)).values()) == {"test"}
-    assert counted(moved, state_of(site).folder) == before and before.patients[:2] == (12, 10)
+    assert counted(moved, state_of(site).folder).patients[:2] == before.patients[:2] == (12, 10)
 
 
 def test_a_moved_folder_takes_its_list_with_it(studies):

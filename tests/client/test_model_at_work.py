@@ -130,7 +130,7 @@ def test_a_stated_sensitivity_is_stored_and_used_everywhere(tmp_path):
     site = write_site(tmp_path / "north", PhantomSite((25, 25, 150)))
     words = ["rounds=1", "recipe=fedavg", "recipe.learning_rate=1e-6", "threshold=0.5"]
     run = simulate(tmp_path / "run", *words, init=fitted_model(tmp_path / "start"), data=site)
-    model, record = load_model(run / "model")
+    record = load_model(run / "model")[1]
     assert list(record.thresholds) == ["sick", "covid-19"]
     assert metrics(run)["thresholds"] == record.thresholds
     # Of 30 patients, 12 may lie at or under the two cuts. Each cut is blurred over 5 of them.
