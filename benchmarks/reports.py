@@ -2,7 +2,7 @@
 
 python -m benchmarks.reports SHEET (tuning | held-out) [--mistakes]
 
-SHEET has the columns uid, Problems, findings and impression. The uid divides its reports into two halves.
+SHEET has the columns uid, Problems, findings and impression. The uid divides its reports into two parts.
 """
 
 import csv
@@ -13,7 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 from cxrfed.client.labels.report_phrases import load_findings
-from cxrfed.client.labels.report_sheet import EMPTY, label_sheet
+from cxrfed.client.labels.report_reading import EMPTY
+from cxrfed.client.labels.report_sheet import label_sheet
 
 TERMS = {
     "cardiomegaly": "Cardiomegaly",
@@ -23,12 +24,12 @@ TERMS = {
     "edema": "Pulmonary Edema",
     "nodule": "Nodule",
 }
-HALVES = {"tuning": (0, 1), "held-out": (2, 3)}  # uid modulo 4
+PARTS = {"tuning": range(6), "held-out": range(6, 8)}  # uid modulo 8
 
 
-def labelled(sheet: Path, half: str) -> list[dict[str, str]]:
+def labelled(sheet: Path, part: str) -> list[dict[str, str]]:
     with sheet.open(encoding="utf-8", newline="") as file:
-        rows = [row for row in csv.DictReader(file) if int(row["uid"]) % 4 in HALVES[half]]
+        rows = [row for row in csv.DictReader(file) if int(row["uid"]) % 8 in PARTS[part]]
     with tempfile.TemporaryDirectory() as folder:
         reports, out = Path(folder, "reports.csv"), Path(folder, "findings.csv")
         with reports.open("w", encoding="utf-8", newline="") as file:
@@ -43,26 +44,30 @@ def labelled(sheet: Path, half: str) -> list[dict[str, str]]:
             return list(csv.DictReader(file))
 
 
+def f1(right: int, mistakes: int) -> float:
+    return 2 * right / max(2 * right + mistakes, 1)
+
+
 def main() -> None:
     rows = labelled(Path(sys.argv[1]), sys.argv[2])
     # A row without text is marked unknown, which is no claim to be right or wrong about.
-    empty = [row for row in rows if EMPTY in row["edema_sentence"]]
+    empty = [row for row in rows if row["edema_sentence"] == f"(not read: {EMPTY})"]
     rows = [row for row in rows if row not in empty]
-    counts: dict[str, Counter[tuple[bool, bool]]] = {name: Counter() for name in TERMS}
+    counts: dict[str, Counter[tuple[bool, str]]] = {name: Counter() for name in TERMS}
     for name, term in TERMS.items():
         for row in rows:
-            # The indexers list probable findings too, so uncertain counts as present.
-            indexed, called = term in row["Problems"].split(";"), row[name] != "0"
-            counts[name][indexed, called] += 1
-            if indexed != called and "--mistakes" in sys.argv:
+            indexed = term in row["Problems"].split(";")
+            counts[name][indexed, row[name]] += 1
+            if indexed == (row[name] == "0") and "--mistakes" in sys.argv:
                 print(row["uid"], name, row[name], row[f"{name}_sentence"])
-    print("| finding | indexed | missed | wrongly called | F1 |\n|---|---|---|---|---|")
+    print(f"{len(empty)} empty reports are left out.")
+    print("| finding | indexed | missed | wrongly 1 | wrongly -1 | F1 | F1 without -1 |\n" + "|---" * 7 + "|")
     for name, count in (*counts.items(), ("all six", sum(counts.values(), Counter()))):
-        found, missed, wrong = count[True, True], count[True, False], count[False, True]
-        print(f"| {name} | {found + missed} | {missed} | {wrong} | {2 * found / (2 * found + missed + wrong):.3f} |")
-    wrong += len(empty) * len(TERMS)
-    strict = 2 * found / (2 * found + missed + wrong)
-    print(f"All six, if the {len(empty)} empty reports count as wrongly called: {strict:.3f}")
+        sure, missed, wrong, doubted = count[True, "1"], count[True, "0"], count[False, "1"], count[False, "-1"]
+        # The indexers list probable findings too, so uncertain counts as present.
+        found = sure + count[True, "-1"]
+        scores = f"{f1(found, missed + wrong + doubted):.3f} | {f1(sure, missed + wrong):.3f}"
+        print(f"| {name} | {found + missed} | {missed} | {wrong} | {doubted} | {scores} |")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+from cxrfed.client.labels.report_forms import VERB, answer_to, is_label
 from cxrfed.client.labels.report_phrases import Finding, Kind
 
-PRESENT, ABSENT, UNCERTAIN = 1, 0, -1
-_MARKS: dict[Kind, int] = {"present": PRESENT, "uncertain": UNCERTAIN, "absent": ABSENT}  # the strongest first
+MARKS = PRESENT, ABSENT, UNCERTAIN = 1, 0, -1
+UNSAID = -2  # named, but neither asserted nor denied, as in "no new effusion". Any other mark outranks it.
+_MARK_OF_KIND: dict[Kind, int] = {"present": PRESENT, "uncertain": UNCERTAIN, "absent": ABSENT}
 _REACH = 250  # characters on each side of a phrase
 
 _ADVERBS = r"(?:(?:\w+ly|be|been|well|as|yet|now|since|quite) ){0,3}"
@@ -37,20 +38,20 @@ _CUES = {
         r"|suggested|favou?red|(?:likely|probable)(?= ?[,;]|$| present)|(?:a )?(?:consideration|possibilit)\w*)"
         rf"|(?:may|might|could|should) (?:also )?(?:be (?:{_SEEN}|considered)|have (?:this|a similar))"
         r"|(?:is |are )?(?:unlikely|(?:less likely|suspected|possible)(?= ?[,;)]|$))|in the differential"
+        r"|(?:cannot|can not|could not) be (?:\w+ly )?(?:assessed|evaluated)|not well[ -](?:seen|visuali[sz]ed)"
     ),
     "doubt": (
         rf"(?:{_NOT}|(?:difficult|hard|unable|impossible) to) {_ADVERBS}(?:exclude|rule out)|may(?! \d)|might|could"
         r"|maybe|poss(?:ibl[ey]|ibility)?|prob(?:abl[ey])?|likely|perhaps|question\w*|query|equivocal|borderline"
         r"|presum\w+|suspect\w*|suspici\w+ (?:for|of)|doubt\w*|suggest\w*|concern\w*"
-        r"|worrisome|favou?r\w*|differential|consider(?:ations?)?|whether"
+        r"|worrisome|favou?r\w*|differential(?:(?: \w+){1,4} includes?)?|consider(?:ations?)?|whether"
     ),
     "either": r"versus|vs|and/or|or",
     "denial_after": (
-        rf"(?:not|no longer|\w+n't) {_ADVERBS}(?:{_SEEN}|observed|shown|suspected|in place)"
+        rf"(?:not|no longer|\w+n't) {_ADVERBS}(?:{_SEEN}|observed|shown|confirmed|suspected|in place)"
         rf"|(?:has|have|had|is|are|was|were) {_ADVERBS}(?:{_GONE}|excluded|ruled out|gone|absent)"
         rf"|(?:{_GONE}|excluded|ruled out|absent)(?= ?[,;)]|$| (?:and|with|since|in|on|from)\b)"
-        r"|(?<=[:?=-] )(?:none|no|negative|nil)(?= ?[,;]|$| (?:seen|identified|evident|significant))"
-        r"|(?<=:)(?:none|no)$"
+        r"|(?<=[?=-] )(?:none|no|negative|nil)(?= ?[,;]|$| (?:seen|identified|evident))"
     ),
     # The sentence speaks of a question, a condition or the past.
     "aside": (
@@ -82,16 +83,19 @@ _STATEMENT = (
 _CUE = re.compile(
     "|".join(rf"\b(?P<{kind}>{words})\b" for kind, words in _CUES.items()) + rf"|(?P<turn>;|{_STATEMENT})"
 )
-_VERB = r"\b(?:is|are|was|were|has|have|appears?|remains?|persists?|seen|noted|present|unchanged|stable)\b"
 # Between a phrase and a later cue: the cue has a subject of its own.
-_OTHER_SUBJECT = re.compile(rf"{_VERB}.*(?:,| and) +\w|^[^,]*, (?!.*\b(?:and|or)\b)[^,]*\w[^,]*$")
+_OTHER_SUBJECT = re.compile(rf"{VERB}.*(?:,| and) +\w|^[^,]*, (?!.*\b(?:and|or)\b)[^,]*\w[^,]*$")
 # Between a cue and a later phrase: the cue's statement is over.
-_STATEMENT_OVER = re.compile(rf"\w {_VERB}(?!.*\bn?or\b).*(?:,| and)|: *\w")
-_SAYS_NOTHING = re.compile(
-    r"n/?a|nan|null|none|x+|(?:report )?(?:pending|to follow)|not? (?:report\w*|available)(?: available)?|see .*"
-    r"|(?:no (?:significant )?(?:interval )?change|unchanged|as before|stable)"
-    r"(?: chest| appearances?| exam\w*)?(?: (?:from|since|compared) [^,;]*)?"
+_STATEMENT_OVER = re.compile(rf"\w {VERB}(?!.*\bn?or\b).*(?:,| and)|: *\w")
+# A denial of these leaves open what was there before.
+_ONLY_NEWS = re.compile(
+    r"\b(?:new(?:ly)?|additional|further|increas(?:ed|ing)(?= *$| pleural)|worsening|enlarging|larger)\b"
 )
+_EXPLAINS = re.compile(
+    r"\b(?:represent\w*|reflect\w*|due to|(?:consistent|compatible|keeping) with|likely|probabl[ey])\b"
+)
+_LEAVES_OPEN = re.compile(r"\b(?:may|might|could|possibl[ey]|or|versus|vs|but|although|cannot|less likely)\b")
+_FIELD = re.compile(r"([^:;]{0,60}):(?!(?<=\d:)\d) ?(.*)")  # the rest of a label, and its answer
 
 
 @lru_cache(maxsize=64)
@@ -102,7 +106,7 @@ def _cues(sentence: str) -> list[re.Match[str]]:
 def _before(sentence: str, start: int, end: int) -> set[str]:
     """The kinds of cue that reach a phrase from before it, or from within it."""
     cues, since = _cues(sentence), start - _REACH
-    if re.search(_VERB, sentence[start:end]):  # "heart is enlarged" is a statement, which no earlier list reaches
+    if re.search(VERB, sentence[start:end]):  # "heart is enlarged" is a statement, which no earlier list reaches
         since = max(since, *(sentence.rfind(each, 0, start) for each in (",", " and ")))
     first, last = (bisect_left(cues, place, key=re.Match.start) for place in (since, end))
     kinds = set()
@@ -110,6 +114,8 @@ def _before(sentence: str, start: int, end: int) -> set[str]:
         between, kind = sentence[cue.end() : start], str(cue.lastgroup)
         if kind in ("stop", "turn") or (kind in ("denial", "doubt", "aside") and _STATEMENT_OVER.search(between)):
             break
+        if kind == "denial" and "denial" not in kinds and _ONLY_NEWS.search(between):
+            return {*kinds, "unsaid"}
         if kind in ("denial", "doubt", "aside") or (kind == "either" and len(between.split()) < 3):
             kinds.add(kind)
         elif kind == "neutral" and cue[0].startswith("no "):  # "no change in A or B" doubts neither
@@ -124,8 +130,6 @@ def _after(sentence: str, end: int) -> set[str]:
     kinds: set[str] = set()
     for cue in cues[first:last]:
         between, kind = sentence[end : cue.start()], str(cue.lastgroup)
-        if between.strip() == ":" and kind == "denial":  # a form's line: "Effusion: no definite effusion"
-            return {kind}
         if kind.endswith("_after"):
             is_singular = not re.search(r"\b(?:have|are|were)\b", cue[0])
             has_own_subject = (
@@ -140,8 +144,7 @@ def _after(sentence: str, end: int) -> set[str]:
     return kinds
 
 
-def _mark(sentence: str, start: int, end: int, mark: int) -> int | None:
-    """What the cues make of one phrase. None if it is not about this film."""
+def _by_cues(sentence: str, start: int, end: int, mark: int) -> int | None:
     kinds = _before(sentence, start, end) | _after(sentence, end)
     if "unchanged" in kinds:
         kinds -= {"unchanged", "either"}
@@ -149,31 +152,60 @@ def _mark(sentence: str, start: int, end: int, mark: int) -> int | None:
         return None
     if "denial" in kinds:
         return ABSENT
+    if "unsaid" in kinds:
+        return UNSAID
     is_asked = re.search(r"\? ?(?:\w+ ){0,3}$", sentence[max(start - 50, 0) : start]) or sentence.startswith("?", end)
     return UNCERTAIN if kinds or (is_asked and mark == PRESENT) else mark
 
 
-def _marks(sentence: str, finding: Finding) -> Iterator[int | None]:
-    for kind, mark in _MARKS.items():
+def mark_of(sentence: str, start: int, end: int, mark: int) -> int | None:
+    """What a lower-case sentence makes of a phrase in it, which alone means `mark`. None if it is not about this film."""
+    by_cues = _by_cues(sentence, start, end, mark)
+    if not (field := _FIELD.match(sentence, end)):
+        return by_cues
+    label = sentence[max(sentence.rfind(each, 0, start) for each in ":;") + 1 : field.end(1)]
+    # "Small effusion, pneumothorax: none" asks only about the last.
+    if "," in field[1] and not is_label(label.partition(",")[0]):
+        return by_cues
+    match answer_to(label, field[2]):
+        case "no" if mark == ABSENT or label.startswith("no "):
+            return UNCERTAIN
+        case "no" if "," in field[1] and not re.search(r"/| or | and ", field[1]):
+            return UNCERTAIN  # one question or two
+        case "no":
+            return UNSAID if re.search(r"\b(?:new|changes?|increase|worsening)\b", label) else ABSENT
+        case "blank" if mark != ABSENT and (field[2] or is_label(label)):
+            return UNSAID
+        case "doubt" if by_cues == PRESENT:
+            return UNCERTAIN
+    return by_cues
+
+
+def marks(sentence: str, following: str, finding: Finding) -> list[int]:
+    """A mark for each of the finding's phrases in a lower-case sentence. `following` goes on about the same thing."""
+    if not finding.stems.search(sentence):
+        return []
+    found = []
+    for kind, mark in _MARK_OF_KIND.items():
         for phrase in finding.patterns[kind].finditer(sentence):
             start, end = phrase.span()
             ignored = finding.patterns["ignore"].finditer(sentence, max(start - _REACH, 0), end + _REACH)
             # A phrase that holds the ignored one and more stands: "pleural and pericardial effusions".
-            if not any(
+            if any(
                 each.start() < end <= each.end() and not start < each.start() < end == each.end() for each in ignored
             ):
-                yield _mark(sentence, start, end, mark)
+                continue
+            if kind == "uncertain" and _is_explained(f"{sentence[end : end + _REACH]}; {following}", finding):
+                continue
+            # In "Effusion: there is no effusion", the first is only a heading.
+            if not (sentence.startswith(":", end) and finding.patterns[kind].search(sentence, end, end + _REACH)):
+                found.append(mark_of(sentence, start, end, mark))
+    return [mark for mark in found if mark is not None]
 
 
-def says_nothing(sentences: Sequence[str]) -> bool:
-    """An empty report, or one such as "No change", which does not say from what."""
-    return all(_SAYS_NOTHING.fullmatch(sentence.lower().strip(" .")) for sentence in sentences)
-
-
-def decide(sentences: Sequence[str], finding: Finding) -> tuple[int, str]:
-    """The strongest mark, and the first sentence that gives it. What a report does not mention is absent."""
-    first: dict[int | None, str] = {}
-    for sentence in sentences:
-        for mark in _marks(sentence.lower().rstrip(" ."), finding):
-            first.setdefault(mark, sentence)
-    return next(((mark, first[mark]) for mark in _MARKS.values() if mark in first), (ABSENT, ""))
+def _is_explained(text: str, finding: Finding) -> bool:
+    """Whether the text puts a sign down to something else, and offers no alternative."""
+    return not _LEAVES_OPEN.search(text) and any(
+        _EXPLAINS.search(text, 0, cause.start()) and "denial" not in _before(text, *cause.span())
+        for cause in finding.patterns["explained"].finditer(text)
+    )

@@ -1,4 +1,4 @@
-"""Whether a report is in English.
+"""Whether a report is in English, and which of its words are a finding's name misspelt.
 
 A language model alone takes "Normal." for Turkish and "No pneumothorax." for Latin. So a text that it does not call
 English gets a second chance from a dictionary.
@@ -6,7 +6,7 @@ English gets a second chance from a dictionary.
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import py3langid
 from spellchecker import SpellChecker
@@ -19,10 +19,11 @@ _JARGON = re.compile(
     r"|(?:cardio|pneumo)?mediastin(?:al|um)|hemi(?:diaphragm|thorax)s?|costophrenic|vasculature|(?:hyp[oe]r?)\w+(?:tion|sion)"
     r"|\w+cardiac|intrathoracic|cardiothoracic|subsegmental|lingular?|parenchymal?|situ|pectus|excavatum|osteopenia"
     r"|osteophytes?|midlungs?|thoracolumbar|pneumoperitoneum|eventration|consolidations|calcifications|hyperlucent|cavitary"
-    r"|nad|wnl|cxr|copd|chf|ccf|cabg|ett|ngt|picc|cvc|svc|ptx|ctr|[rl][uml][lz]|ap|pa|[cm]m|neg|abn|nml"
+    r"|nad|wnl|cxr|copd|chf|ccf|cabg|ett|ngt|picc|cvc|svc|ptx|ctr|[rl][uml][lz]|ap|pa|[cm]m|neg|abn|nml|pos|ve"
 )
 # Short words of other languages that turn a sentence's sense, or that the dictionary also has.
 _FOREIGN = {"kein", "keine", "ohne", "pas", "sans", "aucun", "droit", "gauche", "sin", "hay", "sem", "senza", "geen"}
+_SHORTEST_NAME = 4
 
 
 @cache
@@ -30,17 +31,50 @@ def _dictionary() -> SpellChecker:
     return SpellChecker(language="en")
 
 
-def _reads_as_english(words: list[str], findings: Sequence[Finding], most_unknown: float) -> bool:
-    unknown = [
-        word
-        for word in words
-        if (len(word) < 2 and word not in "axt") or (word not in _dictionary() and not _JARGON.fullmatch(word))
-        if not any(finding.patterns["present"].fullmatch(word) for finding in findings)
-    ]
+@lru_cache(maxsize=8)
+def _misspellings(findings: tuple[Finding, ...]) -> dict[str, str]:
+    """The words of the findings' names, by each spelling with one letter wrong, missing, added or out of place."""
+    names = {word for finding in findings for word in finding.words if len(word) >= _SHORTEST_NAME}
+    found = {
+        wrong: name
+        for name in sorted(names)
+        for form in (name, f"{name}s" if not name.endswith("s") else f"{name}es")
+        for wrong in _dictionary().edit_distance_1(form)
+        # Dictation turns "nodule" into "module", but "pass" is no "mass".
+        if len(name) > _SHORTEST_NAME or wrong not in _dictionary()
+    }
+    return {wrong: name for wrong, name in found.items() if wrong not in names and wrong.removesuffix("s") not in names}
+
+
+@lru_cache(maxsize=1 << 14)
+def respelt(sentence: str, findings: tuple[Finding, ...]) -> str:
+    """A lower-case sentence with the findings' names put right, also where they are split as in "pneumo thorax"."""
+    names, whole = _misspellings(findings), {word for finding in findings for word in finding.words}
+    parts = re.split(r"([a-z]+)", sentence)
+    for at in range(1, len(parts), 2):
+        if parts[at + 1] in (" ", "-") and (both := "".join(parts[at : at + 3 : 2])) in whole and at + 3 < len(parts):
+            parts[at : at + 3] = both, "", ""
+        parts[at] = names.get(parts[at], parts[at])
+    return "".join(parts)
+
+
+@lru_cache(maxsize=1 << 14)
+def _is_known(word: str, findings: tuple[Finding, ...]) -> bool:
+    if len(word) < 2:
+        return word in "aixtyn"
+    is_phrase = any(finding.patterns["present"].fullmatch(word) for finding in findings)
+    return is_phrase or word in _dictionary() or _JARGON.fullmatch(word) is not None
+
+
+def _reads_as_english(words: list[str], findings: tuple[Finding, ...], most_unknown: float) -> bool:
+    unknown = [word for word in words if not _is_known(word, findings)]
+    # Without an English word beside it, a misspelt name may as well be another language's.
+    if unknown and set(words).difference(unknown, ["no"], *(finding.words for finding in findings)):
+        unknown = [word for word in unknown if word not in _misspellings(findings)]
     return len(unknown) <= most_unknown * len(words) or py3langid.classify(" ".join(words))[0] == "en"
 
 
-def is_english(sentences: Sequence[str], findings: Sequence[Finding]) -> bool:
+def is_english(sentences: Sequence[str], findings: tuple[Finding, ...]) -> bool:
     words = [re.findall(r"[^\W\d_]+(?:'[st])?", sentence) for sentence in sentences]
     whole = [word.lower() for each in words for word in each]
     # One sentence may be in another language. Its words in lower case tell, since the others may be names.

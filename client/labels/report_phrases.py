@@ -1,10 +1,11 @@
 """The phrases by which a report names each finding, from the task files."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
@@ -13,7 +14,7 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import PACKAGED, read_task, read_task_values, task_file
 from cxrfed.common.task.task import squash
 
-Kind = Literal["present", "uncertain", "absent", "ignore"]
+Kind = Literal["present", "uncertain", "absent", "ignore", "explained"]
 _Lists = dict[Kind, Annotated[list[Annotated[str, Field(max_length=200)]], Field(max_length=500)]]
 _FILE = TypeAdapter(
     dict[
@@ -30,10 +31,17 @@ _GAP = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Finding:
     name: str
+    words: frozenset[str]  # of its name and synonyms
     patterns: dict[Kind, re.Pattern[str]]
+    stems: re.Pattern[str]  # quick to search for, and found wherever a phrase is
+
+
+def _stems(phrases: Iterable[str]) -> re.Pattern[str]:
+    first_words = (choice for phrase in phrases for choice in phrase.lower().split()[0].split("/"))
+    return re.compile("|".join(sorted({re.escape(re.split(r"[-*]", word)[0]) for word in first_words})))
 
 
 def _pattern(phrases: Iterable[str]) -> re.Pattern[str]:
@@ -70,6 +78,7 @@ def load_findings(names: list[str] | None, task_name: str | None) -> list[Findin
         raise InputError("No finding is named. Add --findings, as in --findings effusion,cardiomegaly, or --task.")
     own = [task_file(task_name)] if task_name else []
     known: list[tuple[str, set[str], _Lists]] = []
+    words: dict[str, set[str]] = defaultdict(set)  # by squashed spelling
     for file in dict.fromkeys([*own, *sorted(PACKAGED.glob("*.yaml"))]):
         task = read_task(file)
         diseases = [task.classes[index] for index in task.named if index != task.healthy]
@@ -78,6 +87,8 @@ def load_findings(names: list[str] | None, task_name: str | None) -> list[Findin
         for name in diseases:
             spellings, lists = [name, *task.synonyms.get(name, ())], phrases.get(name, {})
             present = [*(each.replace("_", " ") for each in spellings), *lists.get("present", [])]
+            for each in spellings:
+                words[squash(each)].update(re.findall(r"[a-z]+", each.lower()))
             known.append((name, set(map(squash, spellings)), {**lists, "present": present}))
     findings = []
     for name in dict.fromkeys(names or ()):
@@ -85,8 +96,10 @@ def load_findings(names: list[str] | None, task_name: str | None) -> list[Findin
         if not same:
             choices = ", ".join(sorted({each for each, _, _ in known}))
             raise InputError(f"--findings: {name!r} is unknown. Choose from {choices}, or give your own --task FILE.")
-        merged: _Lists = {"present": [], "uncertain": [], "absent": [], "ignore": []}
+        merged: _Lists = {kind: [] for kind in get_args(Kind)}
         for kind, each in (item for _, spellings, lists in known if spellings & same for item in lists.items()):
             merged[kind] += each
-        findings.append(Finding(name, {kind: _pattern(each) for kind, each in merged.items()}))
+        patterns = {kind: _pattern(each) for kind, each in merged.items()}
+        stems = _stems(merged["present"] + merged["uncertain"] + merged["absent"])
+        findings.append(Finding(name, frozenset(word for each in same for word in words[each]), patterns, stems))
     return findings
