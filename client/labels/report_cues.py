@@ -55,7 +55,7 @@ _CUES = {
     ),
     # The sentence speaks of a question, a condition or the past.
     "aside": (
-        r"(?:evaluat|assess|screen|monitor|look|check|watch|sensitiv|insensitiv|correlat)\w*(?: \w+ly)? for|rule out"
+        r"(?:evaluat|assess|screen|monitor|look|check|watch|sensitiv|insensitiv|correlat|request|referr)\w*(?: \w+ly)? for|rule out"
         r"|r/o|(?:to (?:exclude|evaluate|assess)|(?:evaluation|assessment|detection) of)(?! th(?:e|is|ese)\b)"
         r"|history of|h/o|hx of|risk (?:of|for)|sequelae? of"
         r"|(?:in|for|to) detect\w*|to prevent"
@@ -74,7 +74,8 @@ _CUES = {
 # A new statement starts, unless "or" shows that a list goes on: "no mass, large effusion or pneumothorax".
 _STATEMENT = (
     r"(?:,| and| -) (?=(?:the|an?|small|tiny|trace|minimal\w*|mild\w*|moderate\w*|severe|marked|extensive|slight\w*"
-    r"|large(?![^;]*[,/])|stable|unchanged|persist\w+|residual|new|increas\w+|worse\w+|improv\w+|decreas\w+|possibl[ey]|probabl[ey]"
+    r"|large(?![^;]*[,/])|stable|unchanged|persist\w+|residual|new|increas\w+|worse\w+|improv\w+|decreas\w+"
+    r"|possibl[ey]|probabl[ey]"
     r"|likely|left|right|bilateral|bibas\w+|patchy|chronic|old|some|again|placement|insertion"
     r"|(?:(?!n?or\b)\w+ ){1,3}(?:is(?! (?:seen|identified|vis\w+|evident|demonstrated|appreciated|detected))|has"
     r"|persists?|remains?|(?:are|have) (?:\w+ly )?(?:unchanged|stable|\w+er|\w+sed|improved))"
@@ -144,6 +145,7 @@ def _after(sentence: str, end: int) -> set[str]:
     return kinds
 
 
+@lru_cache(maxsize=256)
 def _by_cues(sentence: str, start: int, end: int, mark: int) -> int | None:
     kinds = _before(sentence, start, end) | _after(sentence, end)
     if "unchanged" in kinds:
@@ -159,7 +161,7 @@ def _by_cues(sentence: str, start: int, end: int, mark: int) -> int | None:
 
 
 def mark_of(sentence: str, start: int, end: int, mark: int) -> int | None:
-    """What a lower-case sentence makes of a phrase in it, which alone means `mark`. None if it is not about this film."""
+    """What a lower-case sentence makes of a phrase that alone means `mark`. None if it is not about this film."""
     by_cues = _by_cues(sentence, start, end, mark)
     if not (field := _FIELD.match(sentence, end)):
         return by_cues
@@ -170,7 +172,7 @@ def mark_of(sentence: str, start: int, end: int, mark: int) -> int | None:
     match answer_to(label, field[2]):
         case "no" if mark == ABSENT or label.startswith("no "):
             return UNCERTAIN
-        case "no" if "," in field[1] and not re.search(r"/| or | and ", field[1]):
+        case "no" if "," in field[1] and not re.search(r"/|\b(?:or|and|left|right)\b", field[1]):
             return UNCERTAIN  # one question or two
         case "no":
             return UNSAID if re.search(r"\b(?:new|changes?|increase|worsening)\b", label) else ABSENT
@@ -183,8 +185,6 @@ def mark_of(sentence: str, start: int, end: int, mark: int) -> int | None:
 
 def marks(sentence: str, following: str, finding: Finding) -> list[int]:
     """A mark for each of the finding's phrases in a lower-case sentence. `following` goes on about the same thing."""
-    if not finding.stems.search(sentence):
-        return []
     found = []
     for kind, mark in _MARK_OF_KIND.items():
         for phrase in finding.patterns[kind].finditer(sentence):

@@ -36,7 +36,8 @@ _ALL_NORMAL = re.compile(
     rf"^\W*(?:\d\W+)?(?:(?:this|the|an?|is|are|otherwise|essentially|grossly|stable|{_FILM})\W+)*"
     rf"(?:normal|negative|unremarkable|clear|nad|wnl|within normal limits)(?:\W+(?:{_FILM}|for age))*\W*$"
     r"|\b(?:no|nil|nothing|without|negative for)(?: (?!new|interval|other)\w+){0,4}"
-    r" (?:abnormal\w*|disease|pathology|process|findings?|acute(?! (?:interval )?change))\b(?! (?:entered|recorded|avail))"
+    r" (?:abnormal\w*|disease|pathology|process|findings?|acute(?! (?:interval )?change))\b"
+    r"(?! (?:entered|recorded|avail))"
 )
 _OTHER_PART = re.compile(
     r"\b(?:knees?|ankles?|foot|feet|toes?|wrists?|hands?(?! side)|fingers?|thumb|elbows?|forearm|hips?|pelvi[cs]|femur"
@@ -47,12 +48,18 @@ _UNCHANGED = (
     r"(?:unchanged|stable|similar|as (?:before|previous\w*)|the same|not (?:\w+ )?changed"
     r"|(?:no|little|without)(?: \w+){0,3} changes?|nothing new|no new(?: \w+)? (?:findings?|abnormalit\w+|disease))"
 )
-_WHOLE = rf"(?:(?:the|overall|is|are|there|has|have|been|remains?|appears?|essentially|grossly|of|lungs|heart|and|{_FILM}),? )*"
-_END = rf"(?: (?:{_FILM}|of the chest|in the chest))*(?: (?:from|since|compared|when|to|in the interval|is seen)\b[^,;]*)?\W*$"
+_WHOLE = (
+    r"(?:(?:the|overall|is|are|there|has|have|been|remains?|appears?|essentially|grossly|of|lungs|heart|and"
+    rf"|{_FILM}),? )*"
+)
+_END = (
+    rf"(?: (?:{_FILM}|of the chest|in the chest))*"
+    r"(?: (?:from|since|compared|when|to|in the interval|is seen)\b[^,;]*)?\W*$"
+)
 _START = r"(?:^\W*(?:\d\W+)?|[,;] |\b(?:but|and|with) )"
 _REST_UNCHANGED = re.compile(
-    rf"(?:{_START}{_WHOLE}| (?=otherwise)(?<!is )(?<!are ))(?:otherwise|elsewhere|remainder|rest|remaining|other|all else"
-    rf"|everything else|apart from th\w+),? {_WHOLE}{_UNCHANGED}{_END}"
+    rf"(?:{_START}{_WHOLE}| (?=otherwise)(?<!is )(?<!are ))(?:otherwise|elsewhere|remainder|rest|remaining|other"
+    rf"|all else|everything else|apart from th\w+),? {_WHOLE}{_UNCHANGED}{_END}"
     rf"|{_START}{_WHOLE}(?:{_UNCHANGED} (?:otherwise|elsewhere)|no (?:other|further)(?: \w+){{0,2}} changes?){_END}"
 )
 _ALL_UNCHANGED = re.compile(rf"^\W*(?:\d\W+)?{_WHOLE}{_UNCHANGED}{_END}")
@@ -61,8 +68,10 @@ _SIGNS_OF_A_FULL_REPORT = 3
 _EXAM = r"(?:stud(?:y|ies)|exam\w*|films?|images?|imaging|radiographs?|x-?rays?|cxr|order|request|procedure|report)"
 _DISCLAIMERS = {
     CANCELLED: (
-        rf"(?:^|{_EXAM}\b.{{0,30}})\b(?:cancell?ed|aborted|abandoned|voided|not (?:been )?(?:performed|done|obtained|taken))"
-        r"|(?:wrong|incorrect|different) patient|(?:entered|ordered|filed|created) in error|patient (?:refused|declined)"
+        rf"(?:^|{_EXAM}\b.{{0,30}})\b(?:cancell?ed|aborted|abandoned|voided"
+        r"|not (?:been )?(?:performed|done|obtained|taken))"
+        r"|(?:wrong|incorrect|different) patient|(?:entered|ordered|filed|created) in error"
+        r"|patient (?:refused|declined)"
         rf"|(?:disregard|ignore) (?:\w+ ){{1,2}}report|report (?:\w+ ){{0,3}}(?:withdrawn|retracted)|did not attend"
     ),
     NOT_INTERPRETED: (
@@ -79,6 +88,10 @@ _DISCLAIMERS = {
     ),
 }
 _DISCLAIMER = {cause: re.compile(words) for cause, words in _DISCLAIMERS.items()}
+# Each of those holds one of these, which are much quicker to search for.
+_MAY_DISCLAIM = re.compile(
+    "not |only|stor|archiv|cancel|abort|aband|void|patient|error|report|interpret|read|diagnos|auto"
+)
 _OTHER_FILM = re.compile(r"\b(?:lateral(?<!and lateral)|prior|previous\w*|earlier|ct|biopsy|surgery)\b|^comparison")
 
 
@@ -101,14 +114,13 @@ def names_sign(sentence: str) -> bool:
 
 def describes_chest(sentences: Sequence[str]) -> bool:
     """This and the functions below take lower case."""
-    return any(_gives_state(each) or _signs(each) for each in sentences)
+    return any(map(_gives_state, sentences)) or any(map(_signs, sentences))
 
 
 def is_other_part(text: str) -> bool:
     return not _IS_CHEST.search(text) and _OTHER_PART.search(text) is not None
 
 
-@lru_cache(maxsize=1 << 14)
 def _disclaimer(sentence: str) -> str:
     causes = (cause for cause, words in _DISCLAIMER.items() if words.search(sentence))
     return next((cause for cause in causes if "patient" in sentence or not _OTHER_FILM.search(sentence)), "")
@@ -116,7 +128,8 @@ def _disclaimer(sentence: str) -> str:
 
 def disclaimer(text: str) -> str:
     """The cause, if a text says that nobody read this film."""
-    return next(filter(None, map(_disclaimer, re.split(r"\. |\n", text))), "")
+    sentences = re.split(r"\. |\n", text) if _MAY_DISCLAIM.search(text) else []
+    return next(filter(None, map(_disclaimer, sentences)), "")
 
 
 def leaves_rest_unsaid(sentences: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 from typing import Literal
 
 Answer = Literal["yes", "no", "doubt", "blank"]
@@ -13,7 +14,7 @@ _EXTENT = rf"(?:{SIZE})(?:ly)?|{_SIDE}|\w*basal|\w*basilar|apical|upper|lower|mu
 # In the order in which they are tried.
 _ANSWERS: dict[Answer, str] = {
     "blank": (
-        r"n/?a|null|nan|unknown|pending|x|[2-9]|y(?:es)? ?/ ?no?|no new|(?:not|un) ?(?:applicable|assess|evaluat|evaluab"
+        r"n/?a|null|nan|unknown|pending|x|[2-9]|y(?:es)? ?/ ?no?|no new|(?:not|un) ?(?:applicable|assess|evalua"
         r"|record|answer|state|specifi|mention|report|know|comment|determin)\w*"
     ),
     "doubt": (
@@ -28,16 +29,18 @@ _ANSWERS: dict[Answer, str] = {
     ),
     "no": (
         r"no?|not|none|nil|neg(?:ative)?|-ve|-+|absent|f(?:alse)?|0(?:\.0|/\d)?|[✗✘❌Øø∅]|zero|no longer|resolved"
-        r"|ruled out|excluded|normal|clear|unremarkable|wnl|nad"
+        r"|denied|ruled out|excluded|normal|clear|unremarkable|wnl|nad"
     ),
 }
 _FILLER = (
     rf"{_EXTENT}|on|in|at|the|of|to|is|either|both|sides?|sided|evidence|signs?|definite\w*|significant|appreciable"
     r"|obvious|convincing|radiographic\w*|seen|identified|present|absent|vis[iu]\w+|evident|apparent|detected|noted"
-    r"|demonstrated|appreciated|found|observed|today"
+    r"|demonstrated|appreciated|found|observed|today|none|[01]"
 )
 _ANSWER = "|".join(f"(?P<{kind}>{words})" for kind, words in _ANSWERS.items())
-_WHOLE_ANSWER = re.compile(rf"(?:(?:{_SIDE})[ :-]+|\d ?[-=] ?|there is |now )?(?:{_ANSWER})(?:[ -]+(?:{_FILLER})){{0,8}}")
+_WHOLE_ANSWER = re.compile(
+    rf"(?:(?:{_SIDE})[ :-]+|\d ?[-=] ?|there is |now )?(?:{_ANSWER})(?:[ -]+(?:{_FILLER})){{0,8}}"
+)
 _FIRST_WORDS = re.compile(rf"(?:there (?:is|are) )?(?=[a-z]{{2}})(?:{_ANSWER})\b")
 _HAS_EXTENT = re.compile(rf"\b(?:{_EXTENT})\b")
 # A statement, as against the mere name of a finding.
@@ -57,15 +60,17 @@ _BOX = re.compile(rf"({_TICKED}|^\(\+\))|[\[(] *[\])]|[☐□○◯]|^\(-\)")
 _CELL_GAP = re.compile(r"\s*[\t|•]\s*| {3,}| \* ")
 # A label that asks more about the one before it.
 _DETAIL = re.compile(rf"[-* ]*(?:(?:{_SIDE})(?: side)?|present|presence|answer|status|value) ?: ?(?=.)", re.IGNORECASE)
-_NEXT_FIELD = re.compile(r"(?:[,;]| /) ?(?=[A-Za-z][\w /-]{0,30}:)|(?<=[a-z]) (?=[A-Z][a-z]+(?: [a-z]+){0,2}:)")
+_NEXT_FIELD = re.compile(r"(?:[,;]| /) ?(?=[A-Za-z][\w /-]{0,30}:)|\b([a-z]+) (?=[A-Z][a-z]+(?: [a-z]+){0,2}:)")
 _RUN_ON = re.compile(
     r"(: (?:yes|no|none|nil|absent|present|negative|positive|true|false|[yn01])) (?=[a-z]+(?: [a-z]+)?:)", re.IGNORECASE
 )
 _DENIAL_OF_LIST = re.compile(
     r"(?:there (?:is|are) )?(?:no(?: \w+){0,2} of(?: the following)?|negative for|absent(?: findings)?"
-    r"|(?:pertinent )?negatives|negative findings|not (?:seen|present|identified)):\s*",
+    r"|no|(?:pertinent )?negatives?|negative findings|not (?:seen|present|identified)):\s*",
     re.IGNORECASE,
 )
+_PROMPT = re.compile(r" ?\((?i:y(?:es)? ?/ ?no?)\)(?=.)|\?(?= ?:)|\bQ\d*: |(?<=\?\s)A: ")
+_AFTER_COMMA = re.compile(r"^([a-z ]{3,30})[,;] ?(yes|no|[yn01]|none|absent|present)\.?$", re.IGNORECASE | re.MULTILINE)
 _BULLET = re.compile(r"[-*] ?|\d+[.)] ")
 _LONGEST = 60  # characters of a label, or of an answer that is one as a whole
 
@@ -82,7 +87,7 @@ def is_label(text: str) -> bool:
 
 def answer_to(label: str, text: str) -> Answer | None:
     """What the lower-case text after a colon says of the label before it. None if the two are an ordinary sentence."""
-    first, *others = map(_whole_answer, re.split(r"[,;]| and | but | - (?=[a-z]{3})", text[:200]))
+    first, *others = map(_whole_answer, re.split(r"[,;]| and | but |(?<!\d) - (?=[a-z]{3})", text[:200]))
     if first == "no" and "yes" in others:  # "none on the right, small on the left"
         return "yes"
     if others[-1:] == ["no"] and re.search(r"\bnow\b", text):  # "was small, now resolved"
@@ -109,6 +114,15 @@ def is_field(line: str) -> bool:
     """Whether a line ends with a label and all of its answer."""
     label, colon, answer = _with_colon(re.split(r"[,;] |(?<!\.)\. ", line)[-1]).rpartition(":")
     return bool(colon and label and answer and _whole_answer(answer))
+
+
+def without_prompts(text: str) -> str:
+    """Rewrites what a template prints around its labels and answers."""
+    if re.search(r"[(\[?]|Q", text):
+        text = re.sub(r"(?<=[a-z]) \[((?i:yes|no))\] (?=[A-Z])", ": \\1\n", _PROMPT.sub("", text))
+    # One such line may as well be a sentence that goes on below.
+    rewritten, count = _AFTER_COMMA.subn(r"\1: \2", text)
+    return rewritten if count > 1 else text
 
 
 def _ticks(line: str) -> list[str]:
@@ -150,21 +164,22 @@ def is_answer_below(label: str, line: str) -> bool:
 
 
 def _fields(line: str) -> list[str]:
-    line = re.sub(r" ?\(y(?:es)? ?/ ?no?\)(?=.)", "", line, flags=re.IGNORECASE)
+    if len(line) > _LONGEST and not re.search(r"[:=?(\[+→]|\.\.| -|\b(?i:yes|no|[yn01])(?:[,;.]|$)", line):
+        return [line]  # prose
     parts = re.split(r"([,;] ?|\.(?<![.\d ]\.) (?!\.))", line)
     for at in range(0, len(parts), 2):
         if not at or not parts[at - 1].startswith(",") or ":" in parts[at - 2]:  # else a list goes on
             parts[at] = _with_colon(parts[at])
     line = "".join(parts)
     first, colon, rest = line.partition(":")
-    return (first + _NEXT_FIELD.sub("\n", _RUN_ON.sub("\\1\n", colon + rest))).split("\n") if colon else [line]
+    return (first + _NEXT_FIELD.sub("\\1\n", _RUN_ON.sub("\\1\n", colon + rest))).split("\n") if colon else [line]
 
 
 def fields(lines: Iterable[str]) -> list[str]:
     """Each field on a line of its own, with the label that it has from the lines above."""
     done: list[str] = []
     label, denies = "", False
-    for line in (each for line in lines for each in _fields(line)):
+    for line in chain.from_iterable(map(_fields, lines)):
         if start := _DENIAL_OF_LIST.match(line):
             denies, line = start.end() == len(line), f"No {line[start.end() :]}"
             done += [] if denies else [line]

@@ -7,6 +7,7 @@ English gets a second chance from a dictionary.
 import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import pairwise
 
 import py3langid
 from spellchecker import SpellChecker
@@ -24,6 +25,7 @@ _JARGON = re.compile(
 # Short words of other languages that turn a sentence's sense, or that the dictionary also has.
 _FOREIGN = {"kein", "keine", "ohne", "pas", "sans", "aucun", "droit", "gauche", "sin", "hay", "sem", "senza", "geen"}
 _SHORTEST_NAME = 4
+_WORD = re.compile("[a-z]+")
 
 
 @cache
@@ -46,16 +48,19 @@ def _misspellings(findings: tuple[Finding, ...]) -> dict[str, str]:
     return {wrong: name for wrong, name in found.items() if wrong not in names and wrong.removesuffix("s") not in names}
 
 
+@lru_cache(maxsize=8)
+def _split_names(findings: tuple[Finding, ...]) -> frozenset[tuple[str, str]]:
+    words = {word for finding in findings for word in finding.words if len(word) > _SHORTEST_NAME}
+    return frozenset((word[:at], word[at:]) for word in words for at in range(2, len(word) - 1))
+
+
 @lru_cache(maxsize=1 << 14)
 def respelt(sentence: str, findings: tuple[Finding, ...]) -> str:
     """A lower-case sentence with the findings' names put right, also where they are split as in "pneumo thorax"."""
-    names, whole = _misspellings(findings), {word for finding in findings for word in finding.words}
-    parts = re.split(r"([a-z]+)", sentence)
-    for at in range(1, len(parts), 2):
-        if parts[at + 1] in (" ", "-") and (both := "".join(parts[at : at + 3 : 2])) in whole and at + 3 < len(parts):
-            parts[at : at + 3] = both, "", ""
-        parts[at] = names.get(parts[at], parts[at])
-    return "".join(parts)
+    words, names = _WORD.findall(sentence), _misspellings(findings)
+    for start, end in _split_names(findings).intersection(pairwise(words)):
+        sentence = re.sub(rf"\b{start}[ -]{end}\b", start + end, sentence)
+    return sentence if names.keys().isdisjoint(words) else _WORD.sub(lambda word: names.get(word[0], word[0]), sentence)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -75,6 +80,9 @@ def _reads_as_english(words: list[str], findings: tuple[Finding, ...], most_unkn
 
 
 def is_english(sentences: Sequence[str], findings: tuple[Finding, ...]) -> bool:
+    text = " ".join(sentences).lower()
+    if text.isascii() and all(_is_known(word, findings) and word not in _FOREIGN for word in set(_WORD.findall(text))):
+        return True
     words = [re.findall(r"[^\W\d_]+(?:'[st])?", sentence) for sentence in sentences]
     whole = [word.lower() for each in words for word in each]
     # One sentence may be in another language. Its words in lower case tell, since the others may be names.

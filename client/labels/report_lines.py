@@ -4,8 +4,9 @@ Some systems break lines within a sentence, some drop the breaks, and some write
 """
 
 import re
+from itertools import chain
 
-from cxrfed.client.labels.report_forms import SIZE, cells, fields, is_answer_below, is_field
+from cxrfed.client.labels.report_forms import SIZE, cells, fields, is_answer_below, is_field, without_prompts
 from cxrfed.client.labels.report_sentences import HEADING
 
 _FULL_LINE = 50
@@ -62,10 +63,13 @@ def _is_wrapped(before: str, line: str, has_stops: bool) -> bool:
 
 def unwrapped(text: str) -> str:
     """Plain text in which no sentence goes over a line end, and each field of a template has its own line."""
-    text = _LOST_BREAK.sub(_restored, re.sub(r"-(?<=[a-z]{2}-)\n(?=[a-z])", "", text))
+    if not re.search(r"\n(?<=.\n).", text):  # double spacing, in which an empty line means nothing
+        text = text.replace("\n\n", "\n")
+    text = re.sub(r"-(?<=[a-z]{2}-)\n(?=[a-z])", "", text)
+    text = _LOST_BREAK.sub(_restored, without_prompts(text))
     joined: list[str] = []
     before = ""
-    for line in (cell for line in text.split("\n") for cell in cells(line)):
+    for line in chain.from_iterable(map(cells, text.split("\n"))):
         is_heading = before and (HEADING.match(line) or HEADING.fullmatch(before))
         if not is_heading and is_answer_below(before, line) and not _OPEN_END.search(before[-20:]):
             line = joined[-1] = f"{joined[-1].rstrip(':? ')}: {line.removeprefix('- ')}"

@@ -35,13 +35,15 @@ _MEASURING = r"\w+ing|measures?|of|is|by|to|at|over|about|approx\.?|size[ds]?|li
 # A tilde before a number means "about", unless the number starts a line.
 _ABOUT = re.compile(rf"((?:[ (=]|\b(?:{_MEASURING}) ?)~)(?=\d(?!\d?[.)] ))|(\b(?:{_MEASURING}) ~)(?= \d)|~", re.I)
 _LINE_END = re.compile(
-    r"\r+\n?|[¶↵⏎␍␊␤]+|\^M(?![a-z])\n?|\^(?!\d)|\\\.?br\b\\?|(?:`r)?`n|(?:#\((?:cr|lf)\))+|(?:\+?(?i:cha?r)\(1[03]\)\+?)+"
+    r"\r+\n?| // |[¶↵⏎␍␊␤]+|\^M(?![a-z])\n?|\^(?!\d)|\\\.?br\b\\?|(?:`r)?`n"
+    r"|(?:#\((?:cr|lf)\))+|(?:\+?(?i:cha?r)\(1[03]\)\+?)+"
 )
 # Commands that a dictation system failed to obey. A "new line" may also be a catheter.
 _SPOKEN = re.compile(
-    r"[<\[{(]?\b(?:(?P<line>(?:new|next) ?paragraph|next line|newline"
+    r" ?[<\[{(]?\b(?:(?P<line>(?:new|next) ?paragraph|next line|newline"
     r"|(?<!\ba )(?<!\bthe )new line(?! (?:is|has|in|on|tip|placement|ends|or)\b))"
-    r"|(?P<stop>full stop|period(?! of\b)(?![^.]*\.))|(?P<comma>comma)|(?<=[ns] )(?P<colon>colon(?![^.]*\.)))\b[>\]})]?",
+    r"|(?P<stop>full stop|period(?! of\b)(?![^.]*\.))|(?P<comma>comma)"
+    r"|(?<=[ns] )(?P<colon>colon(?![^.]*\.)))\b[>\]})]?",
     re.IGNORECASE,
 )
 _SPOKEN_AS = {"line": "\n", "stop": ".", "comma": ",", "colon": ":"}
@@ -133,7 +135,8 @@ def _from_segments(text: str) -> str:
     for segment in re.split(r"\bOBX(?=\|)", text)[1:]:
         fields = [*segment.split("|"), *[""] * 5]
         name = "Addendum" if "ADT" in fields[3] else [*fields[3].split("^"), ""][1]
-        lines.append(f"{name}: {fields[5]}" if name and name != last else fields[5].rstrip("\r\n"))
+        lines += [f"{name}:"] if name and name != last else []
+        lines.append(fields[5].rstrip("\r\n"))
         last = name
     return "\n".join(lines)
 
@@ -146,6 +149,7 @@ def _from_hl7(escape: re.Match[str]) -> str:
 def _from_rtf(text: str) -> str:
     # The outer group keeps the library reading after the first document, or after a fragment's first group.
     whole = text if "\\rtf" in text else re.sub(r"(?<!\\par)\r?\n", r"\\par ", text)
+    whole = re.sub(r"\\par(?!d\b|arsid)(?=[A-Za-z])", r"\\par ", whole)  # an export took out the line end after it
     return rtf_to_text(f"{{{whole}}}", errors="replace")
 
 
@@ -189,11 +193,13 @@ def plain_text(text: str) -> str:
     if not text.isascii():
         text = ftfy.fix_encoding(text.replace("\x85", "\n"))  # a mainframe's line end, which ftfy takes for "…"
         text = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+    if text.count("^M") == text.count("^") > 1:  # else the M may start a word
+        text = text.replace("^M", "\r")
     if "~" in text:
         text = _ABOUT.sub(lambda found: found[1] or found[2] or "\n", text)
     if re.search(r"line|paragraph|stop|period|comma", text.lower()):
         text = _SPOKEN.sub(lambda found: _SPOKEN_AS[str(found.lastgroup)], text)
-    if re.search(r"[^\w .,:;/\n-]|_", text):
+    if re.search(r"[^\w .,:;/\n-]|_|//", text):
         text = _LINE_END.sub("\n", text).replace("\\/", "/")
         text = re.sub(r"\*\*+|#+ |[\\_]+", " ", text)  # Markdown's marks, and what joins the words of a key
     return "\n".join(text.splitlines())

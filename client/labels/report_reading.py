@@ -42,14 +42,18 @@ def _lower(sentence: str) -> str:
 
 
 @lru_cache(maxsize=1 << 14)  # reports share many of their sentences
-def _marks(sentence: str, following: str, findings: tuple[Finding, ...]) -> list[list[int]]:
+def _marks(sentence: str, following: str, findings: tuple[Finding, ...]) -> list[tuple[int, int]]:
+    """The place of each finding that the sentence names, and its mark."""
     text = _lower(sentence)
     corrected = respelt(text, findings)
     found = []
-    for finding in findings:
-        sure = marks(text, following, finding)
-        guessed = marks(corrected, following, finding) if corrected != text and not sure else []
-        found.append(sure or [UNCERTAIN if mark == PRESENT else mark for mark in guessed])
+    for place, finding in enumerate(findings):
+        if not finding.stems.search(text) and corrected == text:
+            continue
+        if sure := marks(text, following, finding):
+            found += [(place, mark) for mark in sure]
+        elif corrected != text:
+            found += [(place, UNCERTAIN if mark == PRESENT else mark) for mark in marks(corrected, following, finding)]
     return found
 
 
@@ -58,8 +62,8 @@ def _mentions(version: Version, findings: tuple[Finding, ...]) -> list[list[Ment
     found: list[list[Mention]] = [[] for _ in findings]
     for sentence, following in zip(version.sentences, [*version.sentences[1:], ""]):
         goes_on = following.lower().startswith(("this ", "these ", "it ", "they "))
-        for mentions, each in zip(found, _marks(sentence, _lower(following) if goes_on else "", findings)):
-            mentions += [Mention(mark, sentence) for mark in each]
+        for place, mark in _marks(sentence, _lower(following) if goes_on else "", findings):
+            found[place].append(Mention(mark, sentence))
     return found
 
 

@@ -19,7 +19,8 @@ _NAMES = (
 )
 # Without a colon, a heading has a line to itself or starts one before a dash.
 HEADING = re.compile(
-    rf"(?:(?P<start>^)|\b)(?:{_NAMES})(?:\(s\))?(?: ?:|(?(start)(?:$| -)|(?!)))\s*", re.IGNORECASE | re.MULTILINE
+    rf"(?:(?P<start>^)|\b(?=\w))(?:{_NAMES})(?:\(s\))?(?: ?:|(?(start)(?:\.?$| -)|(?!)))\s*",
+    re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(
     r"[.!](?<!\bvs.)(?<!\bdr.)(?<!\be\.g.)(?<!\bi\.e.)(?<!\bapprox.)(?<!\bposs.)(?<!\bprob.)"
@@ -46,6 +47,7 @@ def is_aside(name: str) -> bool:
 def sentences(text: str) -> Iterator[str]:
     """Of a text that is already unwrapped."""
     headings = list(HEADING.finditer(text))
+    has_age = re.search("old|y/?o", text.lower())
     findings_at = max((each.start() for each in headings if each["findings"]), default=0)
     for heading, following in zip([None, *headings], [*headings, None]):
         section = text[heading.end() if heading else 0 : following.start() if following else None]
@@ -56,7 +58,7 @@ def sentences(text: str) -> Iterator[str]:
             is_line = heading["request"] and (following or "\n" in section.strip())
             section = "".join((_LINE_END if is_line else _SENTENCE_END).split(section, maxsplit=1)[1:])
         for sentence in _SENTENCE_END.split(section):
-            if _AGE.search(sentence):  # above the findings, it is a history without its heading
+            if has_age and _AGE.search(sentence):  # above the findings, it is a history without its heading
                 sentence = "" if findings_at and not heading else _PAST.sub("", sentence)
             if any(map(str.isalpha, sentence)):
                 yield sentence.strip()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from cxrfed.client.labels.report_evidence import describes_chest
 from cxrfed.client.labels.report_sentences import HEADING, sentences
@@ -10,11 +11,12 @@ from cxrfed.client.labels.report_sentences import HEADING, sentences
 PRELIMINARY, ORDINARY, FINAL, ADDENDUM = range(4)
 
 _READING = r"(?:report|read(?:ing)?|interpretation|result|version)"
-_HEADS = r"(?= ?[:(\[-]|[^\w\n]*$| (?:by|on|at|dated|\d)[^\n]{0,60}(?::|$))"
+_HEADS = r"(?= ?[:(\[-]|[^\w\n]*$| (?:by|on|at|dated|\d)[^\n]{0,60}(?::|$)|(?-i:(?<=[A-Z]{4}) [A-Z][a-z]))"
 _VERSION = re.compile(
     r"(?:^|(?<=[.!:] )|\b(?=(?:addendum|final report) ?:))[^\w\n]{0,20}(?:"
     r"(?P<ordinary>end(?: of)? addendum|addendum ends?)\b"
-    r"|(?P<addendum>(?:(?!see|no)\w+ )?(?:addend(?:um|ed)|amend(?:ment|ed)|erratum)(?: report)?\b"
+    r"|(?P<addendum>(?:(?!see|no)\w+ )?(?:addend(?:um|a|ed)|amend(?:ment|ed)|erratum)(?: report)?\b"
+    r"|th(?:e|is) (?:\w+ )?report (?:has been|is|was) (?:amended|corrected|revised|addended)"
     r"|(?=(?:up)?on (?:(?:second|further|attending|consultant) )?(?:re-?)?review\b(?! of))"
     rf"|(?:(?:correction|revision|update|discrepancy)(?: to(?: \w+){{1,3}})?|over-?read|second (?:opinion|{_READING})"
     rf"|(?:attending|consultant|staff|peer) (?:review|note|over-?read)|(?:supplement\w+|additional) report"
@@ -62,7 +64,7 @@ def _parts(text: str) -> Iterator[tuple[int, str]]:
         part = text[start.end() if start else 0 : following.start() if following else None]
         rank = _RANKS[str(start.lastgroup)] if start else ORDINARY
         cut = _original_at(part) if is_on_top and rank in (PRELIMINARY, ADDENDUM) else len(part)
-        yield from ((rank, part[:cut]), (ORDINARY, part[cut:]))
+        yield from (each for each in ((rank, part[:cut]), (ORDINARY, part[cut:])) if each[1].strip())
         if following and rank in (ORDINARY, FINAL):
             is_on_top &= not describes_chest([each.lower() for each in sentences(part)])
 
@@ -70,7 +72,7 @@ def _parts(text: str) -> Iterator[tuple[int, str]]:
 def versions(texts: Sequence[str]) -> list[Version]:
     """Of unwrapped texts, the one that counts least first."""
     found: dict[int, Version] = {}
-    for rank, text in (part for text in texts for part in _parts(text) if part[1].strip()):
+    for rank, text in chain.from_iterable(map(_parts, texts)):
         if rank == ADDENDUM:
             text = _SHOULD_READ.sub("\\1\n", text)
             # Below the report, the last addendum is the newest. Above it, their order is unknown.

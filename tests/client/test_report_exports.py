@@ -46,7 +46,6 @@ LINE_ENDS = [
     *("\\X0D0A\\", "\\X0D\\\\X0A\\", "\\x0a\\", r"\n", r"\r\n", r"\\n", r"\\r\\n", r"\u000a", r"\x0d\x0a", r"\012"),
     *("\\\n", "_x000D_", "_x000D_\n", "_x000d__x000a_", "<br>", "<BR />\n", '<br class="a">', "&lt;br&gt;", "&#10;"),
     *("&#xD;&#xA;", "&amp;#13;", "<CR><LF>", r"\par ", r"\line ", "#(lf)", "CHAR(13)+CHAR(10)", " new line "),
-    *(" period new paragraph ", " full stop next line "),
 ]
 MARKUPS = [
     *(end.join for end in LINE_ENDS),
@@ -97,6 +96,7 @@ No nodule measuring~5 mm or effusion. =>
 No pneumothorax~5 mm nodule~Small effusion => effusion nodule
 IMPRESSION:~1. No pneumothorax~2. Effusion => effusion
 <p>Nodule <5 mm, heart >50% and enlarged</p><p>Effusion <half of the chest</p> => effusion nodule
+No pneumothorax period moderate effusion full stop new paragraph heart normal => effusion
 No new line or effusion. The lungs are clear. => effusion?
 Scarring\atelectasis. Small effusion. => effusion
 No pneumothorax Moderate effusion The heart is enlarged => effusion cardiomegaly
@@ -173,6 +173,16 @@ Effusion (Y/N): N⏎Nodule (Y/N): Y => nodule
 - Effusion: No⏎- Nodule: 5 mm => nodule
 [ ] Effusion⏎[x] Pneumothorax⏎[ ] No nodule => pneumothorax
 ☐ Effusion ☒ Nodule ☐ Pneumonia => nodule
+Effusion?: No⏎Pneumothorax?: Yes => pneumothorax
+Q: Effusion? A: No⏎Q: Nodule? A: Yes => nodule
+Effusion, no⏎Pneumothorax, yes => pneumothorax
+Cardiomegaly, no⏎effusion. => cardiomegaly
+Effusion:⏎⏎No⏎⏎Pneumothorax:⏎⏎Yes => pneumothorax
+Effusion: 0 (none)⏎Nodule: No (0)⏎Pneumonia: 2 - moderate => pneumonia
+Effusion [NO] Pneumothorax [YES] Nodule [NO] => pneumothorax
+There is [no] pleural effusion. [The heart is enlarged.] => cardiomegaly
+Pleural Effusion: No Pericardial Effusion: Yes =>
+Pneumothorax, right: No⏎Effusion (left): Yes => effusion
 Effusion ☐ Nodule ☒ Pneumonia ☐ => nodule
 (-) effusion⏎(+) nodule => nodule
 No\tEffusion⏎Yes\tNodule => nodule
@@ -188,7 +198,8 @@ Effusion: previously small, now resolved =>
 Small effusion: no pneumothorax => effusion
 Small effusion, pneumothorax: none => effusion
 Effusion: possible⏎Nodule: ?⏎Pneumothorax: cannot be excluded => effusion? pneumothorax? nodule?
-Effusion:⏎Nodule: N/A⏎Pneumonia: Yes/No⏎Cardiomegaly: not assessed⏎Pneumothorax: No => effusion? cardiomegaly? pneumonia? nodule?
+Effusion:⏎Nodule: N/A⏎Pneumothorax: No => effusion? nodule?
+Pneumonia: Yes/No⏎Cardiomegaly: not assessed⏎Pneumothorax: No => cardiomegaly? pneumonia?
 Heart enlarged: No⏎Effusion present: No =>
 Heart size normal: No⏎Effusion: No => cardiomegaly?
 Heart size: enlarged⏎Pleura: no⏎Nodule on the left => cardiomegaly nodule
@@ -225,6 +236,8 @@ WET READ: Small pneumothorax.⏎FINDINGS: No pneumothorax. =>
 Preliminary report: pneumonia.⏎Final report: The lungs are clear. => pneumonia?
 Preliminary report: pneumonia.⏎Final report: I agree. => pneumonia
 FINDINGS: No effusion.⏎PRELIMINARY REPORT⏎FINDINGS: Small effusion. =>
+PRELIMINARY: Effusion.⏎FINAL REPORT No effusion is seen. =>
+Effusion.⏎THIS REPORT HAS BEEN AMENDED. No effusion is seen. =>
 PRELIM: Small effusion. FINAL: No effusion. =>
 FINDINGS: Small effusion.⏎FINAL IMPRESSION: No acute disease.⏎Final report signed by Dr Lee. => effusion
 """)
