@@ -53,5 +53,8 @@ def read_reports(
     for cause in summary.causes():
         log.warning(f"warning: not read, and marked -1: {cause}.")
     if summary.rows > summary.reports:
-        print(f"Rows of the same film were read together, as {summary.reports:,} reports. Each has its report's marks.")
+        print(
+            f"Rows of the same film were read together, as {summary.reports:,} reports. Each row has its report's "
+            "marks, so put `several_rows_per_film: true` in site.yaml."
+        )
     print(f"Wrote {summary.rows:,} rows to {one_line(str(csv))}. Ask a radiologist to check a sample of them.")

@@ -55,7 +55,8 @@ _CUES = {
     ),
     # The sentence speaks of a question, a condition or the past.
     "aside": (
-        r"(?:evaluat|assess|screen|monitor|look|check|watch|sensitiv|insensitiv|correlat|request|referr)\w*(?: \w+ly)? for|rule out"
+        r"(?:evaluat|assess|screen|monitor|look|check|watch|sensitiv|insensitiv|correlat|request|referr)\w*"
+        r"(?: \w+ly)? for|rule out"
         r"|r/o|(?:to (?:exclude|evaluate|assess)|(?:evaluation|assessment|detection) of)(?! th(?:e|is|ese)\b)"
         r"|history of|h/o|hx of|risk (?:of|for)|sequelae? of"
         r"|(?:in|for|to) detect\w*|to prevent"
@@ -110,7 +111,7 @@ def _before(sentence: str, start: int, end: int) -> set[str]:
     if re.search(VERB, sentence[start:end]):  # "heart is enlarged" is a statement, which no earlier list reaches
         since = max(since, *(sentence.rfind(each, 0, start) for each in (",", " and ")))
     first, last = (bisect_left(cues, place, key=re.Match.start) for place in (since, end))
-    kinds = set()
+    kinds: set[str] = set()
     for cue in reversed(cues[first:last]):
         between, kind = sentence[cue.end() : start], str(cue.lastgroup)
         if kind in ("stop", "turn") or (kind in ("denial", "doubt", "aside") and _STATEMENT_OVER.search(between)):

@@ -87,8 +87,8 @@ def load_findings(names: list[str] | None, task_name: str | None) -> list[Findin
         for name in diseases:
             spellings, lists = [name, *task.synonyms.get(name, ())], phrases.get(name, {})
             present = [*(each.replace("_", " ") for each in spellings), *lists.get("present", [])]
-            for each in spellings:
-                words[squash(each)].update(re.findall(r"[a-z]+", each.lower()))
+            for spelling in spellings:
+                words[squash(spelling)].update(re.findall(r"[a-z]+", spelling.lower()))
             known.append((name, set(map(squash, spellings)), {**lists, "present": present}))
     findings = []
     for name in dict.fromkeys(names or ()):
