@@ -59,7 +59,11 @@ phrases:
   nodule:
     present: [micro-nodule/micro-nodular/nodularity, coin/nodular lesion]
     uncertain: [nodular ... opacity/opacities/density/densities/shadow/focus/foci]
-    ignore: [thyroid/skin/breast/subcutaneous nodule]
+    ignore: [thyroid/skin/breast/subcutaneous nodule, interstitial/reticular nodular ... opacity/opacities/density/densities]
+    explained:
+      - artifact*/artefact*/summation/superimpos*/overlap*/confluence/composite
+      - nipple/vessel/rib/osteophyte/costochondral/scar/scarring/granuloma*/calcification
+      - bone island
   pneumonia:
     present: [broncho-pneumonia, pneumonic, infection, infectious, infective]
     ignore:
