@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from cxrfed.common.errors import Failure, Problems
 from cxrfed.common.notify import NotifyCommand
-from cxrfed.common.storage import read_record
+from cxrfed.common.storage import read_record, to_plain
 from cxrfed.common.terminal import Command, printable
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ app = Command("Coordinate a federation of hospitals. Start with init, then invit
 
 Fed = Annotated[Path, Argument(metavar="FED", help="The federation's folder, which `init` makes.")]
 SiteName = Annotated[str, Argument(metavar="SITE_NAME", help="Your name for the hospital, such as north.")]
-Words = Annotated[list[str] | None, Argument(metavar="out=RUN [SETTING=VALUE]...")]
+Overrides = Annotated[list[str] | None, Argument(metavar="out=RUN [SETTING=VALUE]...")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, Option("--detach", help="Queue the job and return at once. `flwr-server serve` runs it.")]
 HealthPort = Annotated[
@@ -136,7 +136,7 @@ def _submit(
         if not queue.is_served():
             log.info("It will start when `flwr-server serve` does.")
     else:
-        submission.require_finished(submission.carry_out(queue, entry_for(settings), health_port))
+        submission.require_results(submission.carry_out(queue, entry_for(settings), health_port))
         print_outcome(folder)
 
 
@@ -153,7 +153,7 @@ def _interruptible(queue: "JobQueue", alone: str) -> Iterator[None]:
 @app.command()
 def run(
     fed: Fed,
-    words: Words = None,
+    words: Overrides = None,
     health_port: HealthPort = None,
     detach: Detach = False,
     keep_best: Annotated[
@@ -192,7 +192,7 @@ def run(
 def evaluate(
     fed: Fed,
     model: Annotated[Path, Argument(metavar="MODEL", help="A model folder.")],
-    words: Words = None,
+    words: Overrides = None,
     detach: Detach = False,
 ) -> None:
     """Test a model at the hospitals, without training. A hospital that trained it uses only its test patients.
@@ -228,7 +228,7 @@ def count(
 
         queue.federation.register()
         entry = submission.carry_out(queue, entry_for(counting_settings(queue.federation, words or [])))
-        submission.require_finished(entry)
+        submission.require_results(entry)
     counts = read_record(Path(entry.out, "metrics.json"), dict, "Count again.")
     if as_json:
         print(json.dumps(counts, indent=2))
@@ -250,20 +250,19 @@ def cancel(
         from cxrfed.server import submission
 
         entry = submission.cancel(queue, out, "pause" if pause else "keep")
-    if entry.state == "cancelled":
-        print(f"Job {entry.number} had not begun, and has left the queue.")
+    if entry.state == "cancelled" and not entry.has_results:
+        print(f"Job {entry.number} had made nothing new, and has left the queue.")
     elif entry.state == "stopped":
         print(f"Job {entry.number} has stopped. The command that started it resumes it.")
     else:
-        submission.require_finished(entry)
+        submission.require_results(entry)
         from cxrfed.server.jobs.kinds import settings_of
         from cxrfed.server.jobs.preparation import run_folder
         from cxrfed.server.report.outcome import print_outcome
 
-        folder = run_folder(settings_of(entry))
-        if not folder.read_metrics().get("cancelled"):
+        if entry.state == "finished":
             print(f"Job {entry.number} had no round to cut short. These are the results of the finished run.")
-        print_outcome(folder)
+        print_outcome(run_folder(settings_of(entry)))
 
 
 @app.command()
@@ -283,8 +282,8 @@ def status(fed: Fed, as_json: AsJson = False) -> None:
     """Show which hospitals are connected, which jobs are queued, and whom the running job waits for."""
     from cxrfed.server.status import print_status, read_status
 
-    found = read_status(_folder(fed))
+    found = read_status(_queue(fed))
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(to_plain(found), indent=2))
     else:
         print_status(found)

@@ -9,7 +9,8 @@ from rich.live import Live
 from rich.text import Text
 
 from cxrfed.common.terminal import duration, notices, printable
-from cxrfed.server.federation.replies import Cause, Reason, explain
+from cxrfed.server.federation.replies import Cause, Reason
+from cxrfed.server.federation.waiting import Wait
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +20,8 @@ class Progress:
         self.rounds, self.round = rounds, 0
         self.activity = "starting"
         self.in_round = False
-        self.waiting_for: list[str] = []
-        self.waiting_until: float | None = None  # seconds since 1970
-        self.short_of_quorum = False
-        self.left_out: dict[str, str] = {}  # why, until the site next answers well
+        self.waiting: tuple[Wait | None, float | None] = None, None  # and until when, in seconds since 1970
+        self.left_out: dict[str, Reason] = {}  # why, until the site next answers well
         self.tested_only: set[str] = set()  # the sites that have joined, and send no updates
         self._stalled_since: float | None = None
         self._stalled_before = 0.0  # seconds, earlier in this activity
@@ -31,7 +30,7 @@ class Progress:
 
     def begin(self, activity: str) -> None:
         self.activity = activity
-        self.wait_until((), 0)
+        self.note_wait(None)
         self._stalled_before = 0.0
 
     def begin_round(self, number: int) -> None:
@@ -41,28 +40,28 @@ class Progress:
         self.in_round = False
 
     def leave_out(self, site: str, reason: Reason) -> None:
-        self._note({site: explain(reason)})
+        """A revoked kit's name may be given to a new one. The dictionary is replaced, since other threads read it."""
+        self.left_out = {
+            name: why for name, why in (self.left_out | {site: reason}).items() if why is not Cause.REVOKED
+        }
 
     def take_back(self, site: str) -> None:
         if site in self.left_out:
             self.left_out = {name: why for name, why in self.left_out.items() if name != site}
 
-    def _note(self, reasons: Mapping[str, str]) -> None:
-        """A revoked kit's name may be given to a new one. The dictionary is replaced, since other threads read it."""
-        revoked = explain(Cause.REVOKED)
-        self.left_out = {name: why for name, why in {**self.left_out, **reasons}.items() if why != revoked}
-
-    def wait_until(self, sites: Iterable[str], seconds: float | None, *, at_work: bool = False) -> None:
-        """The job goes on without `sites` after this long. With None it cannot, since it is short of its quorum.
-
-        It is then stalled, unless enough of them are `at_work` on its request.
-        """
-        self.waiting_for = sorted(sites)
-        self.waiting_until = None if seconds is None else time.time() + seconds
-        self.short_of_quorum = seconds is None
+    def note_wait(self, wait: Wait | None) -> None:
+        self.waiting = wait, time.time() + wait.seconds if wait and wait.seconds is not None else None
         if self.stalled:
             self._stalled_before = self.stalled_seconds
-        self._stalled_since = time.monotonic() if seconds is None and not at_work else None
+        self._stalled_since = time.monotonic() if wait and wait.stalled else None
+        if wait:
+            self.left_out = self.left_out | {name: why for name, why in wait.blocked.items() if why is Cause.LATE}
+
+    def wait_until(self, sites: Iterable[str], seconds: float | None) -> None:
+        """For a wait between requests, on sites that have been left out. With None, no deadline ends it."""
+        blocked = {name: self.left_out.get(name, Cause.NOT_JOINED) for name in sorted(sites)}
+        stalled = seconds is None
+        self.note_wait(Wait(blocked=blocked, seconds=seconds, short_of_quorum=stalled, invitations=int(stalled)))
 
     @property
     def stalled(self) -> bool:
@@ -74,9 +73,8 @@ class Progress:
         since = self._stalled_since
         return 0.0 if since is None else self._stalled_before + time.monotonic() - since
 
-    def finished(self, durations: list[float], missed: Mapping[str, str]) -> None:
+    def finished(self, durations: list[float]) -> None:
         """Call with the seconds that each round so far took."""
-        self._note(missed)
         self._durations, self._round_began = durations, time.monotonic()
 
     @property
@@ -101,8 +99,8 @@ class Progress:
         log.info(f"round {line['round']}/{self.rounds}: {facts}{duration(line['seconds'])}{self.time_left}")
 
     def _line(self) -> Text:
-        sites = f" ({', '.join(self.waiting_for)})" if self.waiting_for else ""
-        line = f"{self.activity}{sites}"
+        wait, _ = self.waiting
+        line = f"{self.activity} ({', '.join(wait.sites)})" if wait else self.activity
         if self.rounds:
             line = f"round {self.round}/{self.rounds}{self.time_left}: {line}"
         return Text(printable(line), no_wrap=True, overflow="ellipsis")

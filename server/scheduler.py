@@ -1,9 +1,9 @@
 """Which job runs next. One that has stepped aside gets its turn back when there is reason to think it can go on."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cxrfed.server.federation.waiting import Wait
 from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.transport.grid import Member, SiteGrid
 
@@ -29,11 +29,11 @@ class Scheduler:
         return [entry for entry in self._queue.entries() if entry.is_open and self._only in (None, entry.number)]
 
     def _reachable(self, entry: Entry) -> set[str]:
-        return entry.waiting_for.keys() & self._grid.connected()
+        return set(entry.wait.sites if entry.wait else ()).intersection(self._grid.connected())
 
     def _can_run(self, entry: Entry) -> bool:
         stall = self._stalls.get(entry.number)
-        if not (stall and entry.waiting_for) or entry.cancel or stall.members != self._grid.members():
+        if not (stall and entry.wait) or entry.cancel or stall.members != self._grid.members():
             return True
         # Only asking shows whether a site that declined has changed its mind. The pause keeps two such jobs from
         # doing nothing but interrupt each other.
@@ -49,8 +49,8 @@ class Scheduler:
         entry = next(filter(self._can_run, entries), None) or next(filter(self._reachable, entries), None)
         return entry and self._queue.take(entry.number)
 
-    def set_aside(self, entry: Entry, waiting_for: Mapping[str, str]) -> Entry:
+    def set_aside(self, entry: Entry, wait: Wait) -> Entry:
         last = self._stalls.get(entry.number)
         pause = min(2 * last.pause, _LONGEST_PAUSE) if last else _FIRST_PAUSE
         self._stalls[entry.number] = _Stall(self._grid.members(), set(self._grid.connected()), time.monotonic(), pause)
-        return self._queue.set_aside(entry, waiting_for)
+        return self._queue.set_aside(entry, wait)

@@ -17,10 +17,11 @@ from grpc_health.v1 import health, health_pb2_grpc
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.notify import Notifier
 from cxrfed.common.terminal import one_line
+from cxrfed.server.advice import describe_end
 from cxrfed.server.console.app import console
 from cxrfed.server.events import Events
 from cxrfed.server.jobs.queue import Entry, JobQueue
-from cxrfed.server.status import StatusWriter
+from cxrfed.server.status_file import StatusWriter
 from cxrfed.server.transport import certificates
 from cxrfed.server.transport.fleet import FleetGrid
 from cxrfed.server.transport.invitations import FederationFolder
@@ -155,4 +156,4 @@ def serve(
             if entry is None:
                 time.sleep(_POLL_SECONDS)
             elif not entry.is_open:
-                log.info(one_line(" ".join([f"Job {entry.number}: {entry.state}.", *entry.error])))
+                log.info(one_line(" ".join([describe_end(entry), *entry.error])))

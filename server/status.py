@@ -1,241 +1,217 @@
-"""`flwr-server status`, from a file that the running server keeps fresh."""
+"""A federation's status. The terminal, the console and the notifications all show this one record."""
 
-import contextlib
 import datetime
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
 
-from cxrfed.common.errors import InputError
 from cxrfed.common.protocol.messages import Code
-from cxrfed.common.storage import read_record, write_record
 from cxrfed.common.terminal import duration, one_line, print_table
+from cxrfed.server import advice
+from cxrfed.server.advice import Obstacle, Remedy
 from cxrfed.server.federation.replies import Cause, explain
-from cxrfed.server.jobs.queue import Entry, JobQueue
-from cxrfed.server.progress import Progress
+from cxrfed.server.federation.waiting import Wait
+from cxrfed.server.jobs.queue import Entry, JobQueue, JobState, Kind
+from cxrfed.server.status_file import LastContact, StatusRecord, read_status_record
 from cxrfed.server.transport import certificates
-from cxrfed.server.transport.invitations import FederationFolder, Invitation
-
-if TYPE_CHECKING:
-    from cxrfed.server.transport.grid import SiteGrid
+from cxrfed.server.transport.invitations import Invitation
 
 _RECENT_JOBS = 5
-_OFFLINE, _UNAPPROVED = explain(Cause.OFFLINE), explain(Code.AWAITING_APPROVAL)
-_REMEDIES = {
-    _OFFLINE: "Ask the hospital to start its client.",
-    _UNAPPROVED: "Ask the hospital to run `flwr-client approve`.",
-    explain(Cause.LATE): "Ask the hospital to read its client's log. If it is only slow, set a longer `deadline`.",
-    **dict.fromkeys(map(explain, (Code.STUDY_REFUSED, Code.WITHDRAWN)), "Revoke it, or start a job without it."),
-}
+_FAILURE_IS_NEWS_SECONDS = 86400
 _ALL_SET_ASIDE = "every job waits for sites"
 _PARTS = {"train": "trains", "evaluate": "test only", "count": "counted"}
+# Only a site that the job is waiting for is asked often enough to say more.
+_WAS_UNAPPROVED = "it had not approved the study when it was last asked"
 
 
-@dataclass(frozen=True)
-class LastContact:
-    time: float | None = None  # seconds since 1970
-    version: str | None = None
-    device: str | None = None
-    trouble: str | None = None
+@dataclass(frozen=True, kw_only=True)
+class SiteStatus:
+    state: str
+    evaluate_only: bool
+    part: str  # what it really does in the latest job
+    left_out: str | None
+    last_contact: str | None
+    version: str | None
+    device: str | None
+    trouble: str | None
+    transfer: str | None
+
+    @property
+    def is_amiss(self) -> bool:
+        return self.state != "revoked" and bool(self.state == "offline" or self.left_out or self.trouble)
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    job: int | None = None
-    run: str | None = None
-    finished: bool = False
-    activity: str = "starting"
-    round: int = 0
-    rounds: int = 0
-    seconds_left: float | None = None
-    connected: list[str] = field(default_factory=list)
-    waiting_for: list[str] = field(default_factory=list)
-    waiting_until: float | None = None
-    short_of_quorum: bool = False
-    left_out: dict[str, str] = field(default_factory=dict)
-    contacts: dict[str, LastContact] = field(default_factory=dict)
-    transfers: dict[str, str] = field(default_factory=dict)
-    stalled: bool = False
-    tested_only: list[str] = field(default_factory=list)
-    node_ids: dict[str, int] = field(default_factory=dict)  # of the kits that all the above is about
+@dataclass(frozen=True, kw_only=True)
+class JobStatus:
+    number: int
+    kind: Kind
+    out: str | None
+    study: str
+    state: JobState
+    changed: str | None
+    error: str | None
+    has_results: bool
+    waiting_for: dict[str, str] = field(default_factory=dict)  # the awaited sites that need a person, and why
+    summary: str = ""  # its wait or its end
+    remedies: list[Remedy] = field(default_factory=list)
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def lines(self) -> list[str]:
+        lines = [f"{self.summary} {self.error or ''}".strip()]
+        for remedy in self.remedies:
+            lines += [remedy.text, *(f"    {command}" for command in remedy.commands)]
+        return lines
 
 
-def _read_snapshot(federation: FederationFolder) -> Snapshot:
-    """Without what it says of a kit that has been replaced. A damaged file only means that nothing is known."""
-    with contextlib.suppress(InputError):
-        return _of_present_kits(read_record(federation.status, Snapshot, ""), federation)
-    return Snapshot()
-
-
-def _of_present_kits(snapshot: Snapshot, federation: FederationFolder) -> Snapshot:
-    node_ids = {each.site: each.node_id for each in federation.register().invitations}
-    same = {name for name, node_id in node_ids.items() if snapshot.node_ids.get(name, node_id) == node_id}
-    return replace(
-        snapshot,
-        node_ids=node_ids,
-        connected=[name for name in snapshot.connected if name in same],
-        contacts={name: each for name, each in snapshot.contacts.items() if name in same},
-        left_out={name: why for name, why in snapshot.left_out.items() if name in same},
-    )
-
-
-class StatusWriter:
-    """What an earlier server knew of the sites and of its last job stands until there is news."""
-
-    def __init__(self, federation: FederationFolder, grid: "SiteGrid") -> None:
-        self._federation, self._grid = federation, grid
-        self._queue = JobQueue(federation)
-        self._written: Snapshot | None = None
-
-    def _contacts(self, known: Snapshot) -> dict[str, LastContact]:
-        from cxrfed.server.transport.grid import TROUBLES
-
-        contacts = dict(known.contacts)
-        for name in self._grid.members():
-            heard = self._grid.contact(name)
-            if heard.last_seen:
-                trouble = TROUBLES[heard.trouble] if heard.trouble else None
-                contacts[name] = LastContact(round(heard.last_seen), heard.version, heard.device, trouble)
-        return contacts
-
-    def _of_job(self, entry: Entry, progress: Progress) -> Snapshot:
-        entry = self._queue.get(entry.number) or entry
-        return Snapshot(
-            entry.number,
-            None if entry.kind == "count" else entry.out,
-            entry.state == "finished",
-            progress.activity,
-            progress.round,
-            progress.rounds,
-            progress.seconds_left if entry.is_open else None,
-            waiting_for=progress.waiting_for,
-            waiting_until=progress.waiting_until,
-            short_of_quorum=progress.short_of_quorum,
-            left_out=progress.left_out,
-            stalled=progress.stalled,
-            tested_only=sorted(progress.tested_only),
-        )
-
-    def write(self, latest: tuple[Entry, Progress] | None) -> None:
-        before = self._written or _read_snapshot(self._federation)
-        known = _of_present_kits(before, self._federation)
-        if latest:
-            for name, _ in before.node_ids.items() - known.node_ids.items():
-                latest[1].take_back(name)
-        snapshot = replace(self._of_job(*latest), node_ids=known.node_ids) if latest else known
-        connected = self._grid.connected()
-        transfers = {name: str(transfer) for name in connected if (transfer := self._grid.transfer(name))}
-        snapshot = replace(snapshot, connected=connected, contacts=self._contacts(known), transfers=transfers)
-        if snapshot != self._written:
-            write_record(self._federation.status, snapshot)
-            self._written = snapshot
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    state: str
+    serving: bool
+    job: int | None
+    run: str | None
+    activity: str | None
+    round: int
+    rounds: int
+    seconds_left: float | None
+    waiting_for: list[str]
+    waiting_until: str | None
+    short_of_quorum: bool
+    stalled: bool
+    sites: dict[str, SiteStatus]
+    jobs: list[JobStatus]
+    news: list[int]  # the jobs that have stepped aside, the one that ended last, and those that failed lately
+    certificate_expires: str
 
 
 def _stamp(seconds: float | None) -> str | None:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds") if seconds else None
 
 
-def _part(invitation: Invitation, job: Entry | None, last: Snapshot, left_out: str | None, absent: bool) -> str:
-    """What the site really does in the latest job."""
-    if invitation.revoked:
-        return ""
-    if job and (chosen := job.settings.get("sites")) and invitation.site not in chosen:
-        return "not chosen"
-    if left_out or absent:
-        return "awaits approval" if left_out == _UNAPPROVED else "left out" if left_out else "absent"
+def _site(
+    invitation: Invitation, job: Entry | None, last: StatusRecord, wait: Wait, connected: bool, current: bool
+) -> SiteStatus:
+    name = invitation.site
+    contact, left_out = last.contacts.get(name, LastContact()), last.left_out.get(name)
+    awaits_approval = wait.blocked.get(name) is Code.AWAITING_APPROVAL
+    if current and connected and left_out == explain(Cause.OFFLINE):
+        left_out = None
+    elif left_out == explain(Code.AWAITING_APPROVAL) and not awaits_approval:
+        left_out = _WAS_UNAPPROVED
+    state = "offline" if not connected else "working" if name in wait.working and not left_out else "connected"
     part = _PARTS[job.kind if job else "train"]
-    return (
-        "test only" if part == "trains" and (invitation.evaluate_only or invitation.site in last.tested_only) else part
+    if invitation.revoked:
+        state, part = "revoked", ""
+    elif job and name not in (job.settings.get("sites") or [name]):
+        part = "not chosen"
+    elif left_out:
+        part = "awaits approval" if awaits_approval else "left out"
+    elif current and not connected:
+        part = "absent"
+    elif part == "trains" and (invitation.evaluate_only or name in last.tested_only):
+        part = "test only"
+    return SiteStatus(
+        state=state,
+        evaluate_only=invitation.evaluate_only,
+        part=part,
+        left_out=left_out,
+        last_contact=_stamp(contact.time),
+        version=contact.version,
+        device=contact.device,
+        trouble=contact.trouble,
+        transfer=last.transfers.get(name) if connected else None,
     )
 
 
-def _site(invitation: Invitation, job: Entry | None, last: Snapshot, has_server: bool, current: bool) -> dict[str, Any]:
-    name = invitation.site
-    contact, left_out = last.contacts.get(name, LastContact()), last.left_out.get(name)
-    connected = has_server and name in last.connected
-    if current and connected and left_out == _OFFLINE:
-        left_out = None
-    state = "offline"
-    if invitation.revoked:
-        state = "revoked"
-    elif connected:
-        state = "working" if current and name in last.waiting_for and not left_out else "connected"
-    return {
-        "state": state,
-        "evaluate_only": invitation.evaluate_only,
-        "part": _part(invitation, job, last, left_out, current and not connected),
-        "left_out": left_out,
-        "last_contact": _stamp(contact.time),
-        "version": contact.version,
-        "device": contact.device,
-        "trouble": contact.trouble,
-        "transfer": last.transfers.get(name) if connected else None,
-    }
-
-
-def _obstacles(awaited: Mapping[str, str | None], sites: Mapping[str, Any]) -> dict[str, str]:
-    """Of the awaited sites, each with the reason that the job last had from it, those that need a person now."""
+def _obstacles(wait: Wait, sites: Mapping[str, SiteStatus], *, is_live: bool) -> dict[str, Obstacle]:
+    """Sites may have come or gone since the job stepped aside."""
     found = {}
-    for name in sorted(awaited.keys() & sites.keys()):
-        if sites[name]["state"] == "offline":
-            found[name] = sites[name]["trouble"] or _OFFLINE
-        elif sites[name]["state"] != "revoked" and (why := awaited[name]) and why != _OFFLINE:
-            found[name] = why
+    for name in filter(sites.__contains__, wait.sites):
+        site, reason = sites[name], wait.blocked.get(name)
+        if site.state == "offline":
+            found[name] = Obstacle(Cause.OFFLINE, site.trouble or explain(Cause.OFFLINE), bool(site.trouble))
+        elif site.state != "revoked" and reason and reason is not Cause.OFFLINE:
+            is_stale = reason is Code.AWAITING_APPROVAL and not is_live
+            found[name] = Obstacle(reason, _WAS_UNAPPROVED if is_stale else explain(reason))
     return found
 
 
-def _job(entry: Entry, has_server: bool, waiting_for: dict[str, str]) -> dict[str, Any]:
-    state = entry.state
-    if state == "running" and not has_server:
-        state = "stopped" if entry.alone else "queued"
-    return {
-        "number": entry.number,
-        "kind": entry.kind,
-        "out": None if entry.kind == "count" else entry.out,
-        "study": entry.settings.get("study", ""),
-        "state": state,
-        "changed": _stamp(entry.changed),
-        "error": " ".join(entry.error) or None,
-        "waiting_for": waiting_for,
-    }
+def _job(entry: Entry, has_server: bool) -> JobStatus:
+    return JobStatus(
+        number=entry.number,
+        kind=entry.kind,
+        out=None if entry.kind == "count" else entry.out,
+        study=entry.settings.get("study", ""),
+        state="queued" if entry.state == "running" and not has_server else entry.state,
+        changed=_stamp(entry.changed),
+        error=" ".join(entry.error) or None,
+        has_results=entry.has_results,
+        summary="" if entry.is_open else advice.describe_end(entry),
+    )
 
 
-def read_status(federation: FederationFolder, queue: JobQueue | None = None) -> dict[str, Any]:
-    register, queue = federation.register(), queue or JobQueue(federation)
-    serving, has_server = queue.is_served(), queue.has_server()
-    last, entries = _read_snapshot(federation), queue.entries()
+def _news(entries: list[Entry]) -> list[int]:
+    """A later job in the same folder takes the place of one that failed."""
+    latest = {entry.out: entry for entry in entries}.values()
+    last = max((entry for entry in latest if not entry.is_open), key=lambda entry: entry.changed, default=None)
+    since = time.time() - _FAILURE_IS_NEWS_SECONDS
+    return sorted(
+        entry.number for entry in latest if entry.wait or entry is last or (entry.error and entry.changed > since)
+    )
+
+
+def read_status(queue: JobQueue) -> Status:
+    federation = queue.federation
+    register, serving, has_server = federation.register(), queue.is_served(), queue.has_server()
+    last, entries = read_status_record(federation), queue.entries()
     latest = next((entry for entry in entries if entry.number == last.job), None)
     running = any(entry.is_open for entry in entries) if serving else has_server
     # For a second after a job starts, the file still tells of the one before.
     current = running and has_server and (latest is None or latest.state == "running")
-    sites = {each.site: _site(each, latest, last, has_server, current) for each in register.invitations}
-    waiting_for = last.waiting_for if current else []
-    obstacles = _obstacles({name: last.left_out.get(name) for name in waiting_for}, sites)
-    jobs = [
-        _job(each, has_server, obstacles if current and each is latest else _obstacles(each.waiting_for, sites))
-        for each in entries
-    ]
-    finished = latest.state == "finished" if latest else last.finished
-    state = "running" if running else "idle" if not last.run else "finished" if finished else "stopped"
-    starts = any(entry.is_open and not entry.waiting_for for entry in entries) or not serving
-    return {
-        "state": state,
-        "serving": serving,
-        "job": last.job,
-        "run": last.run,
-        "activity": last.activity if current else None if not running else "starting" if starts else _ALL_SET_ASIDE,
-        "round": last.round,
-        "rounds": last.rounds,
-        "seconds_left": last.seconds_left if current and not obstacles else None,
-        "waiting_for": waiting_for,
-        "waiting_until": _stamp(last.waiting_until) if waiting_for else None,
-        "short_of_quorum": bool(waiting_for) and last.short_of_quorum,
-        "stalled": bool(waiting_for) and last.stalled,
-        "sites": sites,
-        "jobs": jobs,
-        "certificate_expires": certificates.expiry(federation.identity.read_bytes()).date().isoformat(),
+    live = last.wait if current and last.wait else Wait(seconds=0)
+    sites = {
+        each.site: _site(each, latest, last, live, has_server and each.site in last.connected, current)
+        for each in register.invitations
     }
+    jobs, news = [], _news(entries)
+    for entry in entries:
+        job, is_live = _job(entry, has_server), entry is latest and bool(live.sites)
+        if wait := live if is_live else entry.wait:
+            obstacles = _obstacles(wait, sites, is_live=is_live)
+            remedies = advice.remedies_for_sites(obstacles)
+            if wait.stalled and obstacles:
+                remedies += advice.remedies_for_stall(entry, wait, federation.path)
+            aside = f"Job {entry.number} has too few sites, and lets other jobs go first. It resumes by itself."
+            summary = advice.describe_wait(wait, last.waiting_until) if is_live else aside
+            waiting_for = {name: each.why for name, each in obstacles.items()}
+            job = replace(job, waiting_for=waiting_for, summary=summary, remedies=remedies)
+        elif entry.number in news and entry.state in ("failed", "stopped"):
+            job = replace(job, remedies=advice.remedies_for_end(entry, federation.path))
+        jobs.append(job)
+    ending = latest.state if latest else "finished" if last.finished else "stopped"
+    state = ending if ending in ("finished", "cancelled") else "stopped"
+    starts = any(entry.is_open and not entry.wait for entry in entries) or not serving
+    return Status(
+        state="running" if running else state if last.run else "idle",
+        serving=serving,
+        job=last.job,
+        run=last.run,
+        activity=last.activity if current else None if not running else "starting" if starts else _ALL_SET_ASIDE,
+        round=last.round,
+        rounds=last.rounds,
+        seconds_left=last.seconds_left if current and not live.blocked else None,
+        waiting_for=live.sites,
+        waiting_until=_stamp(last.waiting_until) if live.sites else None,
+        short_of_quorum=live.short_of_quorum,
+        stalled=live.stalled,
+        sites=sites,
+        jobs=jobs,
+        news=news,
+        certificate_expires=certificates.expiry(federation.identity.read_bytes()).date().isoformat(),
+    )
 
 
 def ago(stamp: str | None) -> str:
@@ -244,73 +220,34 @@ def ago(stamp: str | None) -> str:
     return f"{duration(max(0.0, time.time() - datetime.datetime.fromisoformat(stamp).timestamp()))} ago"
 
 
-def is_amiss(site: dict[str, Any]) -> bool:
-    return site["state"] != "revoked" and bool(site["state"] == "offline" or site["left_out"] or site["trouble"])
-
-
-def describe_causes(obstacles: Mapping[str, str]) -> list[str]:
-    """A line for each cause, with its sites and its remedy. Most reasons name their own."""
-    lines = []
-    for why in dict.fromkeys(obstacles.values()):
-        names = ", ".join(name for name, each in obstacles.items() if each == why)
-        lines.append(f"{names}: {why}. {_REMEDIES.get(why, '')}".strip())
-    return lines
-
-
-def describe_wait(status: dict[str, Any]) -> list[str]:
-    """Whom the running job waits for, until when, and what can be done about it."""
-    if not status["waiting_for"]:
-        return []
-    whom = f"Waiting for {', '.join(status['waiting_for'])}"
-    causes = describe_causes(next((job["waiting_for"] for job in status["jobs"] if job["number"] == status["job"]), {}))
-    if status["stalled"]:
-        otherwise = "Or invite another site, revoke one that will not come back, or cancel the job."
-        return [f"{whom}. The job has too few sites to go on, so no deadline ends this wait.", *causes, otherwise]
-    if status["short_of_quorum"] or not status["waiting_until"]:
-        return [f"{whom}, until enough have answered.", *causes]
-    until = datetime.datetime.fromisoformat(status["waiting_until"]).astimezone()
-    left = until.timestamp() - time.time()
-    if left <= 0:
-        return [f"{whom}, for as long as a transfer is moving.", *causes]
-    when = f"{until:%Y-%m-%d %H:%M %Z} at the latest ({duration(left)})"
-    return [f"{whom}, until {when}. The job then goes on without them.", *causes]
-
-
-def print_status(status: dict[str, Any]) -> None:
-    facts = ["serving" if status["serving"] else None]
-    if status["activity"] != _ALL_SET_ASIDE:
-        facts += [status["state"], status["run"], status["rounds"] and f"round {status['round']}/{status['rounds']}"]
-    facts += [status["activity"], status["seconds_left"] and f"about {duration(status['seconds_left'])} left"]
+def print_status(status: Status) -> None:
+    facts = ["serving" if status.serving else None]
+    if status.activity != _ALL_SET_ASIDE:
+        facts += [status.state, status.run, f"round {status.round}/{status.rounds}" if status.rounds else None]
+    facts += [status.activity, f"about {duration(status.seconds_left)} left" if status.seconds_left else None]
     print(one_line(", ".join(fact for fact in facts if fact)))
-    lines = describe_wait(status)
-    for job in status["jobs"]:
-        if job["state"] == "queued" and job["waiting_for"]:
-            lines += [f"Job {job['number']} has too few sites, and lets other jobs go first. It resumes by itself."]
-            lines += describe_causes(job["waiting_for"])
-    for line in lines:
-        print(one_line(line))
+    for job in sorted(status.jobs, key=lambda job: (job.state != "running", not job.is_open)):
+        if job.summary and (job.is_open or job.number in status.news):
+            print(*map(one_line, job.lines), sep="\n")
     print_table(
         ["site", "part", "state", "last contact", "version", "device", "why"],
         (
             [
                 name,
-                site["part"],
-                f"{site['state']}, {site['transfer']}" if site["transfer"] else site["state"],
-                ago(site["last_contact"]),
-                site["version"] or "",
-                site["device"] or "",
-                site["trouble"] or site["left_out"] or "",
+                site.part,
+                f"{site.state}, {site.transfer}" if site.transfer else site.state,
+                ago(site.last_contact),
+                site.version or "",
+                site.device or "",
+                site.trouble or site.left_out or "",
             ]
-            for name, site in status["sites"].items()
+            for name, site in status.sites.items()
         ),
     )
-    recent = status["jobs"][-_RECENT_JOBS:]
-    if jobs := [job for job in status["jobs"] if job in recent or job["state"] in ("queued", "running")]:
+    if jobs := [job for job in status.jobs if job.is_open or job in status.jobs[-_RECENT_JOBS:]]:
         print()
         print_table(
             ["job", "kind", "state", "folder", "study"],
-            ([job["number"], job["kind"], job["state"], job["out"] or "", job["study"]] for job in jobs),
+            ([job.number, job.kind, job.state, job.out or "", job.study] for job in jobs),
         )
-    if jobs and jobs[-1]["error"]:
-        print(one_line(f"Job {jobs[-1]['number']} failed: {jobs[-1]['error']}"))
-    print(f"The certificate is valid until {status['certificate_expires']}.")
+    print(f"The certificate is valid until {status.certificate_expires}.")

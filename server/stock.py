@@ -15,7 +15,7 @@ from cxrfed.common.config.settings import Deployment
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.terminal import show_log
 from cxrfed.server.app import Coordinator
-from cxrfed.server.federation.queries import QuorumPolicy
+from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.jobs.preparation import check_out_and_model
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import wants_secure_sums

@@ -14,6 +14,7 @@ from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import Deployment
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.storage import held
+from cxrfed.server.advice import describe_end
 from cxrfed.server.jobs.kinds import deciding, entry_for
 from cxrfed.server.jobs.queue import Cancel, Entry, JobQueue
 
@@ -50,12 +51,10 @@ def follow(queue: JobQueue, number: int, *, from_start: bool = True) -> Entry:
                     log.info(line.decode(errors="replace").rstrip("\n"))
         if not entry.is_open:
             return entry
-        if not queue.has_server() and not queue.is_served() and queue.get(number) == entry:
-            if entry.alone:
-                return dataclasses.replace(entry, state="stopped")
-            if time.monotonic() - reminded > _REMIND_SECONDS:
-                reminded = time.monotonic()
-                log.info("The server is not running. The job stays queued until `flwr-server serve` is started.")
+        is_due = time.monotonic() - reminded > _REMIND_SECONDS
+        if is_due and not queue.has_server() and not queue.is_served() and queue.get(number) == entry:
+            reminded = time.monotonic()
+            log.info("The server is not running. The job stays queued until `flwr-server serve` is started.")
         time.sleep(_POLL_SECONDS)
 
 
@@ -73,26 +72,31 @@ def _take_port(queue: JobQueue, stack: contextlib.ExitStack) -> bool:
     return True
 
 
+def _stop(queue: JobQueue, entry: Entry | None) -> None:
+    if entry and entry.is_open:
+        queue.close(entry, "stopped")
+
+
 def carry_out(queue: JobQueue, entry: Entry, health_port: int | None = None) -> Entry:
     """Returns the entry, closed."""
     with contextlib.ExitStack() as stack:
         if _take_port(queue, stack):
             from cxrfed.server.service import serve
 
-            queue.close_abandoned(entry.out)
-            entry, _ = queue.add(dataclasses.replace(entry, state="running", alone=True))
-            stack.callback(queue.close_abandoned)
-            return serve(queue, only=entry.number, health_port=health_port)
+            _stop(queue, queue.open_entry(entry.out))  # this command takes it over, perhaps with another deadline
+            number = queue.add(entry)[0].number
+            stack.callback(lambda: _stop(queue, queue.get(number)))
+            return serve(queue, only=number, health_port=health_port)
     if health_port:
         log.info("--health-port is left to `flwr-server serve`, which runs this job.")
     return follow(queue, enqueue(queue, entry).number)
 
 
-def require_finished(entry: Entry) -> None:
+def require_results(entry: Entry) -> None:
     if entry.state == "failed":
         raise (InputError if entry.exit_status == InputError.exit_status else Failure)(*entry.error)
-    if entry.state != "finished":
-        raise Failure(f"Job {entry.number} was stopped before it ended. The same command resumes it.")
+    if not entry.has_results:
+        raise Failure(f"{describe_end(entry)} The same command resumes it.")
 
 
 @contextlib.contextmanager
@@ -120,7 +124,7 @@ def cancel(queue: JobQueue, run: Path, how: Cancel) -> Entry:
     if entry := queue.cancel(out, how):
         if not entry.is_open:
             return entry
-        if queue.is_served() or (entry.alone and queue.has_server()):
+        if queue.is_served() or (entry.state == "running" and queue.has_server()):
             if entry.state == "queued":
                 log.info(f"Job {entry.number} is letting other jobs go first. Its model is written at its next turn.")
             return follow(queue, entry.number, from_start=False)

@@ -1,20 +1,18 @@
 """Running a federation's jobs, one at a time, until each ends, is cancelled or steps aside."""
 
 import contextlib
-import dataclasses
 import logging
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from cxrfed.common.errors import Failure, Problems
 from cxrfed.common.terminal import explain, one_line, printable
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.clock import Clock
-from cxrfed.server.federation.queries import QuorumPolicy
-from cxrfed.server.federation.replies import Cause
-from cxrfed.server.federation.replies import explain as explain_reason
+from cxrfed.server.federation.waiting import QuorumPolicy, Wait
 from cxrfed.server.jobs.base import Job
 from cxrfed.server.jobs.kinds import settings_of
 from cxrfed.server.jobs.preparation import check_job, make_job
@@ -37,7 +35,8 @@ class _Cancelled(Exception):
 
 
 class _StepsAside(Exception):
-    pass
+    def __init__(self, wait: Wait) -> None:
+        self.wait = wait
 
 
 class _WatchingClock(Clock):
@@ -80,6 +79,10 @@ def _logged_to(file: Path) -> Iterator[None]:
         logger.removeHandler(handler)
 
 
+def _results(folder: RunFolder) -> bytes | None:
+    return folder.metrics.read_bytes() if folder.metrics.exists() else None
+
+
 class Worker:
     def __init__(self, queue: JobQueue, grid: SiteGrid, only: int | None = None) -> None:
         """With `only`, the other jobs stay queued."""
@@ -91,16 +94,17 @@ class Worker:
         """Returns the job's entry once it is closed or has stepped aside, or None if no job can run."""
         if (entry := self._scheduler.take_next()) is None:
             return None
-        if not entry.alone:
-            log.info(f"Starting {one_line(entry.name)}.")
+        log.info(f"Starting {one_line(entry.name)}.")
         progress = Progress(entry.settings.get("rounds", 0) if entry.kind == "train" else 0)
         self.latest = entry, progress
         try:
             with _logged_to(self._queue.log_file(entry.number)):
                 try:
-                    finished = self._run(entry, progress)
-                except _StepsAside:
-                    return self._step_aside(entry, progress)
+                    ended = self._run(entry, progress)
+                except _StepsAside as stall:
+                    whom = ", ".join(stall.wait.blocked)
+                    log.info(f"Job {entry.number} waits for {whom}, so other jobs go first. It resumes by itself.")
+                    return self._scheduler.set_aside(entry, stall.wait)
         except Failure as failure:
             return self._queue.close(entry, "failed", failure.lines, failure.exit_status)
         except OSError as error:
@@ -109,24 +113,18 @@ class Worker:
             log.error(traceback.format_exc())
             why = f"An unexpected {type(error).__name__} ended the job. The details are in the server's log."
             return self._queue.close(entry, "failed", (why,), 1)
-        return self._queue.close(entry, "finished" if finished else "stopped")
-
-    def _step_aside(self, entry: Entry, progress: Progress) -> Entry:
-        connected, reasons = self._grid.connected(), {}
-        for name in progress.waiting_for or self._grid.members():
-            reasons[name] = progress.left_out.get(name, "") if name in connected else explain_reason(Cause.OFFLINE)
-        log.info(f"Job {entry.number} waits for {', '.join(reasons)}, so other jobs go first. It resumes by itself.")
-        return self._scheduler.set_aside(entry, reasons)
+        return self._queue.close(ended, ended.state)
 
     def _asked(self, entry: Entry) -> str | None:
         """An entry whose file was deleted counts as paused."""
         current = self._queue.get(entry.number)
         return current.cancel if current else "pause"
 
-    def _run(self, entry: Entry, progress: Progress) -> bool:
+    def _run(self, entry: Entry, progress: Progress) -> Entry:
+        """Returns the entry with the state in which it has ended."""
         federation, settings = self._queue.federation, settings_of(entry)
         if entry.cancel == "pause":
-            return False
+            return replace(entry, state="stopped")
         folder = check_job(federation, settings, Problems(), ending=bool(entry.cancel))
         job = make_job(federation, settings, folder)
         policy = QuorumPolicy(settings.deadline, settings.quorum if entry.kind == "train" else 0)
@@ -135,8 +133,9 @@ class Worker:
             if self._asked(entry):
                 raise _Cancelled
             grace = min(policy.deadline, _GRACE_IN_ROUND_SECONDS) if progress.in_round else 0
-            if progress.stalled_seconds > max(grace, _GRACE_SECONDS) and self._scheduler.another_can_run():
-                raise _StepsAside
+            wait, _ = progress.waiting
+            if wait and progress.stalled_seconds > max(grace, _GRACE_SECONDS) and self._scheduler.another_can_run():
+                raise _StepsAside(wait)
 
         def watch_ending() -> None:
             if self._asked(entry) == "pause":
@@ -144,13 +143,20 @@ class Worker:
 
         with folder.claimed():
             if not entry.cancel and self._attempt(job, folder, policy, progress, watch):
-                return True
+                return replace(entry, state="finished")
             if self._asked(entry) == "pause" or not isinstance(job, TrainJob):
-                return False
+                return replace(entry, state="stopped")
+            was_finished, earlier = folder.finished and not folder.extends, _results(folder)
             # The sites' absence may be the very reason to cancel, so none is needed, and none that is gone is awaited.
-            ending = dataclasses.replace(policy, quorum=0, silence=OFFLINE_SECONDS)
-            self._attempt(dataclasses.replace(job, cancelled=True), folder, ending, progress, watch_ending)
-            return folder.finished
+            ending = replace(policy, quorum=0, silence=OFFLINE_SECONDS)
+            self._attempt(replace(job, cancelled=True), folder, ending, progress, watch_ending)
+            if not folder.finished:
+                return replace(entry, state="stopped")
+            if was_finished or progress.round == progress.rounds:
+                return replace(entry, state="finished")
+            return replace(
+                entry, state="cancelled", cancelled_after=0 if _results(folder) == earlier else progress.round
+            )
 
     def _attempt(
         self, job: Job, folder: RunFolder, policy: QuorumPolicy, progress: Progress, watch: Callable[[], None]

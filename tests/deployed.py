@@ -16,7 +16,11 @@ from cxrfed.client.transport.conversation import converse
 from cxrfed.client.transport.fleet import Link
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Request
+from cxrfed.common.storage import to_plain
+from cxrfed.server import events, worker
 from cxrfed.server.federation import queries
+from cxrfed.server.jobs import start
+from cxrfed.server.jobs.queue import JobQueue
 from cxrfed.server.status import read_status
 from cxrfed.server.transport.invitations import FederationFolder
 from tests.processes import Forked, program
@@ -26,6 +30,12 @@ from tests.support import TINY, allow_unmasked, command, wait_until
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def hurry():
+    """Shortens the pauses of a server that suit a real network and real people."""
+    queries._ASK_AGAIN_SECONDS = start._POLL_SECONDS = 0.5
+    worker._GRACE_SECONDS = events._DIAL_SECONDS = 2
 
 
 class Deployed:
@@ -52,7 +62,7 @@ class Deployed:
         return (self.root / f"{name}.log").read_text()
 
     def status(self):
-        return read_status(self.folder)
+        return to_plain(read_status(JobQueue(self.folder)))
 
     def audit(self, name):
         file = self.root / f"{name}.state/audit.jsonl"
@@ -65,7 +75,7 @@ class Deployed:
             if options:
                 process = subprocess.Popen([program(name), *map(str, words)], stdout=file, stderr=file, **options)
             else:
-                process = Forked(name, *words, log=log, prepare=prepare)
+                process = Forked(name, *words, log=log, prepare=prepare or (hurry if name == "flwr-server" else None))
         self.processes.append(process)
         return process
 
@@ -108,13 +118,9 @@ class Deployed:
             process.wait()
 
 
-def ask_again_soon():
-    queries._ASK_AGAIN_SECONDS = 0.5
-
-
 class Study(Deployed):
     def serve(self, *words):
-        server = self.start("server", "flwr-server", "serve", self.folder.path, *words, prepare=ask_again_soon)
+        server = self.start("server", "flwr-server", "serve", self.folder.path, *words)
         wait_until(lambda: self.status()["serving"])
         return server
 

@@ -20,7 +20,7 @@ from cxrfed.common.protocol.sums import sum_format, summand
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.clock import VirtualClock
 from cxrfed.server.federation.federation import Federation
-from cxrfed.server.federation.queries import QuorumPolicy
+from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import wants_secure_sums
 from cxrfed.server.jobs.train_job import TrainJob

@@ -5,8 +5,11 @@ import secrets
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 import uvicorn
+import yaml
+from markdown_it import MarkdownIt
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
@@ -17,8 +20,9 @@ from starlette.routing import Route
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.pages.render import render
 from cxrfed.common.storage import write_whole
-from cxrfed.server.console.view import page_values
-from cxrfed.server.jobs.queue import JobQueue
+from cxrfed.server.console.counts import read_counts
+from cxrfed.server.console.view import page_values, with_code
+from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.transport.invitations import FederationFolder
 
 # Any port, since an SSH tunnel may have another. A name that an outsider's DNS points here is refused.
@@ -36,6 +40,29 @@ def _token(federation: FederationFolder) -> str:
     return file.read_text(errors="replace").strip()
 
 
+def _render(template: str, **values: Any) -> str:
+    return render("cxrfed.server.console", template, with_code=with_code, **values)
+
+
+def _job_page(queue: JobQueue, entry: Entry, name: str) -> str | bytes | None:
+    title, log = f"Job {entry.number}: {name}", queue.log_file(entry.number)
+    file = next((file for result, file in queue.results_of(entry).items() if result == name), None)
+    if name == "settings":
+        return _render(
+            "job.html", title=title, text=yaml.safe_dump(entry.settings, sort_keys=False, allow_unicode=True)
+        )
+    if name == "log" and log.exists():
+        return _render("job.html", title=title, text=log.read_text("utf-8", "replace"))
+    if name == "counts" and file:
+        return _render("job.html", title=title, counts=read_counts(file))
+    if name == "card" and file:
+        # This preset takes HTML in the card for text.
+        return _render(
+            "job.html", title=title, card=MarkdownIt("js-default").render(file.read_text("utf-8", "replace"))
+        )
+    return file.read_bytes() if file else None
+
+
 def console_app(federation: FederationFolder, token: str) -> Starlette:
     queue = JobQueue(federation)
 
@@ -47,27 +74,27 @@ def console_app(federation: FederationFolder, token: str) -> Starlette:
         elif not secrets.compare_digest(given.encode(errors="replace"), token.encode()):
             response = PlainTextResponse("Open the address that flwr-server serve printed, with its token.", 403)
         else:
-            response = await call_next(request)
+            try:
+                response = await call_next(request)
+            except (InputError, OSError) as error:
+                response = PlainTextResponse(str(error), 500)
         response.headers.update(_HEADERS)
         return response
 
     def page(request: Request) -> Response:
         nonce = secrets.token_urlsafe(16)
-        try:
-            html = render("cxrfed.server.console", "console.html", token=token, nonce=nonce, **page_values(queue))
-        except (InputError, OSError) as error:
-            return PlainTextResponse(str(error), 500)
+        html = _render("console.html", token=token, nonce=nonce, **page_values(queue))
         policy = f"{_POLICY}; script-src 'nonce-{nonce}'; connect-src 'self'"
         return HTMLResponse(html, headers={"content-security-policy": policy})
 
-    def report(request: Request) -> Response:
+    def job_page(request: Request) -> Response:
         entry = queue.get(request.path_params["number"] % 10**9)
-        if not entry or not (file := queue.report_of(entry)):
-            return PlainTextResponse("That job has no report.", 404)
+        if not entry or (html := _job_page(queue, entry, request.path_params["name"])) is None:
+            return PlainTextResponse("That job has no such page.", 404)
         # Whoever can write a run's folder must not thereby run scripts that read the token.
-        return HTMLResponse(file.read_bytes(), headers={"content-security-policy": f"{_POLICY}; sandbox"})
+        return HTMLResponse(html, headers={"content-security-policy": f"{_POLICY}; sandbox"})
 
-    routes = [Route("/", page), Route("/report/{number:int}", report)]
+    routes = [Route("/", page), Route("/{name}/{number:int}", job_page)]
     app = Starlette(routes=routes, middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)])
     app.router.redirect_slashes = False
     return app

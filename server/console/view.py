@@ -15,9 +15,10 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.pages import plots
 from cxrfed.common.storage import read_record
 from cxrfed.common.terminal import duration, explain
+from cxrfed.server.console.counts import Counts, read_counts
 from cxrfed.server.jobs.queue import Entry, JobQueue
 from cxrfed.server.jobs.rounds_file import read_rounds
-from cxrfed.server.status import ago, describe_causes, describe_wait, is_amiss, read_status
+from cxrfed.server.status import SiteStatus, ago, read_status
 
 _PAST_JOBS = 50
 
@@ -35,14 +36,14 @@ class Training:
     @property
     def kept_round(self) -> int | None:
         with contextlib.suppress(InputError):
-            if self.entry.state == "finished":
+            if self.entry.has_results:
                 return read_record(Path(self.entry.out, "metrics.json"), dict, "").get("kept_round")
         return None
 
 
 def _latest_training(entries: list[Entry]) -> Training | None:
     """The run that made a round last. One that never began, or failed before its first round, has nothing to show."""
-    begun = (each for each in entries if each.state not in ("queued", "cancelled") or each.waiting_for)
+    begun = (each for each in entries if each.state not in ("queued", "cancelled") or each.wait or each.has_results)
     for entry in sorted(begun, key=lambda each: (each.state == "running", each.changed), reverse=True):
         try:
             if entry.kind == "train" and (rounds := read_rounds(Path(entry.out))):
@@ -52,7 +53,7 @@ def _latest_training(entries: list[Entry]) -> Training | None:
     return None
 
 
-def _with_code(text: str) -> Markup:
+def with_code(text: str) -> Markup:
     """Messages put commands between backticks."""
     parts = text.split("`")
     if len(parts) % 2 == 0:
@@ -60,10 +61,10 @@ def _with_code(text: str) -> Markup:
     return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in enumerate(parts))
 
 
-def _urgency(item: tuple[str, dict[str, Any]]) -> tuple[bool, bool, str]:
+def _urgency(item: tuple[str, SiteStatus]) -> tuple[bool, bool, str]:
     """Sites that need attention come first, and revoked ones last. Rows do not move with each request."""
     name, site = item
-    return site["state"] == "revoked", not is_amiss(site), name.casefold()
+    return site.state == "revoked", not site.is_amiss, name.casefold()
 
 
 @lru_cache(maxsize=1)
@@ -80,30 +81,40 @@ def _caption(rounds: Sequence[Mapping[str, Any]], kept: int | None) -> str:
     return f"Validation AUROC within sites: {line['val_auroc']:.3f} in round {line['round']}, {which}."
 
 
+def _latest_count(queue: JobQueue, entries: list[Entry]) -> tuple[int, Counts] | None:
+    for entry in reversed(entries):
+        with contextlib.suppress(InputError):
+            if entry.kind == "count" and (file := queue.results_of(entry).get("counts")):
+                return entry.number, read_counts(file)
+    return None
+
+
+def _links(queue: JobQueue, entry: Entry) -> list[str]:
+    links = [*queue.results_of(entry), "settings"]
+    return [*links, "log"] if queue.log_file(entry.number).exists() else links
+
+
 def page_values(queue: JobQueue) -> dict[str, Any]:
-    status, entries = read_status(queue.federation, queue), queue.entries()
-    is_open = [job for job in status["jobs"] if job["state"] in ("queued", "running")]
-    past = [job for job in reversed(status["jobs"]) if job not in is_open][:_PAST_JOBS]
-    shown = {job["number"] for job in past}
+    status, entries = read_status(queue), queue.entries()
+    is_open = [job for job in status.jobs if job.is_open]
+    jobs = [*is_open, *[job for job in reversed(status.jobs) if not job.is_open][:_PAST_JOBS]]
+    shown = {job.number for job in jobs}
     training = _latest_training(entries)
     rounds = training.rounds if training else []
     kept = training.kept_round if training else None
     return {
         "name": queue.federation.path.resolve().name,
         "status": status,
-        "sites": sorted(status["sites"].items(), key=_urgency),
-        "wait": describe_wait(status),
-        "current": next((job for job in is_open if job["state"] == "running"), None),
-        "set_aside": [job for job in is_open if job["state"] == "queued" and job["waiting_for"]],
-        "jobs": [*is_open, *past],
-        "reported": {entry.number for entry in entries if entry.number in shown and queue.report_of(entry)},
+        "sites": sorted(status.sites.items(), key=_urgency),
+        "current": next((job for job in is_open if job.state == "running"), None),
+        "news": [job for job in jobs if job.number in status.news and job.state != "running"],
+        "jobs": jobs,
+        "links": {entry.number: _links(queue, entry) for entry in entries if entry.number in shown},
+        "count": _latest_count(queue, entries),
         "training": training,
         "rounds_by_site": Counter(name for line in rounds for name in line.get("sites", ())),
         "charts": _curves(json.dumps(rounds), kept),
         "caption": _caption(rounds, kept),
         "ago": ago,
         "duration": duration,
-        "describe_causes": describe_causes,
-        "is_amiss": is_amiss,
-        "with_code": _with_code,
     }

@@ -16,17 +16,15 @@ from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format,
 from cxrfed.server.federation.checks import ReplyChecks, declared_weights
 from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.held_weights import HeldWeights
-from cxrfed.server.federation.queries import Channel, Query, QuorumPolicy, Sites
+from cxrfed.server.federation.queries import Channel, Query, Sites
 from cxrfed.server.federation.replies import Cause, Failed, Reason, Replies, Sum
 from cxrfed.server.federation.roster import Roster
 from cxrfed.server.federation.secagg import SecureAggregator
+from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import SiteGrid
 
 log = logging.getLogger(__name__)
-
-# A site that is connected describes itself at once, unless it is still reading its films; then it joins a later round.
-_LATECOMER_SECONDS = 5.0
 
 
 class Federation:
@@ -52,9 +50,9 @@ class Federation:
         self._channel = Channel(grid, self.roster, checks, policy, progress, self.clock, held_weights, opened)
         grid.limit_replies(checks.largest_reply)
 
-    def query(self, request: Request, sites: Sites, *, quorum: bool = True, deadline: float | None = None) -> Replies:
+    def query(self, request: Request, sites: Sites, *, quorum: bool = True) -> Replies:
         """Without `quorum`, it goes on with whoever answers, even nobody."""
-        query = Query(self._channel, request, sites, quorum=quorum, deadline=deadline)
+        query = Query(self._channel, request, sites, quorum=quorum)
         return Replies(dict(query), query.failures)
 
     def quantized(self, before: np.ndarray, after: np.ndarray, round: int) -> np.ndarray:
@@ -78,7 +76,7 @@ class Federation:
             if not self.plan.privacy.on:
                 # These may have added films, and no other reply of theirs would show it.
                 asked |= roster.voters - set(roster.trainers)
-            query = Query(self._channel, request, asked, quorum=False, deadline=_LATECOMER_SECONDS)
+            query = Query(self._channel, request, asked, quorum=False, latecomers=True)
         list(query)
         return {
             name: Cause.NOT_JOINED if why is Cause.LATE else why

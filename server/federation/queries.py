@@ -1,4 +1,4 @@
-"""Putting one request to the sites, and deciding when enough of them have answered."""
+"""Putting one request to the sites, and collecting their replies for as long as `waiting.decide` says."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator
@@ -7,7 +7,6 @@ from typing import Any
 
 from flwr.app import Message, RecordDict
 
-from cxrfed.common.errors import Failure
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.held_weights import weights_of, with_weights
 from cxrfed.common.protocol.messages import Code, Describe, Description, Refusal, Reply, Request
@@ -17,6 +16,7 @@ from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.held_weights import HeldWeights
 from cxrfed.server.federation.replies import Cause, Reason, SiteFailed, explain
 from cxrfed.server.federation.roster import Roster
+from cxrfed.server.federation.waiting import QuorumPolicy, SiteSnapshot, Snapshot, Wait, decide
 from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import Member, SiteGrid
 
@@ -25,18 +25,17 @@ log = logging.getLogger(__name__)
 _ASK_AGAIN_SECONDS = 10
 _FIRST_REMINDER_SECONDS = 5  # if a site is not connected
 _REMIND_SECONDS = 60
+# A site that is connected describes itself at once, unless it is still reading its films; then it joins a later round.
+_LATECOMER_SECONDS = 5.0
 _NEVER_EXPIRES = 10 * 365 * 86400.0
+_BRIEFLY: dict[Reason, str] = {
+    Cause.OFFLINE: "not connected",
+    Cause.LATE: "past the deadline",
+    Code.AWAITING_APPROVAL: "awaits approval",
+}
 
 # A function is asked again as members come and go, so that a replacement can stand in.
 Sites = Collection[str] | Callable[[], Collection[str]]
-
-
-@dataclass(frozen=True)
-class QuorumPolicy:
-    deadline: float = 3600.0
-    quorum: int | None = None  # a majority of the training sites unless set; with 0, whoever answers
-    silence: float = 120.0  # with a quorum in, a site that is silent this long is not waited for; a restart takes less
-    strict: bool = False  # as in a simulation: a refusal or a bad reply ends the job
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,7 @@ class _Open:
 class Query:
     """Iterating gives each good reply once. After that, `failures` says why each other site gave none.
 
-    It ends when every site has replied, gone silent or run past the deadline, but never short of `quorum`. While it
-    is short, sites that failed are asked again and new members are let in. Outside a round, a request that only
-    absent sites could serve ends at the deadline with no replies, if the sites that are present make a quorum.
+    While it is short of its quorum, sites that failed are asked again and new members are let in.
     """
 
     def __init__(
@@ -87,19 +84,21 @@ class Query:
         *,
         quorum: bool = True,
         at_least: int = 1,
-        deadline: float | None = None,
+        latecomers: bool = False,
         any_order: bool = False,
         for_site: Callable[[str], Request] | None = None,
     ) -> None:
         """Replies come in the order of the sites' names or, with `any_order`, as they arrive, so that none is held.
 
         `for_site` gives each site's own part of the request, if the sites need different parts.
+        A look for `latecomers` is brief, and leaves whatever the job waits for as it is.
         """
         self.failures: dict[str, Reason] = {}
         self._channel, self._roster, self._request = channel, channel.roster, request
         self._sites = sites if callable(sites) else lambda: sites
         self._quorum, self._at_least, self._any_order, self._for_site = quorum, at_least, any_order, for_site
-        self._deadline = min(deadline or channel.policy.deadline, channel.policy.deadline)
+        self._latecomers, self._takes_newcomers = latecomers, callable(sites) or isinstance(request, Describe)
+        self._deadline = min(_LATECOMER_SECONDS, channel.policy.deadline) if latecomers else channel.policy.deadline
         self._weights = weights_of(request)
         self._fingerprint = self._weights.fingerprint() if self._weights and channel.held_weights else ""
         self._encoded: dict[object, RecordDict] = {}
@@ -111,7 +110,6 @@ class Query:
         self._asked: set[str] = set()
         self._working_since: dict[str, float] = {}
         self._started = self._asked_at = self._reminded_at = channel.clock.now()
-        self._seeks_latecomers = isinstance(request, Describe) and not quorum
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         channel = self._channel
@@ -119,11 +117,18 @@ class Query:
         try:
             while True:
                 self._collect()
-                self._drop_revoked()
+                members = self._roster.members()
+                self._drop_revoked(members)
                 while self._ready and (self._any_order or all(min(self._ready) < name for name in self._open)):
                     yield min(self._ready), self._ready.pop(min(self._ready))
-                if self._is_over():
+                now = channel.clock.now()
+                wait = decide(self._snapshot(members, now))
+                if not self._latecomers:
+                    channel.progress.note_wait(wait)
+                if wait is None:
                     break
+                self._ask_again(wait, now)
+                self._remind(wait, now)
         finally:
             channel.grid.withdraw(each.message_id for each in self._open.values())
         connected = channel.grid.connected()
@@ -131,9 +136,8 @@ class Query:
             if channel.held_weights:
                 channel.held_weights.forget(name)
             if name not in self.failures:
-                late = Cause.NOT_JOINED if self._seeks_latecomers and name not in self._roster.described else Cause.LATE
+                late = Cause.NOT_JOINED if self._latecomers and name not in self._roster.described else Cause.LATE
                 self._fail(name, late if name in connected else Cause.OFFLINE)
-        self._publish(set(), 0)
         channel.progress.tested_only = set(self._roster.described) - set(self._roster.trainers)
         yield from sorted(self._ready.items())
 
@@ -166,6 +170,10 @@ class Query:
             self.failures[name] = reason
             self._channel.report(name, reason)
 
+    def _take_back(self, name: str) -> None:
+        self.failures.pop(name, None)
+        self._channel.progress.take_back(name)
+
     def _collect(self) -> None:
         senders = {each.message_id: name for name, each in self._open.items()}
         for message in self._channel.grid.pull_messages(list(senders)):
@@ -197,7 +205,7 @@ class Query:
             if flaw:
                 self._fail(name, flaw)
             else:
-                self.failures.pop(name, None)
+                self._take_back(name)
                 self._ask(set(self._sites()) - self.failures.keys())
         elif flaw is Code.UNKNOWN_WEIGHTS and name not in self._resent:
             self._resent.add(name)
@@ -214,14 +222,12 @@ class Query:
             self._fail(name, flaw)
         else:
             self._ready[name] = reply
-            self.failures.pop(name, None)
-            self._channel.progress.take_back(name)
+            self._take_back(name)
         # Asking again cannot help a site whose ε is spent, so it is not waited for.
         if flaw in (None, Code.RUN_SPENT):
             self._answered.add(name)
 
-    def _drop_revoked(self) -> None:
-        members = self._roster.members()
+    def _drop_revoked(self, members: dict[str, Member]) -> None:
         gone = {name for name, sent in self._open.items() if members.get(name) != sent.member}
         for name in sorted(gone | (self._ready.keys() - members.keys())):
             if name in self._open:
@@ -231,105 +237,66 @@ class Query:
             self._answered.discard(name)
             self._fail(name, Cause.REVOKED)
 
-    def _quorum_size(self, voters: set[str]) -> int:
-        """0 if whoever answers will do."""
-        if not self._quorum or self._channel.policy.quorum == 0:
-            return 0
-        quorum = self._channel.policy.quorum or len(voters) // 2 + 1
-        if len(voters) < max(quorum, self._at_least):
-            raise Failure(
-                f"Only {len(voters)} training sites are invited, and the run needs {max(quorum, self._at_least)}"
-                + (
-                    " for secure aggregation. Invite more"
-                    if self._at_least > quorum
-                    else ". Invite more or lower quorum"
-                )
-                + ", then give the same command."
-            )
-        return quorum
-
-    def _silence(self, name: str) -> float:
-        """Seconds for which the site could have been heard from, and was not."""
-        return min(self._channel.grid.silent_for(name), self._channel.clock.now() - self._channel.opened)
-
-    def _patience_left(self, name: str) -> float:
-        """Seconds until the site counts as gone, if it stays silent."""
-        return self._channel.policy.silence - self._silence(name)
-
-    def _is_silent(self, name: str) -> bool:
-        return self._patience_left(name) < 0
-
-    def _publish(self, sites: set[str], seconds: float | None, *, at_work: bool = False) -> None:
-        """A job that is stalled keeps looking for latecomers, and stays stalled while it does."""
-        if not (self._seeks_latecomers and self._channel.progress.stalled):
-            self._channel.progress.wait_until(sites, seconds, at_work=at_work)
-
-    def _at_work(self, sites: set[str], now: float) -> set[str]:
-        """Those of the connected sites that are within their deadline. One that has hung must not hold the queue."""
-        channel, before = self._channel, self._working_since
-        self._working_since = {name: now if channel.grid.transfer(name) else before.get(name, now) for name in sites}
-        overdue = {name for name, since in self._working_since.items() if now - since > channel.policy.deadline}
-        for name in overdue:
-            channel.progress.leave_out(name, Cause.LATE)
-        return sites - overdue
-
-    def _is_over(self) -> bool:
-        channel = self._channel
-        now, voters, connected = channel.clock.now(), self._roster.voters, set(channel.grid.connected())
-        left = self._deadline - (now - self._started)
-        pending = {name for name, why in self.failures.items() if why is Code.AWAITING_APPROVAL and self._quorum}
-        # The deadline does not cut a transfer that is still moving.
-        awaited = {
-            name
-            for name in (self._open.keys() | pending) & self._asked
-            if not self._is_silent(name) and (left > 0 or channel.grid.transfer(name))
+    def _snapshot(self, members: Collection[str], now: float) -> Snapshot:
+        channel, grid = self._channel, self._channel.grid
+        voters, connected = self._roster.voters, set(grid.connected())
+        idle = set(self._roster.described) - self._asked - set(self._sites())
+        moving = {name for name in self._open if grid.transfer(name)}
+        self._working_since = {
+            name: now if name in moving else self._working_since.get(name, now)
+            for name in connected - self.failures.keys()
         }
-        # Sites that have joined and are not asked count towards the quorum.
-        quorum, answered = self._quorum_size(voters), len(self._answered & voters)
-        idle = voters.intersection(self._roster.described) - self._asked - set(self._sites())
-        needed = quorum and min(max(quorum - len(idle), self._at_least), len(voters - idle))
-        short, present = answered < needed, idle & connected
-        lacking = voters - self._answered - present
-        skippable = bool(present) and answered + len(present) >= quorum and not channel.progress.in_round
-        seconds: float | None = None
-        if not short:
-            each = (left if name in connected else min(left, self._patience_left(name)) for name in awaited)
-            seconds = max([0.0, *each])
-        elif skippable:
-            # A site that was gone for one whole deadline is not given another by each request.
-            gone = {name for name in lacking if self._silence(name) > self._deadline and name not in connected}
-            awaited |= (lacking & self._asked) - gone if left > 0 else set()
-            seconds = max(0.0, left)
-        else:
-            awaited |= lacking
-        if seconds is not None and not awaited:
-            return True
-        working = self._at_work((lacking & connected) - self.failures.keys(), now) if short else set()
-        self._publish(awaited, seconds, at_work=answered + len(working) >= needed)
+        sites = {
+            name: SiteSnapshot(
+                votes=name in voters,
+                idle=name in idle,
+                asked=name in self._asked,
+                open=name in self._open,
+                answered=name in self._answered,
+                failure=self.failures.get(name),
+                left_out=channel.progress.left_out.get(name),
+                connected=name in connected,
+                silence=min(grid.silent_for(name), now - channel.opened),
+                transferring=name in moving,
+                working_for=now - self._working_since.get(name, now),
+            )
+            for name in members
+        }
+        return Snapshot(
+            sites=sites,
+            policy=channel.policy,
+            deadline=self._deadline,
+            elapsed=now - self._started,
+            needs_quorum=self._quorum,
+            at_least=self._at_least,
+            min_contributors=self._request.plan.min_contributors,
+            in_round=channel.progress.in_round,
+            takes_newcomers=self._takes_newcomers,
+        )
+
+    def _ask_again(self, wait: Wait, now: float) -> None:
         if now - self._asked_at > _ASK_AGAIN_SECONDS:
             self._asked_at = now
-            self._ask(pending & self._asked)
-            if short:
+            if self._quorum:
+                self._ask({name for name in self._asked if self.failures.get(name) is Code.AWAITING_APPROVAL})
+            if wait.short_of_quorum:
                 self._recruit()
-        is_first = self._reminded_at == self._started and awaited - connected
-        pause = min(_FIRST_REMINDER_SECONDS if is_first else _REMIND_SECONDS, self._deadline)
-        if now - self._reminded_at > pause and not channel.policy.strict:
-            self._reminded_at = now
-            states = ", ".join(f"{name} ({self._state_of(name, connected)})" for name in sorted(awaited))
-            if seconds is None:
-                advice = " Start their clients, or invite a replacement." if awaited - connected else ""
-                log.info(f"Waiting for {states}: {answered} of the {needed} sites needed have answered.{advice}")
-            else:
-                until = f"for at most {duration(seconds)} more" if seconds else "while its transfer goes on"
-                log.info(f"Waiting for {states}, {until}.")
-        return False
 
-    def _state_of(self, name: str, connected: set[str]) -> str:
-        if name not in connected:
-            return "not connected"
-        if name in self.failures:
-            return "awaits approval" if self.failures[name] is Code.AWAITING_APPROVAL else "to be asked again"
-        return str(self._channel.grid.transfer(name) or "no answer yet")
+    def _remind(self, wait: Wait, now: float) -> None:
+        is_first = self._reminded_at == self._started and Cause.OFFLINE in wait.blocked.values()
+        pause = min(_FIRST_REMINDER_SECONDS if is_first else _REMIND_SECONDS, self._deadline)
+        if now - self._reminded_at <= pause or self._channel.policy.strict or self._latecomers:
+            return
+        self._reminded_at = now
+        states = {name: _BRIEFLY.get(why, "to be asked again") for name, why in wait.blocked.items()}
+        states = states or {name: str(self._channel.grid.transfer(name) or "no answer yet") for name in wait.working}
+        whom = f"Waiting for {', '.join(f'{name} ({state})' for name, state in states.items())}"
+        if wait.seconds is None:
+            log.info(f"{whom}. Too few sites can answer, so no deadline ends this wait.")
+        elif wait.seconds:
+            log.info(f"{whom}, for at most {duration(wait.seconds)} more.")
+        else:
+            log.info(f"{whom}, {'until enough have answered' if wait.short_of_quorum else 'while a transfer goes on'}.")
 
     def _recruit(self) -> None:
         members, strangers = self._roster.members(), self._roster.voters - set(self._roster.described)

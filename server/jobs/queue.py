@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +13,23 @@ from filelock import FileLock, Timeout
 
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.storage import held, read_record, write_record, write_whole
+from cxrfed.server.federation.waiting import Wait
 from cxrfed.server.transport.invitations import FederationFolder
 
 log = logging.getLogger(__name__)
 
 Kind = Literal["train", "evaluate", "count"]
-State = Literal["queued", "running", "finished", "failed", "stopped", "cancelled"]
+JobState = Literal["queued", "running", "finished", "failed", "stopped", "cancelled"]
 # "keep": end with the best round so far as a finished model. "pause": stop at once, to be resumed.
 Cancel = Literal["keep", "pause"]
+
+# What a job leaves in its folder, and the suffix of the copy that is kept, since a later job may use the folder.
+Result = Literal["report", "card", "counts"]
+_RESULTS: dict[Result, tuple[tuple[Kind, ...], str, str]] = {
+    "report": (("train", "evaluate"), "report.html", ".html"),
+    "card": (("train",), "model/MODEL_CARD.md", ".md"),
+    "counts": (("count",), "metrics.json", ".counts"),
+}
 
 _PROBE_SECONDS = 0.1  # longer than another probe holds a lock
 
@@ -31,13 +40,17 @@ class Entry:
     out: str
     settings: dict[str, Any]
     number: int = 0
-    state: State = "queued"
-    alone: bool = False  # run by its own command, and so never taken up by `serve`
+    state: JobState = "queued"
     cancel: Cancel | None = None
     changed: float = 0.0  # seconds since 1970
     error: list[str] = field(default_factory=list)
     exit_status: int = 0
-    waiting_for: dict[str, str] = field(default_factory=dict)  # if it has stepped aside: the sites it lacks, and why
+    wait: Wait | None = None  # what made it step aside
+    cancelled_after: int = 0  # the rounds of a run that was cancelled, and made a model of them
+
+    @property
+    def has_results(self) -> bool:
+        return self.state == "finished" or self.cancelled_after > 0
 
     @property
     def is_open(self) -> bool:
@@ -49,9 +62,13 @@ class Entry:
 
 
 def _has_rounds(entry: Entry) -> bool:
-    """Whether it stepped aside with a round to keep."""
     rounds = Path(entry.out, "rounds.jsonl")
-    return bool(entry.waiting_for) and rounds.is_file() and rounds.stat().st_size > 0
+    return rounds.is_file() and rounds.stat().st_size > 0
+
+
+def _upgrade(fields: dict[str, Any]) -> dict[str, Any]:
+    """Before 0.5, a job that was run without `serve` counted as stopped once its command had died."""
+    return fields | {"state": "stopped"} if fields.get("alone") and fields["state"] == "running" else fields
 
 
 def _is_held(lock: Path) -> bool:
@@ -84,7 +101,6 @@ class JobQueue:
             if self.has_server():
                 log.info("Another command has the port for its job. The queue starts when that job ends or is stopped.")
             with FileLock(self.federation.run_lock):
-                self.close_abandoned()
                 yield
 
     def _file(self, number: int) -> Path:
@@ -93,18 +109,22 @@ class JobQueue:
     def log_file(self, number: int) -> Path:
         return self._file(number).with_suffix(".log")
 
-    def report_of(self, entry: Entry) -> Path | None:
-        """The report that this job wrote. Its folder may hold an earlier or a later job's."""
-        if entry.state != "finished":
-            return None
-        kept, latest = self._file(entry.number).with_suffix(".html"), Path(entry.out, "report.html")
-        if kept.exists():
-            return kept
-        before = (each for each in self.entries() if each.number < entry.number and each.state == "finished")
+    def results_of(self, entry: Entry) -> dict[Result, Path]:
+        """The files that this job wrote. Its folder may hold an earlier or a later job's."""
+        found: dict[Result, Path] = {}
+        for result, (kinds, name, suffix) in _RESULTS.items():
+            if entry.has_results and entry.kind in kinds:
+                copy, latest = self._file(entry.number).with_suffix(suffix), Path(entry.out, name)
+                if copy.exists() or self._has_written(entry, latest):
+                    found[result] = copy if copy.exists() else latest
+        return found
+
+    def _has_written(self, entry: Entry, file: Path) -> bool:
+        before = (each for each in self.entries() if each.number < entry.number and each.has_results)
         since = max((each.changed for each in before if each.out == entry.out), default=0.0)
         with suppress(OSError):
-            return latest if since < latest.stat().st_mtime <= entry.changed else None
-        return None
+            return since < file.stat().st_mtime <= entry.changed
+        return False
 
     def _read(self, file: Path) -> Entry | None:
         """A damaged entry must not hold up the others."""
@@ -115,7 +135,8 @@ class JobQueue:
         stamp = status.st_ino, status.st_ctime_ns, status.st_size
         if file not in self._known or self._known[file][0] != stamp:
             try:
-                self._known[file] = stamp, read_record(file, Entry, "Delete it, and give that job's command again.")
+                remedy = "Delete it, and give that job's command again."
+                self._known[file] = stamp, read_record(file, Entry, remedy, upgrade=_upgrade)
             except InputError as error:
                 log.info(f"Passing over a job: {error}")
                 self._known[file] = stamp, None
@@ -158,40 +179,38 @@ class JobQueue:
             if existing := self.open_entry(entry.out):
                 return existing, False
             number = 1 + max((int(file.stem) for file in self._files()), default=0)
-            for suffix in (".log", ".html"):
+            for suffix in (".log", *(suffix for *_, suffix in _RESULTS.values())):
                 self._file(number).with_suffix(suffix).unlink(missing_ok=True)
             return self._write(entry, number=number), True
 
     def take(self, number: int) -> Entry | None:
-        """None if the job has left the queue meanwhile."""
+        """For the port's holder, so any other job that seems to run has lost its server. None if it left the queue."""
         with self._locked():
+            for other in self.entries():
+                if other.state == "running" and other.number != number:
+                    self._write(other, state="queued")
             entry = self.get(number)
-            return self._write(entry, state="running", waiting_for={}) if entry and entry.is_open else None
+            return self._write(entry, state="running", wait=None) if entry and entry.is_open else None
 
-    def set_aside(self, entry: Entry, waiting_for: Mapping[str, str]) -> Entry:
+    def set_aside(self, entry: Entry, wait: Wait) -> Entry:
         """The job keeps its place, and any request to cancel it that has just come."""
         with self._locked():
-            return self._write(self.get(entry.number) or entry, state="queued", waiting_for=dict(waiting_for))
+            return self._write(self.get(entry.number) or entry, state="queued", wait=wait)
 
-    def close(self, entry: Entry, state: State, error: tuple[str, ...] = (), exit_status: int = 0) -> Entry:
+    def close(self, entry: Entry, state: JobState, error: tuple[str, ...] = (), exit_status: int = 0) -> Entry:
         with self._locked():
-            entry = self._write(entry, state=state, error=list(error), exit_status=exit_status, waiting_for={})
+            entry = self._write(entry, state=state, error=list(error), exit_status=exit_status, wait=None)
         with suppress(OSError):
-            if report := self.report_of(entry):
-                write_whole(self._file(entry.number).with_suffix(".html"), report.read_bytes())
+            for result, file in self.results_of(entry).items():
+                write_whole(self._file(entry.number).with_suffix(_RESULTS[result][2]), file.read_bytes())
         return entry
-
-    def close_abandoned(self, out: str | None = None) -> None:
-        """For the port's new holder: ends the entries of commands that died, and any for `out`, which it takes over."""
-        with self._locked():
-            for entry in self.entries():
-                if entry.is_open and (entry.alone or entry.out == out):
-                    self._write(entry, state="stopped", waiting_for={})
 
     def cancel(self, out: str, how: Cancel) -> Entry | None:
         """A job that has not begun leaves the queue. One that runs finds the request within a second."""
         with self._locked():
             entry = self.open_entry(out)
-            if entry and entry.state == "queued" and not (how == "keep" and (entry.cancel or _has_rounds(entry))):
-                return self._write(entry, state="stopped" if entry.waiting_for else "cancelled", waiting_for={})
+            if entry and entry.state == "queued":
+                has_begun = self.log_file(entry.number).exists()
+                if not (how == "keep" and (entry.cancel or (has_begun and _has_rounds(entry)))):
+                    return self._write(entry, state="stopped" if has_begun else "cancelled", wait=None)
             return entry and self._write(entry, cancel=how)

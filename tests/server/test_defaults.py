@@ -18,7 +18,6 @@ from cxrfed.client.state import State
 from cxrfed.common.errors import InputError
 from cxrfed.common.protocol.held_weights import weights_of
 from cxrfed.common.protocol.messages import Code, CountPatients, Describe, Finish, StartSum, Study
-from tests.deployed import ask_again_soon
 from tests.scripted import Hospitals
 from tests.support import APT, SHARED, TINY, command, metrics, needs_shared, rounds, simulate, weights
 from tests.visits import Visit
@@ -122,7 +121,7 @@ def test_no_unmasked_update_leaves_until_the_sites_own_file_allows_it(deployed, 
     folders = {name: shutil.copytree(sites / name, deployed.root / name) for name in ("east", "north")}
     for name, folder in folders.items():
         deployed.client(name, site=folder)
-    server, line = deployed.server("rounds=1", word, prepare=ask_again_soon), "allow_unmasked_updates: true"
+    server, line = deployed.server("rounds=1", word), "allow_unmasked_updates: true"
     deployed.wait_for_log("server", "north is left out")
     assert f"`{line}` under `policy:`" in deployed.log("server") and line in deployed.log("north")
     for name in folders:

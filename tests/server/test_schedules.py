@@ -28,8 +28,8 @@ from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Done
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.clock import VirtualClock
-from cxrfed.server.federation.queries import QuorumPolicy
 from cxrfed.server.federation.replies import Failed
+from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.train_job import TrainJob
 from cxrfed.server.progress import Progress

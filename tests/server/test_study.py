@@ -129,7 +129,7 @@ def test_a_secure_run_is_extended_and_loses_nothing_to_an_interruption(served):
     (served.root / "west/site.yaml").write_text("policy: {approve_studies: true}")
     served.do("run", "out=extended", "rounds=9", "--detach")
     served.wait_for_approval("west")
-    served.do("cancel", "extended")
+    assert "had made nothing new" in served.do("cancel", "extended").stdout and served.states()[-1] == "cancelled"
     (served.root / "west/site.yaml").unlink()
     assert {name: next(run.glob(f"**/{name}")).read_bytes() for name in before} == before
     assert "rounds: 1\n" in (run / "config.yaml").read_text() and not (run / "checkpoint.safetensors").exists()
@@ -159,18 +159,23 @@ def test_a_secure_run_goes_on_at_its_deadline_and_shows_who_is_left_out_to_its_e
     policy.write_text("policy: {approve_studies: true}")
     served.do("run", "out=without", *TINY, "rounds=5000", "deadline=5", "calibrate=false", "--detach")
     wait_until(lambda: rounds(served.root / "without"))
-    assert served.status()["sites"]["small"]["part"] == "awaits approval"
+    assert "not approved the study when it was last asked" in served.status()["sites"]["small"]["left_out"]
     served.decide("small", "refuse")
     wait_until(lambda: "refused" in served.status()["sites"]["small"]["left_out"])
     done, seen = len(rounds(served.root / "without")), set()
-    wait_until(
-        lambda: seen.add(served.status()["sites"]["small"]["part"]) or len(rounds(served.root / "without")) > done + 1
-    )
+
+    def look():
+        status = served.status()
+        seen.add(
+            (status["sites"]["small"]["part"], "small" in status["waiting_for"], bool(status["jobs"][-1]["remedies"]))
+        )
+
+    wait_until(lambda: look() or len(rounds(served.root / "without")) > done + 1)
     served.do("cancel", "without")
     policy.unlink()
     parts = {name: site["part"] for name, site in served.status()["sites"].items()}
     assert parts == {"east": "trains", "north": "trains", "west": "trains", "small": "left out"}
-    assert seen == {"left out"} and metrics(served.root / "without")["secure_aggregation"]
+    assert seen == {("left out", False, False)} and metrics(served.root / "without")["secure_aggregation"]
 
 
 def test_jobs_take_turns_and_one_that_fails_holds_up_none(served):
@@ -213,7 +218,8 @@ def test_ctrl_c_resumes_by_default_and_can_keep_the_best_round(study):
     wait_until(lambda: len(rounds(study.out)) > done)
     server.send_signal(signal.SIGINT)
     assert server.wait(60) == 0, study.log("server")
-    assert metrics(study.out)["test"]["all"]["n"] == 15 and study.status()["state"] == "finished"
+    assert metrics(study.out)["test"]["all"]["n"] == 15 and study.status()["state"] == "cancelled"
+    assert f"cancelled after round {metrics(study.out)['rounds']}," in study.status()["jobs"][-1]["summary"]
 
 
 def test_a_run_whose_sites_are_gone_can_still_be_cancelled_into_a_model(study, open_page):
@@ -221,10 +227,10 @@ def test_a_run_whose_sites_are_gone_can_still_be_cancelled_into_a_model(study, o
     server = study.server("rounds=5000", "deadline=1")
     wait_until(lambda: rounds(study.out))
     client.kill()
-    wait_until(lambda: study.status()["short_of_quorum"])
+    wait_until(lambda: study.status()["stalled"])
     server.kill()
     server.wait()
-    assert study.states() == ["stopped"]
+    assert study.states() == ["queued"]
     assert "east was not tested" in study.do("cancel", study.out).stdout
     assert "It has not been checked on validation films" in open_page(study.out / "report.html")
     assert weights(study.out).size and not any(entry.is_open for entry in JobQueue(study.folder).entries())
