@@ -68,7 +68,7 @@ def gather_contributors(federation: Federation) -> dict[str, Reason]:
             reminded = federation.clock.now()
             log.info(
                 f"Waiting for {', '.join(awaited)}: nothing can be learnt from the others alone. Start their clients, "
-                "invite a replacement, or cancel the job."
+                "or cancel the job."
             )
         federation.progress.wait_until(awaited, None)
         federation.clock.sleep(_POLL_SECONDS)

@@ -47,7 +47,7 @@ def run_rounds(strategy: Strategy, federation: Federation, folder: RunFolder, ch
         folder.save_checkpoint(checkpoint)
         given_up = given_up + 1 if failed else 0
         if not failed:
-            progress.finished([each["seconds"] for each in history.rounds], history.rounds[-1]["missed"])
+            progress.finished([each["seconds"] for each in history.rounds])
             progress.announce(history.rounds[-1])
         elif given_up < _MAX_GIVEN_UP:
             log.info(f"Round {progress.round} is given up and run again: {explain(failed.cause)}.")
