@@ -1,31 +1,26 @@
 """Grids that hand messages to ClientApps on this machine."""
 
 import contextlib
-import copy
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from multiprocessing.connection import Connection, wait
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from flwr.app import Message
 
 from cxrfed.client.app import call
-from cxrfed.client.device import choose_device
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.terminal import show_log
 from cxrfed.server.transport.grid import Member, SiteGrid
 from cxrfed.simulation.dropout import Dropout
 from cxrfed.simulation.ray_session import ray_failures, share_of_cluster, started_ray
-from cxrfed.simulation.side_by_side import Division, divide, forked, process_failures
 from cxrfed.simulation.sites import SimulatedSite, predicts_a_deployment
 
 log = logging.getLogger(__name__)
 
 _FIRST_NODE = 100
-_MOST_AHEAD = 8
 _IDLE_SECONDS = 30.0  # of simulated time, that pass whenever no site has anything to answer
 
 
@@ -70,10 +65,9 @@ class _SimulatedGrid(SiteGrid):
     def silent_for(self, site: str) -> float:
         return math.inf if self._dropout.is_away(site) else 0.0
 
-    def _next_message(self, is_free: Callable[[int], bool] = lambda site: True) -> Message | None:
+    def _next_message(self) -> Message | None:
         for message in self._line:
-            site = message.metadata.dst_node_id - _FIRST_NODE
-            if is_free(site) and not self._dropout.is_away(self._names[site]):
+            if not self._dropout.is_away(self._names[message.metadata.dst_node_id - _FIRST_NODE]):
                 self._line.remove(message)
                 return message
         return None
@@ -93,36 +87,6 @@ class LocalGrid(_SimulatedGrid):
         return [self._worker.answer(message)] if message else self._idle()
 
 
-class ForkedGrid(_SimulatedGrid):
-    def __init__(self, sites: Sequence[SimulatedSite], dropout: Dropout, connections: Sequence[Connection]) -> None:
-        """`connections` holds, for each site, the one to its process."""
-        super().__init__(sites, dropout)
-        self._connections = connections
-        self._sent = 0
-        self._running: dict[Connection, int] = {}  # which message each busy process has
-
-    def _is_free(self, site: int) -> bool:
-        # The server holds replies that come out of turn, so no process may run far ahead.
-        ahead = self._sent - min(self._running.values(), default=self._sent)
-        return self._connections[site] not in self._running and ahead < _MOST_AHEAD
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        with process_failures():
-            while message := self._next_message(self._is_free):
-                connection = self._connections[message.metadata.dst_node_id - _FIRST_NODE]
-                connection.send(message)
-                self._running[connection] = self._sent
-                self._sent += 1
-            if not self._running:
-                return self._idle()
-            connection = cast(Connection, wait(list(self._running))[0])
-            reply = connection.recv()
-        del self._running[connection]
-        if isinstance(reply, Exception):
-            raise reply
-        return [reply]
-
-
 class RayGrid(_SimulatedGrid):
     def __init__(self, sites: Sequence[SimulatedSite], dropout: Dropout, ray: Any, actors: list[Any]) -> None:
         super().__init__(sites, dropout)
@@ -136,35 +100,10 @@ class RayGrid(_SimulatedGrid):
             return [self._ray.get(self._running.popleft())] if self._running else self._idle()
 
 
-def _division(sites: Sequence[SimulatedSite], settings: Simulation) -> Division:
-    cores = torch.get_num_threads()
-    # Once CUDA has started, as it may have in an earlier run of this process, a fork cannot train even on the CPU.
-    if settings.threads or cores == 1 or choose_device(settings.device).type != "cpu" or torch.cuda.is_initialized():
-        return Division(settings.threads or cores, (0,) * len(sites))
-    return divide([len(site.read_films(settings, settings.spec).splits["train"]) for site in sites], cores)
-
-
 @contextlib.contextmanager
-def _local_grid(sites: Sequence[SimulatedSite], settings: Simulation, dropout: Dropout) -> Iterator[SiteGrid]:
-    division = _division(sites, settings)
-    torch.set_num_threads(division.threads)
-    if division.processes == 1:
-        yield LocalGrid(sites, dropout, Worker(sites, settings, division.threads))
-        return
-
-    def start() -> Callable[[Message], Message]:
-        # A copy has no films read, and so none of this process's SQLite connections.
-        return Worker(copy.deepcopy(sites), settings, division.threads).answer
-
-    log.info(f"Sites run side by side in {division.processes} processes, each as with threads={division.threads}.")
-    with forked(division.processes, start) as connections:
-        yield ForkedGrid(sites, dropout, [connections[place] for place in division.places])
-
-
-@contextlib.contextmanager
-def _ray_grid(sites: Sequence[SimulatedSite], settings: Simulation, dropout: Dropout) -> Iterator[SiteGrid]:
-    threads = settings.threads or torch.get_num_threads()
-    torch.set_num_threads(threads)
+def _ray_grid(
+    sites: Sequence[SimulatedSite], settings: Simulation, dropout: Dropout, threads: int
+) -> Iterator[SiteGrid]:
     with started_ray(settings.ray_address) as ray:
         count, resources = share_of_cluster(ray, threads, settings.device, len(sites))
         worker = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
@@ -178,8 +117,12 @@ def _ray_grid(sites: Sequence[SimulatedSite], settings: Simulation, dropout: Dro
 @contextlib.contextmanager
 def open_grid(sites: Sequence[SimulatedSite], settings: Simulation, dropout: Dropout) -> Iterator[SiteGrid]:
     cores = torch.get_num_threads()
+    torch.set_num_threads(threads := settings.threads or cores)
     try:
-        with (_local_grid if settings.backend == "local" else _ray_grid)(sites, settings, dropout) as grid:
-            yield grid
+        if settings.backend == "local":
+            yield LocalGrid(sites, dropout, Worker(sites, settings, threads))
+        else:
+            with _ray_grid(sites, settings, dropout, threads) as grid:
+                yield grid
     finally:
         torch.set_num_threads(cores)
