@@ -21,7 +21,6 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import torch
 from scipy.special import logsumexp
 
 import cxrfed
@@ -105,7 +104,7 @@ def watch_run(words: Sequence[str], out: Path) -> dict[str, Watch]:
             return reply
 
     with mock.patch("cxrfed.client.hospital.PlainHandler", Watched):
-        cxrfed.simulate(*words, out=out, secure_aggregation=False, threads=torch.get_num_threads())  # in one process
+        cxrfed.simulate(*words, out=out, secure_aggregation=False)
     return watches
 
 

@@ -1,6 +1,6 @@
 """cxrfed against the baseline in `stock/`, start to finish. The sides take turns.
 
-python -m benchmarks.race SITES [simulated] [deployed] [loop] [large] [auroc] [threads] [--repeats 3]
+python -m benchmarks.race SITES [simulated] [deployed] [loop] [large] [auroc] [--repeats 3]
 """
 
 import argparse
@@ -22,7 +22,7 @@ from PIL import Image
 from benchmarks import baselines
 from benchmarks.baselines import Work
 from benchmarks.boxes import read_sheet
-from benchmarks.processes import CORES, Timed, deploy, line, spread, watched
+from benchmarks.processes import Timed, deploy, line, spread, watched
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 
@@ -111,12 +111,6 @@ def auroc(work: Work, scratch: Path) -> Seconds:
     return {name: (flower.seconds, ours.seconds)}
 
 
-def threads(work: Work, scratch: Path) -> Seconds:
-    """Not against the baseline: sites side by side, against one site at a time on every core."""
-    together = simulate(work, scratch / "together", f"rounds={work.rounds}", f"threads={CORES}")
-    return _against("one site at a time", together, simulate(work, scratch / "apart", f"rounds={work.rounds}"))
-
-
 def _write_site(site: Path, rows: list[dict[str, str]], folder: Path, size: tuple[int, int] | None = None) -> Path:
     for row in rows:
         (folder / row["file"]).parent.mkdir(parents=True, exist_ok=True)
@@ -149,7 +143,6 @@ RACES = {
     "loop": (loop, 2, _SAMPLED),
     "large": (large, 2, _SAMPLED),
     "auroc": (auroc, 100, 1),
-    "threads": (threads, 2, 1),
 }
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import sys
 from functools import partial
 
@@ -256,29 +255,3 @@ def test_compile_applies_on_a_cpu_that_has_a_compiler(data, tmp_path, monkeypatc
     device.release_freed_memory()
     assert len(graphs) == has_compiler
     assert ("no-such-compiler is missing" in caplog.text) is not has_compiler
-
-
-def watch_cuda(started=False):
-    """Prints each fork, and each call that would start CUDA's driver."""
-    parent = os.getpid()
-
-    def asked():
-        if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            print("CUDA asked in", "the parent" if os.getpid() == parent else "a fork", flush=True)
-        return 0
-
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    torch._C._cuda_getDeviceCount = asked
-    torch.cuda.is_initialized = lambda: started
-    torch.cuda.empty_cache = lambda: None
-    os.register_at_fork(before=lambda: print("forking", flush=True))
-    torch.set_num_threads(3)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
-@pytest.mark.parametrize("started", [False, True])
-def test_a_run_on_the_cpu_never_forks_after_cuda_has_started(on_stand_in, teachers, tmp_path, started):
-    words = [*TINY, "rounds=1", "recipe.min_steps=1", "device=cpu", f"data={teachers}", f"out={tmp_path / 'run'}"]
-    output = on_stand_in("flwr-sim", "run", *words, prepare=partial(watch_cuda, started))
-    assert ("side by side" in output) is not started
-    assert started or ("forking" in output and "CUDA asked" not in output)
