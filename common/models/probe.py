@@ -32,6 +32,13 @@ def probe_like(model: Classifier, direction: np.ndarray, length: float) -> np.nd
     return (class_answers(task)[:, None] == output_answers(model.spec)[0]) @ rows.double().numpy()
 
 
+def copy_backbone(source: Stage, model: Classifier) -> None:
+    """Into every stage, with its normalisation."""
+    state = {name: tensor for name, tensor in source.state_dict().items() if not name.startswith("head.")}
+    for stage in model.stages:
+        stage.load_state_dict(state, strict=False)
+
+
 def _layer_groups(backbone: Any) -> list[list[nn.Parameter]]:
     """From the first to the last. A user's own backbone is taken child by child."""
     if not hasattr(backbone, "group_matcher"):

@@ -10,7 +10,7 @@ from cxrfed.server.federation.replies import Failed, Reason
 
 
 @dataclass(frozen=True)
-class State:
+class StrategyState:
     """What a strategy carries from round to round. A subclass adds arrays; the checkpoint keeps every field."""
 
     current: np.ndarray  # the weights that training goes on from
@@ -36,13 +36,13 @@ class RoundRecord:
 class Strategy(Protocol):
     """To add one, subclass `FedAvg` or `UpdateStrategy` in a file of its own, and enter it in `table.STRATEGIES`."""
 
-    state_type: ClassVar[type[State]]
+    state_type: ClassVar[type[StrategyState]]
     needs_single_updates: bool  # which rules secure aggregation out
 
-    def initialize(self, federation: Federation) -> State:
+    def initialize(self, federation: Federation) -> StrategyState:
         """Starts from the weights in `federation.model`."""
 
-    def run_round(self, federation: Federation, state: Any, round: Round) -> tuple[State, RoundRecord] | Failed:
+    def run_round(self, federation: Federation, state: Any, round: Round) -> tuple[StrategyState, RoundRecord] | Failed:
         """Leaves `state` as it is: a round that fails is run again from it."""
 
     def final_weights(self, federation: Federation, state: Any) -> np.ndarray:

@@ -7,8 +7,18 @@ import numpy as np
 import torch
 
 from cxrfed.common.config.settings import Settings
+from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.packaged import load_packaged
 from cxrfed.common.models.parts import output_answers
-from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, damp, parameters_of, probe_like, trained_layers
+from cxrfed.common.models.probe import (
+    LENGTH_SHARE,
+    LOG_LENGTH_RANGE,
+    copy_backbone,
+    damp,
+    parameters_of,
+    probe_like,
+    trained_layers,
+)
 from cxrfed.common.models.vector import load_vector, to_vector
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, Orient, Weights
@@ -17,8 +27,7 @@ from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason, Sum
 from cxrfed.server.strategies.balancing import label_weights
-from cxrfed.server.strategies.base import Round, RoundRecord, State
-from cxrfed.server.strategies.probe_head import Linear, write_into_head
+from cxrfed.server.strategies.base import Round, RoundRecord, StrategyState
 
 _MOMENTUM = 0.8
 _BACKBONE_RATE = 0.003  # of the head's
@@ -26,7 +35,7 @@ _TINY = 1e-9
 
 
 @dataclass(frozen=True)
-class DPState(State):
+class DPState(StrategyState):
     direction: np.ndarray
     length: np.ndarray
     probe: np.ndarray
@@ -46,7 +55,7 @@ class _Pace:
 class DPGradientDescent:
     """One backbone and one layer are trained. In a hierarchy all stages are made from them, at no further cost."""
 
-    state_type: ClassVar[type[State]] = DPState
+    state_type: ClassVar[type[StrategyState]] = DPState
     needs_single_updates = False
 
     def __init__(self, settings: Settings) -> None:
@@ -77,7 +86,9 @@ class DPGradientDescent:
             log_length = np.clip(share, -1, 1) * LOG_LENGTH_RANGE
         probe = np.zeros((len(self._task.classes), width))
         if self._starts_from_head and direction.any():
-            probe = probe_like(federation.model, direction, float(np.exp(log_length)))
+            packaged = Classifier(replace(federation.model.spec, head="x"))
+            load_packaged(packaged)
+            probe = probe_like(packaged, direction, float(np.exp(log_length)))
         velocity = np.zeros(probe.size + sum(parameter.numel() for parameter in self._backbone(federation)))
         return DPState(vector, direction, np.exp([log_length]), probe, np.zeros_like(probe), velocity)
 
@@ -125,7 +136,7 @@ class DPGradientDescent:
             return sorted(contributors(federation).sites)
         return federation.roster.trainers
 
-    def run_round(self, federation: Federation, state: DPState, round: Round) -> tuple[State, RoundRecord]:
+    def run_round(self, federation: Federation, state: DPState, round: Round) -> tuple[StrategyState, RoundRecord]:
         each = self._privacy.steps
         trained: dict[str, np.ndarray] = {}
         failures: dict[str, Reason] = {}
@@ -169,18 +180,19 @@ class DPGradientDescent:
         probe = state.probe - of_probe.reshape(state.probe.shape)
         return replace(state, current=current, probe=probe, velocity=velocity)
 
+    @torch.no_grad()
     def final_weights(self, federation: Federation, state: DPState) -> np.ndarray:
         model, length = federation.model, state.length.item()
         summed = 0 if state.steps_done is None else state.steps_done.item() - len(self._schedule.steps) // 2
         probe = state.probe_sum / summed if summed > 0 else state.probe
         load_vector(model, state.current)
-        weight = damp(torch.tensor(probe), torch.tensor(state.direction)).T / length
-        zeros = torch.zeros(len(weight), dtype=torch.float64)
-        linear = Linear(zeros, zeros + length**2 / len(weight), weight, zeros[: len(probe)])
+        copy_backbone(model.stages[0], model)
+        weight = damp(torch.tensor(probe), torch.tensor(state.direction)) / length
         for stage, answers in zip(model.stages, output_answers(model.spec)):
             outputs = self._task.sides[answers]
-            if federation.plan.recipe.within_site:
-                outputs[outputs.sum(axis=1) > 1] = False  # the other rows are already log-odds against such an answer
-            stage.backbone.load_state_dict(model.stages[0].backbone.state_dict())
-            write_into_head(stage.head, linear, outputs)
+            # An answer of several classes has no row. The other rows are already log-odds against it.
+            stage.head.fc3.weight.copy_(
+                torch.tensor(outputs & (outputs.sum(axis=1, keepdims=True) == 1)).double() @ weight
+            )
+            stage.head.fc3.bias.zero_()
         return to_vector(model)

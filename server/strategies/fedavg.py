@@ -13,7 +13,7 @@ from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Failed, Reason, Sum
 from cxrfed.server.strategies.balancing import label_weights, resample_ratios_for
-from cxrfed.server.strategies.base import Round, RoundRecord, State
+from cxrfed.server.strategies.base import Round, RoundRecord, StrategyState
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,13 @@ def round_record(
 
 
 class FedAvg:
-    state_type: ClassVar[type[State]] = State
+    state_type: ClassVar[type[StrategyState]] = StrategyState
     needs_single_updates = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
-    def initialize(self, federation: Federation) -> State:
+    def initialize(self, federation: Federation) -> StrategyState:
         recipe, held = self.settings.recipe, federation.roster.training_films()
         if ratios := resample_ratios_for(held, self.settings.task, recipe):
             log.info(f"The {recipe.training_set} training set made from them has {drawn(held, ratios).sum():,} films.")
@@ -53,11 +53,11 @@ class FedAvg:
             _normalise_by_films(federation)
         return self.state_type(to_vector(federation.model))
 
-    def run_round(self, federation: Federation, state: Any, round: Round) -> tuple[State, RoundRecord] | Failed:
+    def run_round(self, federation: Federation, state: Any, round: Round) -> tuple[StrategyState, RoundRecord] | Failed:
         federation.progress.begin("training")
         return self.aggregate(federation, state, self.train_request(federation, state, round))
 
-    def train_request(self, federation: Federation, state: State, round: Round) -> Train:
+    def train_request(self, federation: Federation, state: StrategyState, round: Round) -> Train:
         settings, films = self.settings, federation.roster.training_films()
         ratios = resample_ratios_for(films, settings.task, settings.recipe)
         weights = label_weights(drawn(films, ratios), settings.task).tolist() if settings.recipe.class_weights else []
@@ -73,14 +73,16 @@ class FedAvg:
             round.restart,
         )
 
-    def aggregate(self, federation: Federation, state: Any, request: Train) -> tuple[State, RoundRecord] | Failed:
+    def aggregate(
+        self, federation: Federation, state: Any, request: Train
+    ) -> tuple[StrategyState, RoundRecord] | Failed:
         total = federation.sum(request, lambda: contributors(federation).sites)
         if isinstance(total, Failed):
             return total
         shared_weight = total.total_weights[len(self.settings.task.answers)]
         loss = float(total.vector[-1] / shared_weight) if shared_weight else None
         record = round_record(request, total.part_weights, loss, total.failures)
-        return State(mean_from_sum(state.current, total, federation.layout)), record
+        return StrategyState(mean_from_sum(state.current, total, federation.layout)), record
 
     def final_weights(self, federation: Federation, state: Any) -> np.ndarray:
         return state.current

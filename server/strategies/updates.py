@@ -11,7 +11,7 @@ from cxrfed.common.protocol.messages import Train
 from cxrfed.server.federation.contributors import contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Cause, Failed
-from cxrfed.server.strategies.base import RoundRecord, State
+from cxrfed.server.strategies.base import RoundRecord, StrategyState
 from cxrfed.server.strategies.fedavg import FedAvg, round_record, valid_weights
 
 
@@ -34,7 +34,9 @@ class UpdateStrategy(FedAvg, ABC):
         """As `combine`, for BatchNorm statistics. They are averaged, since a rule that takes steps spoils them."""
         return np.average([update.values for update in updates], axis=0, weights=[update.weight for update in updates])
 
-    def aggregate(self, federation: Federation, state: Any, request: Train) -> tuple[State, RoundRecord] | Failed:
+    def aggregate(
+        self, federation: Federation, state: Any, request: Train
+    ) -> tuple[StrategyState, RoundRecord] | Failed:
         layout, replies = federation.layout, federation.query(request, lambda: contributors(federation).sites)
         if not replies.ok:
             return Failed(Cause.TOO_FEW, replies.failures)

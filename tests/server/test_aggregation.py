@@ -20,7 +20,6 @@ from cxrfed.server.federation.replies import Cause
 from cxrfed.server.jobs.model_selection import learning_rate
 from cxrfed.server.strategies.balancing import label_weights
 from cxrfed.server.strategies.base import Round
-from cxrfed.server.strategies.fedadam import FedAdamState, adam_step
 from cxrfed.server.strategies.table import make_strategy
 from tests.scripted import Scripted, by_stage, plan_for
 from tests.support import plain_recipe
@@ -100,12 +99,16 @@ def test_the_median_ignores_a_liar(bits):
     assert np.array_equal(rounds_of(["strategy=median", f"wire_bits={bits}"], changes)[0], before + 1)
 
 
-def test_fedadam_steps_parameters_and_leaves_statistics_averaged():
-    averaged = START * 0.5
-    result = adam_step(FedAdamState(START), averaged, 1.0, LAYOUT).current
-    assert np.array_equal(result[~PARAMETERS], averaged[~PARAMETERS])
-    change = (averaged - START)[PARAMETERS]
-    assert np.allclose((result - START)[PARAMETERS], 0.1 * change / (0.1 * np.abs(change) + 1e-4), atol=1e-5)
+@pytest.mark.parametrize(
+    ("words", "rate"),
+    [(["strategy=fedadam"], 1e-3), (["recipe.fedadam=0.5"], 0.5), (["strategy=median", "recipe.fedadam=0.5"], 0.5)],
+)
+def test_fedadam_takes_the_papers_steps_and_leaves_statistics_averaged(words, rate):
+    change = np.where(np.arange(LAYOUT.size) % 2, 2**-4, 2**-12).astype("f4") * ~LAYOUT.is_integer
+    moved = rounds_of(words, {"a": (change, by_stage(10, 5))}, count=2)[0] - START
+    assert np.allclose(moved[~PARAMETERS], 2 * change[~PARAMETERS], atol=1e-6)
+    steps = sum((1 - 0.9**n) * change / (np.sqrt(1 - 0.99**n) * change + 1e-4) for n in (1, 2))
+    assert np.allclose(moved[PARAMETERS], rate * steps[PARAMETERS], rtol=2e-3)
 
 
 def flowers_own(name, options, changes, count):
