@@ -14,11 +14,11 @@ import cxrfed
 from benchmarks.processes import read_rounds
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Failed
-from cxrfed.server.strategies.base import Round, RoundRecord, State
+from cxrfed.server.strategies.base import Round, RoundRecord, StrategyState
 
 
 class Measured(cxrfed.FedAvg):
-    def run_round(self, federation: Federation, state: Any, round: Round) -> tuple[State, RoundRecord] | Failed:
+    def run_round(self, federation: Federation, state: Any, round: Round) -> tuple[StrategyState, RoundRecord] | Failed:
         outcome = super().run_round(federation, state, round)
         if not isinstance(outcome, Failed) and self.settings.wire_bits == 8:
             exact, parameters = outcome[0].current, federation.layout.is_parameter

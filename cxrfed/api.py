@@ -20,7 +20,7 @@ from cxrfed.common.config.settings import Simulation
 from cxrfed.common.config.user_folder import as_word
 from cxrfed.common.errors import Failure, InputError, Problems
 from cxrfed.common.terminal import show_log
-from cxrfed.server.strategies.base import State
+from cxrfed.server.strategies.base import StrategyState as State
 from cxrfed.server.strategies.fedavg import FedAvg
 from cxrfed.server.strategies.updates import SiteUpdate, UpdateStrategy
 from cxrfed.simulation import run

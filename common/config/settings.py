@@ -159,8 +159,6 @@ class Settings(Checked):
             raise ValueError("privacy=dp sends gradients, not weight changes; leave wire_bits unset")
         if isinstance(self.threshold, float) and (self.privacy.on or not self.recipe.validate):
             raise ValueError("threshold needs validation results, which privacy=dp and recipe.validate=false rule out")
-        if self.model.head == "linear" and self.privacy.on:
-            raise ValueError("privacy=dp needs the X head; leave model.head unset")
         if self.strategy.kind == "median" and self.recipe.class_weights:
             raise ValueError("strategy=median distrusts the counts that recipe.class_weights is built from; unset it")
 
@@ -170,8 +168,11 @@ class Settings(Checked):
         margin = min(round(self.model.side / 14), (1024 - self.model.side) // 2) * (self.recipe.augmentation == "crop")
         lungs = LUNG_FINDER if self.recipe.lung_crop else 0
         preprocessing = Preprocessing(self.model.side + 2 * margin, self.recipe.crop, margin, lungs)
-        factorised = _is_factorised(self.task, self.hierarchy, self.recipe)
-        return ModelSpec(self.model.backbone, self.task, self.hierarchy, preprocessing, self.model.head, factorised)
+        # A private run trains one linear layer. Over pooled classes, that cannot be split into a hierarchy's.
+        head = "linear" if self.privacy.on else self.model.head
+        hierarchy = "flat" if self.privacy.on and not self.recipe.within_site else self.hierarchy
+        factorised = _is_factorised(self.task, hierarchy, self.recipe)
+        return ModelSpec(self.model.backbone, self.task, hierarchy, preprocessing, head, factorised)
 
 
 @dataclass(frozen=True)

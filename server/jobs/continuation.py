@@ -1,5 +1,6 @@
 """`init=MODEL`: a run that starts from another run's model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,7 @@ from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.lineage import MAX_ANCESTORS, Ancestor
 from cxrfed.common.models.metadata import Judgement, ModelRecord, Verdict
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.probe import copy_backbone
 from cxrfed.common.protocol.messages import Study
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.catalogue import asks_the_same
@@ -81,9 +83,15 @@ def initial_model(settings: Settings) -> tuple[Classifier, tuple[Ancestor, ...],
     """The model's weights without its calibration or threshold, which the new run sets again, and its verdicts."""
     folder = Path(settings.init or ".")
     stored, record = load_model(folder)
-    _check_fit(folder, record, settings.spec)
     model = Classifier(settings.spec)
-    model.load_state_dict(stored.state_dict())
-    if record.factorised != settings.spec.factorised:
-        _refactor(model)
+    if settings.privacy.on:
+        _check_fit(
+            folder, record, replace(settings.spec, head=record.head, hierarchy=record.hierarchy, factorised=False)
+        )
+        copy_backbone(stored.stages[0], model)
+    else:
+        _check_fit(folder, record, settings.spec)
+        model.load_state_dict(stored.state_dict())
+        if record.factorised != settings.spec.factorised:
+            _refactor(model)
     return model, ancestry(record), record.judgements or [Judgement(Verdict.UNCHECKED)] * len(record.task.pairs)

@@ -1,5 +1,6 @@
 """Checkpoints, rounds and queued jobs of earlier releases, in today's format."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,29 @@ def upgrade_checkpoint(
             # Without weights, each site is asked to describe itself again.
             description.pop("teaching", None)
             description.pop("unhidden", None)
-            if settings.privacy.on and not settings.recipe.within_site:
-                # New noisy counts would cost ε, and here nothing depends on their being the site's latest.
-                films = np.array(description["films"][0])
-                description["weights"] = Parts(settings.spec, within_site=False).weights(films).tolist()
+    if settings.privacy.on and not settings.recipe.within_site and version < (3 if settings.hierarchy == "flat" else 4):
+        for description in history["descriptions"].values():
+            # New noisy counts would cost ε, and here nothing depends on their being the site's latest.
+            films = np.array(description["films"][0])
+            description["weights"] = Parts(settings.spec, within_site=False).weights(films).tolist()
+    if version < 4 and (settings.privacy.on or "first_moment" in arrays):
+        _upgrade_arrays(arrays, settings)
+
+
+def _upgrade_arrays(arrays: dict[str, np.ndarray], settings: Settings) -> None:
+    # These load PyTorch, which a command that only queues a job does without.
+    from cxrfed.common.models.network import Classifier
+    from cxrfed.common.models.probe import copy_backbone
+    from cxrfed.common.models.vector import Layout, load_vector, to_vector
+
+    model = Classifier(settings.spec)
+    if settings.privacy.on:
+        # Its model had the X head, which training never read. The best model is made anew from the other arrays.
+        before = Classifier(replace(settings.spec, head="x", hierarchy=settings.hierarchy))
+        load_vector(before, arrays["current"])
+        copy_backbone(before.stages[0], model)
+        arrays["current"] = to_vector(model)
+        arrays.pop("best", None)
+    elif arrays["first_moment"].size == arrays["current"].size:
+        # FedAdam's moments also covered what is no parameter.
+        arrays |= {name: arrays[name][Layout(model).is_parameter] for name in ("first_moment", "second_moment")}

@@ -17,18 +17,18 @@ from cxrfed.server.jobs.round_lines import UNMEASURED, round_line
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import gather_contributors, note_withdrawals
 from cxrfed.server.jobs.validation import validate
-from cxrfed.server.strategies.base import Round, State, Strategy
+from cxrfed.server.strategies.base import Round, Strategy, StrategyState
 
 log = logging.getLogger(__name__)
 
 _MAX_GIVEN_UP = 5  # in a row; one or two come of crashes, and more of a site that spoils every sum
 
 
-def arrays_of(state: State) -> dict[str, np.ndarray]:
+def arrays_of(state: StrategyState) -> dict[str, np.ndarray]:
     return {name: array for name, array in vars(state).items() if array is not None}
 
 
-def state_of(strategy: Strategy, arrays: dict[str, np.ndarray]) -> State:
+def state_of(strategy: Strategy, arrays: dict[str, np.ndarray]) -> StrategyState:
     names = [each.name for each in dataclasses.fields(strategy.state_type)]
     return strategy.state_type(**{name: arrays[name] for name in names if name in arrays})
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cxrfed.common.errors import Failure, InputError
+from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.lineage import Ancestor
 from cxrfed.common.models.metadata import Judgement
 from cxrfed.common.models.network import Classifier
@@ -49,7 +50,8 @@ class TrainJob:
         secure = folder.record().secure if folder.begun else secure
         strategy = make_strategy(settings, secure=secure)
         if folder.resumable or folder.finished:
-            return cls(Classifier(settings.spec), strategy, secure, **options)
+            spec = load_model(folder.model)[1].spec if folder.finished and not folder.extends else settings.spec
+            return cls(Classifier(spec), strategy, secure, **options)
         model, earlier, inherited = initial_model(settings) if settings.init else (starting_model(settings), (), [])
         return cls(model, strategy, secure, earlier=earlier, inherited=inherited, **options)
 
@@ -60,7 +62,7 @@ class TrainJob:
             folder.save_record(record)
         return Plan(
             record.id,
-            settings.spec,
+            self.model.spec,
             settings.recipe.local,
             settings.seed,
             settings.rounds,

@@ -62,7 +62,7 @@ def _building(results: Results) -> str:
     method = "private gradient descent" if results.guarantee else f"{settings.strategy.name or settings.strategy.kind}"
     choice = "the last" if results.guarantee or not recipe.validate else f"by validation {recipe.keep_by}"
     return (
-        f"{settings.model.backbone}, {settings.hierarchy}, from {start}; {method}, "
+        f"{settings.model.backbone}, {settings.spec.hierarchy}, from {start}; {method}, "
         f"recipe {recipe.name}, seed {settings.seed}. Round {history.best_round} of {len(history.rounds)} "
         f"was kept ({choice}). config.yaml has every setting."
     )
