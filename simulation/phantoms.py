@@ -4,7 +4,9 @@ Pneumonia is one dense patch in a lung. COVID-19 is several faint ones along the
 """
 
 import csv
+import io
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +56,8 @@ NEW_SCANNER = {"new-scanner": PhantomSite((100, 100, 100), Scanner(1.3, 0.7, 0.0
 
 def draw(label: int | None, scanner: Scanner, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The film in 8 bits, and where its lesions are."""
-    y, x = (np.mgrid[:SIDE, :SIDE] / SIDE - 0.5 + random.normal(0, 0.012, (2, 1, 1))) * random.uniform(0.95, 1.08)
+    y, x = (np.arange(SIDE) / SIDE - 0.5 + random.normal(0, 0.012, (2, 1))) * random.uniform(0.95, 1.08)
+    y = y[:, None]
 
     def oval(left: float, top: float, width: float, height: float, edge: float = 8) -> np.ndarray:
         return 1 / (1 + np.exp(np.minimum(edge * (((x - left) / width) ** 2 + ((y - top) / height) ** 2 - 1), 50)))
@@ -63,7 +66,7 @@ def draw(label: int | None, scanner: Scanner, random: np.random.Generator) -> tu
     lungs = (oval(-0.19, -0.03, 0.14, 0.29) + oval(0.19, -0.03, 0.14, 0.29)) * (1 - heart)
     ribs = np.sin((y + 0.8 * x**2) * random.uniform(55, 70) + random.uniform(0, 6)) * 0.04
     film = 0.08 + 0.55 * oval(0, 0.05, 0.44, 0.62) - 0.38 * lungs + ribs * lungs + 0.12 * oval(0, 0, 0.035, 0.6)
-    film += gaussian_filter(random.normal(0, 0.25, x.shape), 4)
+    film += gaussian_filter(random.normal(0, 0.25, film.shape), 4)
 
     lesions = np.zeros_like(film)
     if label == 1:
@@ -75,22 +78,33 @@ def draw(label: int | None, scanner: Scanner, random: np.random.Generator) -> tu
     film += 0.45 * lesions * lungs
     if scanner.marker is not None:
         film[MARKS[scanner.marker]] = 1
-    film = gaussian_filter(film.clip(0, 1) ** scanner.gamma, scanner.blur) + random.normal(0, scanner.noise, x.shape)
+    film = gaussian_filter(film.clip(0, 1) ** scanner.gamma, scanner.blur) + random.normal(0, scanner.noise, film.shape)
     return (film.clip(0, 1) * 255).astype(np.uint8), lesions * lungs > 0.3
+
+
+@lru_cache(maxsize=64)
+def _films(name: str, site: PhantomSite) -> list[list[bytes]]:
+    """[class, patient], as PNG files."""
+    random = np.random.default_rng(list(name.encode()))
+
+    def png(label: int) -> bytes:
+        film, _ = draw(label if site.lesions else None, site.scanner, random)
+        Image.fromarray(film).save(file := io.BytesIO(), "png", compress_level=1)
+        return file.getvalue()
+
+    return [[png(label) for _ in range(count)] for label, count in enumerate(site.patients)]
 
 
 def write_site(folder: Path, site: PhantomSite) -> Path:
     """The same folder name always gives the same films."""
-    random = np.random.default_rng(list(folder.name.encode()))
     with whole_folder(folder, replace=True) as draft, (draft / "labels.csv").open("w", newline="") as sheet:
         (draft / "images").mkdir()
         writer = csv.writer(sheet)
         writer.writerow(["file", "label", "patient_id", "split"])
-        for label, (name, count) in enumerate(zip(_CLASSES, site.patients)):
-            for number in range(count):
+        for label, (name, films) in enumerate(zip(_CLASSES, _films(folder.name, site))):
+            for number, film in enumerate(films):
                 patient = f"p{label}{number:04}"
-                film, _ = draw(label if site.lesions else None, site.scanner, random)
-                Image.fromarray(film).save(draft / "images" / f"{patient}.png")
+                (draft / "images" / f"{patient}.png").write_bytes(film)
                 split = ("train", "test", "train", "val", "train")[number % 5]
                 writer.writerow([f"images/{patient}.png", name, patient, split])
     return folder
