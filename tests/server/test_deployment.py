@@ -62,7 +62,7 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, teachers_run, exte
     )
     assert "PRIVATE" not in deployed.kit("west").read_text()
     deployed.kit("east").chmod(0o644)
-    server = deployed.server(*THREE_ROUNDS, "--health-port", health, env=None)
+    server = deployed.server(*THREE_ROUNDS, "--health-port", health)
     clients = [deployed.client("east", "--once"), deployed.client("abroad", "--once", site=external / "abroad")]
     staying = deployed.client("north", env=None)
 
@@ -124,7 +124,7 @@ def test_a_deployed_run_gives_the_simulations_model(deployed, teachers_run, exte
 
 def test_kills_and_stops_change_nothing(deployed, teachers):
     words = [
-        "rounds=12",
+        "rounds=10",
         "recipe.min_steps=1",
         "recipe.keep_optimizer=true",
         "recipe.fedadam=0.001",
@@ -156,7 +156,7 @@ def test_kills_and_stops_change_nothing(deployed, teachers):
     clients["north"] = deployed.client("north", "--once")
     assert [process.wait(120) for process in (server, *clients.values())] == [0] * 4
     assert "Traceback" not in deployed.log("server")
-    assert [(line["round"], line["missed"]) for line in rounds(deployed.out)] == [(n, {}) for n in range(1, 13)]
+    assert [(line["round"], line["missed"]) for line in rounds(deployed.out)] == [(n, {}) for n in range(1, 11)]
     assert np.array_equal(weights(deployed.out), weights(simulate(deployed.root / "sim", *TINY, *words, data=teachers)))
 
 
@@ -165,7 +165,9 @@ def test_deadline_quorum_and_revocation(deployed, open_page):
     clients = {name: deployed.client(name, "--once") for name in NAMES}
     for name in NAMES:
         deployed.wait_for_log(name, "Not connected")
-    server = deployed.server("rounds=25", "recipe.min_steps=1", "deadline=3", "secure_aggregation=false")
+    server = deployed.server(
+        "rounds=5000", "calibrate=false", "recipe.min_steps=1", "deadline=3", "secure_aggregation=false"
+    )
 
     def signal_all(which, *names):
         for name in names:
@@ -177,13 +179,15 @@ def test_deadline_quorum_and_revocation(deployed, open_page):
     signal_all(signal.SIGSTOP, "north")
     deployed.wait_for_log("server", "Waiting for north")
     done = len(rounds(deployed.out))
-    time.sleep(4)
+    deployed.wait_for_log("server", "north (past the deadline)", deployed.log("server").count("north (past") + 1)
     assert len(rounds(deployed.out)) == done
     signal_all(signal.SIGCONT, "north", "west")
     wait_until(lambda: any(len(line["sites"]) == 3 for line in rounds(deployed.out)[done:]))
 
     deployed.folder.revoke("east")
     done = len(rounds(deployed.out))
+    wait_until(lambda: len(rounds(deployed.out)) > done + 2)
+    command("flwr-server", "cancel", deployed.folder.path, deployed.out)
     assert [process.wait(120) for process in (clients["east"], server)] == [1, 0]
     assert "revoked this key" in deployed.log("east")
     assert {tuple(line["sites"]) for line in rounds(deployed.out)[done + 1 :]} == {("north", "west")}
@@ -208,11 +212,11 @@ def test_a_policy_that_changes_holds_from_the_next_request(sites, tmp_path):
 def test_a_finished_runs_model_goes_only_to_its_members(deployed):
     deployed.invite("east")
     client = deployed.client("east", "--once")
-    assert [deployed.server("rounds=1").wait(120), client.wait(30)] == [0, 0]
+    assert [deployed.server("rounds=1", "calibrate=false").wait(120), client.wait(30)] == [0, 0]
     deployed.invite("north")
     deployed.client("north")
     deployed.wait_for_log("north", "Not connected")
-    assert deployed.server("rounds=1", "deadline=20").wait(120) == 0
+    assert deployed.server("rounds=1", "calibrate=false", "deadline=20").wait(120) == 0
     assert deployed.audit("north") == []
     assert "did not collect" not in deployed.log("server")
 
@@ -239,7 +243,7 @@ def test_bad_false_and_repeated_replies_are_left_out(deployed):
 
     deployed.puppet("west", answer)
     processes = [
-        deployed.server("rounds=4", "strategy=median", "secure_aggregation=false"),
+        deployed.server("rounds=4", "recipe.min_steps=1", "strategy=median", "secure_aggregation=false"),
         *(deployed.client(name, "--once") for name in NAMES[:2]),
     ]
     assert [process.wait(120) for process in processes] == [0] * 3

@@ -5,6 +5,7 @@ Only local training is replaced: each site moves a weight that is its own, so th
 
 import dataclasses
 import math
+import pickle
 import tempfile
 import threading
 from pathlib import Path
@@ -20,9 +21,11 @@ from torch import nn
 from cxrfed.client.app import call, make_client_app
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.images import lungs
 from cxrfed.common import plugins
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
+from cxrfed.common.metrics.calibration import SiteContrast
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Done
@@ -49,6 +52,18 @@ TICKS = st.sampled_from([0, 1, 1, 1, 2, 3, 12])
 
 class Killed(BaseException):
     pass
+
+
+def remembering(function):
+    """All sites hold the same films, so the same arrays are worked out again and again."""
+    known = {}
+
+    def remembered(*arguments):
+        if (key := pickle.dumps(arguments)) not in known:
+            known[key] = function(*arguments)
+        return known[key].copy()
+
+    return remembered
 
 
 def stamp(number, retry):
@@ -350,6 +365,8 @@ def test_whenever_a_quorum_stays_up_the_run_ends_with_a_true_record(tmp_path, mo
     monkeypatch.setattr(Hospital, "_finish", lambda *_: Done())
     monkeypatch.setattr("cxrfed.server.jobs.conclusion.render_run", lambda results: "")
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    monkeypatch.setattr(lungs, "find_lungs", remembering(lungs.find_lungs))
+    monkeypatch.setattr(SiteContrast, "losses", remembering(SiteContrast.losses))
     words = ["model=marks", "model.side=32", "model.head=linear", "model.weights=random", "smoothing=0.5"]
     settings = parse_settings(Deployment, [*words, f"rounds={ROUNDS}", "recipe.lung_crop=false"])
     site = SimulatedSite("any", (write_site(tmp_path / "any", PhantomSite((15, 15, 15))),))

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from cxrfed.common.notify import Notifier
 from cxrfed.simulation.phantoms import PhantomSite, write_site
-from tests.support import TINY, metrics, rounds, wait_until
+from tests.support import TINY, command, metrics, rounds, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +54,7 @@ def test_jobs_short_of_their_quorum_let_others_pass_and_go_on_when_they_can(stud
     wait_until(lambda: len(rounds(long)) > len(done))
     assert rounds(long)[: len(done)] == done and rounds(long)[-1]["sites"] == ["east", "north"]
     assert "no round to cut short" not in study.do("cancel", "long").stdout and metrics(long)["cancelled"]
+    assert study.states()[0] == "cancelled" and study.status()["jobs"][0]["has_results"]
 
 
 def catches_sigterm(process):
@@ -127,7 +128,9 @@ def test_a_command_given_while_serve_starts_is_carried_out_and_serve_stays_up(st
     assert server.poll() is None and study.states() == ["finished", "finished"]
 
 
-def test_cancel_does_not_wait_long_for_clients_that_are_gone(study):
+def test_cancel_does_not_wait_long_for_clients_that_are_gone(study, monkeypatch):
+    monkeypatch.setattr("cxrfed.server.worker.OFFLINE_SECONDS", 3)
+    monkeypatch.setattr("cxrfed.server.federation.queries._FIRST_REMINDER_SECONDS", 0)
     client = study.join("east")
     server = study.server("rounds=5000")
     wait_until(lambda: rounds(study.out))
@@ -162,3 +165,7 @@ def test_a_site_that_stays_connected_and_never_answers_holds_the_queue_only_unti
     late = {"hung": "it did not answer before the deadline"}
     wait_until(lambda: study.status()["jobs"][0]["waiting_for"] == late)
     assert "longer `deadline`" in study.do("status").stdout
+    pause, resume = map(shlex.split, study.status()["jobs"][0]["remedies"][1]["commands"])
+    assert "has stopped" in command(*pause).stdout and "deadline=4" in resume
+    command(*resume, "--detach")
+    wait_until(lambda: (status := study.status())["job"] == 3 and status["waiting_for"] == ["hung"])

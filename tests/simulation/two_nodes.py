@@ -12,8 +12,9 @@ if __name__ == "__main__":
     # This process of Ray's would probe cloud metadata addresses.
     with mock.patch("ray._private.node.Node.start_api_server"):
         cluster = Cluster()
+        unneeded = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
         for _ in range(2):
-            cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=200_000_000)
+            cluster.add_node(num_cpus=1, object_store_memory=200_000_000, **unneeded)
     try:
         print(cluster.address, flush=True)
         sys.stdin.read()
