@@ -54,7 +54,7 @@ def describe_wait(wait: Wait, until: float | None) -> str:
         whom = listed(list(wait.blocked) or wait.sites)
         return f"Waiting for {whom}. The job has too few sites to go on, so no deadline ends this wait."
     at_work = listed(wait.working) if len(wait.working) <= _NAMED_AT_WORK else f"{len(wait.working)} sites"
-    whom = f"Waiting for {listed(list(wait.blocked)) or f'the answer of {at_work}'}"
+    whom = f"Waiting for {listed(list(wait.blocked)) or f'answers from {at_work}'}"
     if (left := until - time.time()) <= 0:
         return f"{whom}, {'until enough have answered' if wait.short_of_quorum else 'while a transfer goes on'}."
     when = f"{datetime.datetime.fromtimestamp(until).astimezone():%Y-%m-%d %H:%M %Z} at the latest ({duration(left)})"
@@ -95,13 +95,15 @@ def remedies_for_sites(obstacles: Mapping[str, Obstacle]) -> list[Remedy]:
 
 def remedies_for_stall(entry: Entry, wait: Wait, federation: Path) -> list[Remedy]:
     remedies, pause = [], _command("cancel", federation, entry.out, "--pause")
-    if Cause.LATE in wait.blocked.values() and (deadline := entry.settings.get("deadline")):
+    late = [name for name, why in wait.blocked.items() if why is Cause.LATE]
+    if late and (deadline := entry.settings.get("deadline")):
         resume = _resumption(entry, federation, deadline=4 * deadline)
-        remedies.append(Remedy("If it is only slow, resume the run with a longer `deadline`.", (pause, resume)))
+        text = f"If {listed(late, 'or')} is only slow, resume the run with a longer `deadline`."
+        remedies.append(Remedy(text, (pause, resume)))
     if quorum := wait.lower_quorum:
-        whom = "the one site that can" if quorum == 1 else f"the {quorum} sites that can"
+        whom = "the one site" if quorum == 1 else f"the {quorum} sites"
         resume = _resumption(entry, federation, quorum=quorum)
-        remedies.append(Remedy(f"Or lower the run's quorum, and go on with {whom}.", (pause, resume)))
+        remedies.append(Remedy(f"Or lower the run's quorum, and go on with {whom} that can answer.", (pause, resume)))
     if wait.invitations and not entry.settings.get("sites"):
         whom = "another site" if wait.invitations == 1 else f"{wait.invitations} more sites"
         remedies.append(Remedy(f"Or invite {whom}.", (_command("invite", federation, "NAME", "--out", "NAME.kit"),)))
