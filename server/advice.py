@@ -12,7 +12,7 @@ from cxrfed.common.protocol.messages import Code
 from cxrfed.common.terminal import duration
 from cxrfed.server.federation.replies import Cause, Reason
 from cxrfed.server.federation.waiting import Wait
-from cxrfed.server.jobs.queue import Entry
+from cxrfed.server.jobs.queue import JobEntry
 
 _NAMED_AT_WORK = 4
 _APPROVE = ("flwr-client studies", "flwr-client approve ID")
@@ -63,7 +63,7 @@ def describe_wait(wait: Wait, until: float | None) -> str:
     return f"{whom}, until {when}."
 
 
-def describe_end(entry: Entry) -> str:
+def describe_end(entry: JobEntry) -> str:
     if entry.cancelled_after:
         return f"Job {entry.number} was cancelled after round {entry.cancelled_after}, and has kept its best round."
     endings = {"cancelled": "was cancelled before it made anything new", "stopped": "was stopped before it ended"}
@@ -74,7 +74,7 @@ def _command(name: str, federation: Path, *words: str) -> str:
     return shlex.join(["flwr-server", name, str(federation.resolve()), *words])
 
 
-def _resumption(entry: Entry, federation: Path, **changes: float) -> str:
+def _resumption(entry: JobEntry, federation: Path, **changes: float) -> str:
     """The run's folder holds every setting but these two."""
     values = {key: entry.settings.get(key) for key in ("deadline", "quorum")} | changes
     words = (f"{key}={value:g}" for key, value in values.items() if value)
@@ -93,7 +93,7 @@ def remedies_for_sites(obstacles: Mapping[str, Obstacle]) -> list[Remedy]:
     return remedies
 
 
-def remedies_for_stall(entry: Entry, wait: Wait, federation: Path) -> list[Remedy]:
+def remedies_for_stall(entry: JobEntry, wait: Wait, federation: Path) -> list[Remedy]:
     remedies, pause = [], _command("cancel", federation, entry.out, "--pause")
     late = [name for name, why in wait.blocked.items() if why is Cause.LATE]
     if late and (deadline := entry.settings.get("deadline")):
@@ -111,7 +111,7 @@ def remedies_for_stall(entry: Entry, wait: Wait, federation: Path) -> list[Remed
     return [*remedies, Remedy(give_up, (_command("cancel", federation, entry.out),))]
 
 
-def remedies_for_end(entry: Entry, federation: Path) -> list[Remedy]:
+def remedies_for_end(entry: JobEntry, federation: Path) -> list[Remedy]:
     if entry.kind != "train" or not Path(entry.out, "checkpoint.safetensors").is_file():
         return []
     text = "Once that is put right, resume the run." if entry.error else "To go on, resume the run."

@@ -5,7 +5,7 @@ import time
 from cxrfed.common.notify import Notifier
 from cxrfed.common.storage import to_plain
 from cxrfed.server.jobs.queue import JobQueue
-from cxrfed.server.status import JobStatus, Status, read_status
+from cxrfed.server.status import FederationStatus, JobStatus, read_status
 
 _DIAL_SECONDS = 5.0  # after the port opens, clients need this long to connect
 _FACTS = ("kind", "out", "study", "error", "has_results", "waiting_for", "remedies")
@@ -32,7 +32,7 @@ class Events:
             self._told = {key: round for key, round in self._told.items() if key[0] != job.number}
             self._send(job.state, job, job.lines)
 
-    def _tell_wait(self, job: JobStatus, status: Status) -> None:
+    def _tell_wait(self, job: JobStatus, status: FederationStatus) -> None:
         """Once for each site, and again only after that site has been back for a later round."""
         number, is_running = job.number, job.state == "running" and job.number == status.job
         for name, site in status.sites.items():

@@ -20,7 +20,7 @@ from cxrfed.common.terminal import one_line
 from cxrfed.server.advice import describe_end
 from cxrfed.server.console.app import console
 from cxrfed.server.events import Events
-from cxrfed.server.jobs.queue import Entry, JobQueue
+from cxrfed.server.jobs.queue import JobEntry, JobQueue
 from cxrfed.server.status_file import StatusWriter
 from cxrfed.server.transport import certificates
 from cxrfed.server.transport.fleet import FleetGrid
@@ -132,7 +132,7 @@ def serve(
     health_port: int | None = None,
     console_port: int | None = None,
     notify: str | None = None,
-) -> Entry:
+) -> JobEntry:
     """Runs the queue until it is interrupted or, with `only`, that one job to its end. Call it with the port's lock."""
     federation = queue.federation
     _renew_if_due(federation)

@@ -11,7 +11,7 @@ from cxrfed.server import advice
 from cxrfed.server.advice import Obstacle, Remedy
 from cxrfed.server.federation.replies import Cause, explain
 from cxrfed.server.federation.waiting import Wait
-from cxrfed.server.jobs.queue import Entry, JobQueue, JobState, Kind
+from cxrfed.server.jobs.queue import JobEntry, JobKind, JobQueue, JobState
 from cxrfed.server.status_file import LastContact, StatusRecord, read_status_record
 from cxrfed.server.transport import certificates
 from cxrfed.server.transport.invitations import Invitation
@@ -44,7 +44,7 @@ class SiteStatus:
 @dataclass(frozen=True, kw_only=True)
 class JobStatus:
     number: int
-    kind: Kind
+    kind: JobKind
     out: str | None
     study: str
     state: JobState
@@ -68,7 +68,7 @@ class JobStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
+class FederationStatus:
     state: str
     serving: bool
     job: int | None
@@ -92,7 +92,7 @@ def _stamp(seconds: float | None) -> str | None:
 
 
 def _site(
-    invitation: Invitation, job: Entry | None, last: StatusRecord, wait: Wait, connected: bool, current: bool
+    invitation: Invitation, job: JobEntry | None, last: StatusRecord, wait: Wait, connected: bool, current: bool
 ) -> SiteStatus:
     name = invitation.site
     contact, left_out = last.contacts.get(name, LastContact()), last.left_out.get(name)
@@ -139,7 +139,7 @@ def _obstacles(wait: Wait, sites: Mapping[str, SiteStatus], *, is_live: bool) ->
     return found
 
 
-def _job(entry: Entry, has_server: bool) -> JobStatus:
+def _job(entry: JobEntry, has_server: bool) -> JobStatus:
     return JobStatus(
         number=entry.number,
         kind=entry.kind,
@@ -153,7 +153,7 @@ def _job(entry: Entry, has_server: bool) -> JobStatus:
     )
 
 
-def _news(entries: list[Entry]) -> list[int]:
+def _news(entries: list[JobEntry]) -> list[int]:
     """A later job in the same folder takes the place of one that failed."""
     latest = {entry.out: entry for entry in entries}.values()
     last = max((entry for entry in latest if not entry.is_open), key=lambda entry: entry.changed, default=None)
@@ -163,7 +163,7 @@ def _news(entries: list[Entry]) -> list[int]:
     )
 
 
-def read_status(queue: JobQueue) -> Status:
+def read_status(queue: JobQueue) -> FederationStatus:
     federation = queue.federation
     register, serving, has_server = federation.register(), queue.is_served(), queue.has_server()
     last, entries = read_status_record(federation), queue.entries()
@@ -194,7 +194,7 @@ def read_status(queue: JobQueue) -> Status:
     ending = latest.state if latest else "finished" if last.finished else "stopped"
     state = ending if ending in ("finished", "cancelled") else "stopped"
     starts = any(entry.is_open and not entry.wait for entry in entries) or not serving
-    return Status(
+    return FederationStatus(
         state="running" if running else state if last.run else "idle",
         serving=serving,
         job=last.job,
@@ -220,7 +220,7 @@ def ago(stamp: str | None) -> str:
     return f"{duration(max(0.0, time.time() - datetime.datetime.fromisoformat(stamp).timestamp()))} ago"
 
 
-def print_status(status: Status) -> None:
+def print_status(status: FederationStatus) -> None:
     facts = ["serving" if status.serving else None]
     if status.activity != _ALL_SET_ASIDE:
         facts += [status.state, status.run, f"round {status.round}/{status.rounds}" if status.rounds else None]

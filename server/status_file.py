@@ -8,7 +8,7 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.storage import read_record, write_record
 from cxrfed.server.federation.replies import explain
 from cxrfed.server.federation.waiting import Wait
-from cxrfed.server.jobs.queue import Entry, JobQueue
+from cxrfed.server.jobs.queue import JobEntry, JobQueue
 from cxrfed.server.progress import Progress
 from cxrfed.server.transport.invitations import FederationFolder
 
@@ -81,7 +81,7 @@ class StatusWriter:
                 contacts[name] = LastContact(round(heard.last_seen), heard.version, heard.device, trouble)
         return contacts
 
-    def _of_job(self, entry: Entry, progress: Progress) -> StatusRecord:
+    def _of_job(self, entry: JobEntry, progress: Progress) -> StatusRecord:
         entry = self._queue.get(entry.number) or entry
         wait, until = progress.waiting
         return StatusRecord(
@@ -98,7 +98,7 @@ class StatusWriter:
             tested_only=sorted(progress.tested_only),
         )
 
-    def write(self, latest: tuple[Entry, Progress] | None) -> None:
+    def write(self, latest: tuple[JobEntry, Progress] | None) -> None:
         before = self._written or read_status_record(self._federation)
         known = _of_present_kits(before, self._federation)
         if latest:

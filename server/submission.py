@@ -16,7 +16,7 @@ from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.storage import held
 from cxrfed.server.advice import describe_end
 from cxrfed.server.jobs.kinds import deciding, entry_for
-from cxrfed.server.jobs.queue import Cancel, Entry, JobQueue
+from cxrfed.server.jobs.queue import Cancel, JobEntry, JobQueue
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.2
 _REMIND_SECONDS = 60.0
 
 
-def enqueue(queue: JobQueue, wanted: Entry) -> Entry:
+def enqueue(queue: JobQueue, wanted: JobEntry) -> JobEntry:
     entry, is_new = queue.add(wanted)
     ahead = [each for each in queue.entries() if each.is_open and each.number < entry.number]
     if is_new:
@@ -36,7 +36,7 @@ def enqueue(queue: JobQueue, wanted: Entry) -> Entry:
     return entry
 
 
-def follow(queue: JobQueue, number: int, *, from_start: bool = True) -> Entry:
+def follow(queue: JobQueue, number: int, *, from_start: bool = True) -> JobEntry:
     """Repeats the job's log until it ends, also over a restart of the server."""
     file = queue.log_file(number)
     shown = 0 if from_start or not file.exists() else file.stat().st_size
@@ -72,12 +72,12 @@ def _take_port(queue: JobQueue, stack: contextlib.ExitStack) -> bool:
     return True
 
 
-def _stop(queue: JobQueue, entry: Entry | None) -> None:
+def _stop(queue: JobQueue, entry: JobEntry | None) -> None:
     if entry and entry.is_open:
         queue.close(entry, "stopped")
 
 
-def carry_out(queue: JobQueue, entry: Entry, health_port: int | None = None) -> Entry:
+def carry_out(queue: JobQueue, entry: JobEntry, health_port: int | None = None) -> JobEntry:
     """Returns the entry, closed."""
     with contextlib.ExitStack() as stack:
         if _take_port(queue, stack):
@@ -92,7 +92,7 @@ def carry_out(queue: JobQueue, entry: Entry, health_port: int | None = None) -> 
     return follow(queue, enqueue(queue, entry).number)
 
 
-def require_results(entry: Entry) -> None:
+def require_results(entry: JobEntry) -> None:
     if entry.state == "failed":
         raise (InputError if entry.exit_status == InputError.exit_status else Failure)(*entry.error)
     if not entry.has_results:
@@ -117,7 +117,7 @@ def keeping_best_on_interrupt(queue: JobQueue, out: str) -> Iterator[None]:
         signal.signal(signal.SIGINT, usual)
 
 
-def cancel(queue: JobQueue, run: Path, how: Cancel) -> Entry:
+def cancel(queue: JobQueue, run: Path, how: Cancel) -> JobEntry:
     """Returns the job's entry once it is closed."""
     queue.federation.register()
     out = str(run.expanduser().resolve())

@@ -16,7 +16,7 @@ from cxrfed.server.federation.waiting import QuorumPolicy, Wait
 from cxrfed.server.jobs.base import Job
 from cxrfed.server.jobs.kinds import settings_of
 from cxrfed.server.jobs.preparation import check_job, make_job
-from cxrfed.server.jobs.queue import Entry, JobQueue
+from cxrfed.server.jobs.queue import JobEntry, JobQueue
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.train_job import TrainJob
 from cxrfed.server.progress import Progress
@@ -88,9 +88,9 @@ class Worker:
         """With `only`, the other jobs stay queued."""
         self._queue, self._grid, self._scheduler = queue, grid, Scheduler(queue, grid, only)
         self._opened = Clock().now()
-        self.latest: tuple[Entry, Progress] | None = None  # the job that runs, or ran last
+        self.latest: tuple[JobEntry, Progress] | None = None  # the job that runs, or ran last
 
-    def run_next(self) -> Entry | None:
+    def run_next(self) -> JobEntry | None:
         """Returns the job's entry once it is closed or has stepped aside, or None if no job can run."""
         if (entry := self._scheduler.take_next()) is None:
             return None
@@ -115,12 +115,12 @@ class Worker:
             return self._queue.close(entry, "failed", (why,), 1)
         return self._queue.close(ended, ended.state)
 
-    def _asked(self, entry: Entry) -> str | None:
+    def _asked(self, entry: JobEntry) -> str | None:
         """An entry whose file was deleted counts as paused."""
         current = self._queue.get(entry.number)
         return current.cancel if current else "pause"
 
-    def _run(self, entry: Entry, progress: Progress) -> Entry:
+    def _run(self, entry: JobEntry, progress: Progress) -> JobEntry:
         """Returns the entry with the state in which it has ended."""
         federation, settings = self._queue.federation, settings_of(entry)
         if entry.cancel == "pause":

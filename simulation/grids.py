@@ -24,7 +24,7 @@ _FIRST_NODE = 100
 _IDLE_SECONDS = 30.0  # of simulated time, that pass whenever no site has anything to answer
 
 
-class Worker:
+class SiteHost:
     """Holds some sites' ClientApps, and so their films, from round to round."""
 
     def __init__(self, sites: Sequence[SimulatedSite], settings: Simulation, threads: int) -> None:
@@ -78,7 +78,7 @@ class _SimulatedGrid(SiteGrid):
 
 
 class LocalGrid(_SimulatedGrid):
-    def __init__(self, sites: Sequence[SimulatedSite], dropout: Dropout, worker: Worker) -> None:
+    def __init__(self, sites: Sequence[SimulatedSite], dropout: Dropout, worker: SiteHost) -> None:
         super().__init__(sites, dropout)
         self._worker = worker
 
@@ -106,7 +106,7 @@ def _ray_grid(
 ) -> Iterator[SiteGrid]:
     with started_ray(settings.ray_address) as ray:
         count, resources = share_of_cluster(ray, threads, settings.device, len(sites))
-        worker = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
+        worker = ray.remote(SiteHost).options(**resources, scheduling_strategy="SPREAD")
         actors = [worker.remote(sites, settings, threads) for _ in range(count)]
         with ray_failures(ray):
             nodes = set(ray.get([actor.node.remote() for actor in actors]))
@@ -120,7 +120,7 @@ def open_grid(sites: Sequence[SimulatedSite], settings: Simulation, dropout: Dro
     torch.set_num_threads(threads := settings.threads or cores)
     try:
         if settings.backend == "local":
-            yield LocalGrid(sites, dropout, Worker(sites, settings, threads))
+            yield LocalGrid(sites, dropout, SiteHost(sites, settings, threads))
         else:
             with _ray_grid(sites, settings, dropout, threads) as grid:
                 yield grid

@@ -22,7 +22,7 @@ from cxrfed.common.pages.render import render
 from cxrfed.common.storage import write_whole
 from cxrfed.server.console.counts import read_counts
 from cxrfed.server.console.view import page_values, with_code
-from cxrfed.server.jobs.queue import Entry, JobQueue
+from cxrfed.server.jobs.queue import JobEntry, JobQueue
 from cxrfed.server.transport.invitations import FederationFolder
 
 # Any port, since an SSH tunnel may have another. A name that an outsider's DNS points here is refused.
@@ -44,7 +44,7 @@ def _render(template: str, **values: Any) -> str:
     return render("cxrfed.server.console", template, with_code=with_code, **values)
 
 
-def _job_page(queue: JobQueue, entry: Entry, name: str) -> str | bytes | None:
+def _job_page(queue: JobQueue, entry: JobEntry, name: str) -> str | bytes | None:
     title, log = f"Job {entry.number}: {name}", queue.log_file(entry.number)
     file = next((file for result, file in queue.results_of(entry).items() if result == name), None)
     if name == "settings":

@@ -16,7 +16,7 @@ from cxrfed.common.pages import plots
 from cxrfed.common.storage import read_record
 from cxrfed.common.terminal import duration, explain
 from cxrfed.server.console.counts import Counts, read_counts
-from cxrfed.server.jobs.queue import Entry, JobQueue
+from cxrfed.server.jobs.queue import JobEntry, JobQueue
 from cxrfed.server.jobs.rounds_file import read_rounds
 from cxrfed.server.status import SiteStatus, ago, read_status
 
@@ -25,7 +25,7 @@ _PAST_JOBS = 50
 
 @dataclass(frozen=True)
 class Training:
-    entry: Entry
+    entry: JobEntry
     rounds: list[dict[str, Any]] = field(default_factory=list)
     trouble: str = ""  # why its rounds cannot be read
 
@@ -41,7 +41,7 @@ class Training:
         return None
 
 
-def _latest_training(entries: list[Entry]) -> Training | None:
+def _latest_training(entries: list[JobEntry]) -> Training | None:
     """The run that made a round last. One that never began, or failed before its first round, has nothing to show."""
     begun = (each for each in entries if each.state not in ("queued", "cancelled") or each.wait or each.has_results)
     for entry in sorted(begun, key=lambda each: (each.state == "running", each.changed), reverse=True):
@@ -81,7 +81,7 @@ def _caption(rounds: Sequence[Mapping[str, Any]], kept: int | None) -> str:
     return f"Validation AUROC within sites: {line['val_auroc']:.3f} in round {line['round']}, {which}."
 
 
-def _latest_count(queue: JobQueue, entries: list[Entry]) -> tuple[int, Counts] | None:
+def _latest_count(queue: JobQueue, entries: list[JobEntry]) -> tuple[int, Counts] | None:
     for entry in reversed(entries):
         with contextlib.suppress(InputError):
             if entry.kind == "count" and (file := queue.results_of(entry).get("counts")):
@@ -89,7 +89,7 @@ def _latest_count(queue: JobQueue, entries: list[Entry]) -> tuple[int, Counts] |
     return None
 
 
-def _links(queue: JobQueue, entry: Entry) -> list[str]:
+def _links(queue: JobQueue, entry: JobEntry) -> list[str]:
     links = [*queue.results_of(entry), "settings"]
     return [*links, "log"] if queue.log_file(entry.number).exists() else links
 

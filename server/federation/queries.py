@@ -16,7 +16,7 @@ from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.held_weights import HeldWeights
 from cxrfed.server.federation.replies import Cause, Reason, SiteFailed, explain
 from cxrfed.server.federation.roster import Roster
-from cxrfed.server.federation.waiting import QuorumPolicy, SiteSnapshot, Snapshot, Wait, decide
+from cxrfed.server.federation.waiting import QuerySnapshot, QuorumPolicy, SiteSnapshot, Wait, decide
 from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import Member, SiteGrid
 
@@ -237,7 +237,7 @@ class Query:
             self._answered.discard(name)
             self._fail(name, Cause.REVOKED)
 
-    def _snapshot(self, members: Collection[str], now: float) -> Snapshot:
+    def _snapshot(self, members: Collection[str], now: float) -> QuerySnapshot:
         channel, grid = self._channel, self._channel.grid
         voters, connected = self._roster.voters, set(grid.connected())
         idle = set(self._roster.described) - self._asked - set(self._sites())
@@ -262,7 +262,7 @@ class Query:
             )
             for name in members
         }
-        return Snapshot(
+        return QuerySnapshot(
             sites=sites,
             policy=channel.policy,
             deadline=self._deadline,

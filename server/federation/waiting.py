@@ -33,7 +33,7 @@ class SiteSnapshot:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Snapshot:
+class QuerySnapshot:
     """How one request stands."""
 
     sites: Mapping[str, SiteSnapshot]
@@ -69,7 +69,7 @@ class Wait:
         return self.seconds is None
 
 
-def _quorum(snapshot: Snapshot, voters: int) -> int:
+def _quorum(snapshot: QuerySnapshot, voters: int) -> int:
     """0 if whoever answers will do."""
     if not snapshot.needs_quorum or snapshot.policy.quorum == 0:
         return 0
@@ -82,7 +82,7 @@ def _quorum(snapshot: Snapshot, voters: int) -> int:
     return quorum
 
 
-def _answers_needed(snapshot: Snapshot, voters: int, idle: int) -> int:
+def _answers_needed(snapshot: QuerySnapshot, voters: int, idle: int) -> int:
     """Idle sites count towards the quorum."""
     quorum = _quorum(snapshot, voters)
     return quorum and min(max(quorum - idle, snapshot.at_least), voters - idle)
@@ -97,14 +97,14 @@ def _obstacle(site: SiteSnapshot, policy: QuorumPolicy) -> Reason | None:
     return Cause.LATE if site.working_for > policy.deadline else None
 
 
-def _is_awaited(site: SiteSnapshot, snapshot: Snapshot) -> bool:
+def _is_awaited(site: SiteSnapshot, snapshot: QuerySnapshot) -> bool:
     """Even with a quorum in. The deadline does not cut a transfer that is still moving."""
     may_approve = site.failure is Code.AWAITING_APPROVAL and snapshot.needs_quorum
     has_time = snapshot.elapsed < snapshot.deadline or site.transferring
     return site.asked and (site.open or may_approve) and has_time and site.silence <= snapshot.policy.silence
 
 
-def _wait(snapshot: Snapshot, names: set[str], obstacles: Mapping[str, Reason], seconds: float | None) -> Wait:
+def _wait(snapshot: QuerySnapshot, names: set[str], obstacles: Mapping[str, Reason], seconds: float | None) -> Wait:
     blocked = {name: obstacles[name] for name in sorted(names & obstacles.keys())}
     return Wait(
         working=tuple(sorted(names - blocked.keys())),
@@ -114,7 +114,7 @@ def _wait(snapshot: Snapshot, names: set[str], obstacles: Mapping[str, Reason], 
     )
 
 
-def decide(snapshot: Snapshot) -> Wait | None:
+def decide(snapshot: QuerySnapshot) -> Wait | None:
     """None if the request is over. Raises Failure if too few sites are invited for it ever to be.
 
     It is over when every site has replied, gone silent or run past the deadline, but never short of a quorum. Outside

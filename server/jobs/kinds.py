@@ -14,7 +14,7 @@ from cxrfed.common.config.settings import OPERATIONAL, Deployment
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.storage import to_plain
 from cxrfed.server.jobs.migrations import upgrade_queued
-from cxrfed.server.jobs.queue import Entry, Kind
+from cxrfed.server.jobs.queue import JobEntry, JobKind
 from cxrfed.server.transport.invitations import FederationFolder
 
 _COUNT_DEADLINE = 300  # seconds; someone sits and waits for a count
@@ -31,7 +31,7 @@ class Counting(Deployment):
     """Only `task` says anything about the model."""
 
 
-_SETTINGS: dict[Kind, type[Deployment]] = {"train": Deployment, "evaluate": Evaluation, "count": Counting}
+_SETTINGS: dict[JobKind, type[Deployment]] = {"train": Deployment, "evaluate": Evaluation, "count": Counting}
 
 
 def _require_only(words: Sequence[str], allowed: Sequence[str], job: str) -> None:
@@ -58,12 +58,12 @@ def deciding(settings: dict[str, object]) -> dict[str, object]:
     return {key: value for key, value in upgrade_queued(settings).items() if key not in OPERATIONAL}
 
 
-def entry_for(settings: Deployment) -> Entry:
+def entry_for(settings: Deployment) -> JobEntry:
     kind = next(kind for kind, each in _SETTINGS.items() if type(settings) is each)
-    return Entry(kind, settings.out or "", to_plain(settings))
+    return JobEntry(kind, settings.out or "", to_plain(settings))
 
 
-def settings_of(entry: Entry) -> Deployment:
+def settings_of(entry: JobEntry) -> Deployment:
     try:
         return TypeAdapter(_SETTINGS[entry.kind]).validate_python(upgrade_queued(entry.settings))
     except ValidationError as error:

@@ -18,14 +18,14 @@ from cxrfed.server.transport.invitations import FederationFolder
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["train", "evaluate", "count"]
+JobKind = Literal["train", "evaluate", "count"]
 JobState = Literal["queued", "running", "finished", "failed", "stopped", "cancelled"]
 # "keep": end with the best round so far as a finished model. "pause": stop at once, to be resumed.
 Cancel = Literal["keep", "pause"]
 
 # What a job leaves in its folder, and the suffix of the copy that is kept, since a later job may use the folder.
 Result = Literal["report", "card", "counts"]
-_RESULTS: dict[Result, tuple[tuple[Kind, ...], str, str]] = {
+_RESULTS: dict[Result, tuple[tuple[JobKind, ...], str, str]] = {
     "report": (("train", "evaluate"), "report.html", ".html"),
     "card": (("train",), "model/MODEL_CARD.md", ".md"),
     "counts": (("count",), "metrics.json", ".counts"),
@@ -35,8 +35,8 @@ _PROBE_SECONDS = 0.1  # longer than another probe holds a lock
 
 
 @dataclass(frozen=True)
-class Entry:
-    kind: Kind
+class JobEntry:
+    kind: JobKind
     out: str
     settings: dict[str, Any]
     number: int = 0
@@ -61,7 +61,7 @@ class Entry:
         return f"job {self.number} ({'count' if self.kind == 'count' else f'{self.kind}, {self.out}'})"
 
 
-def _has_rounds(entry: Entry) -> bool:
+def _has_rounds(entry: JobEntry) -> bool:
     rounds = Path(entry.out, "rounds.jsonl")
     return rounds.is_file() and rounds.stat().st_size > 0
 
@@ -84,7 +84,7 @@ class JobQueue:
         self.federation = federation
         self.serve_lock = federation.path / "serve.lock"
         self._folder = federation.path / "jobs"
-        self._known: dict[Path, tuple[object, Entry | None]] = {}
+        self._known: dict[Path, tuple[object, JobEntry | None]] = {}
 
     def is_served(self) -> bool:
         return self.serve_lock.exists() and _is_held(self.serve_lock)
@@ -109,7 +109,7 @@ class JobQueue:
     def log_file(self, number: int) -> Path:
         return self._file(number).with_suffix(".log")
 
-    def results_of(self, entry: Entry) -> dict[Result, Path]:
+    def results_of(self, entry: JobEntry) -> dict[Result, Path]:
         """The files that this job wrote. Its folder may hold an earlier or a later job's."""
         found: dict[Result, Path] = {}
         for result, (kinds, name, suffix) in _RESULTS.items():
@@ -119,14 +119,14 @@ class JobQueue:
                     found[result] = copy if copy.exists() else latest
         return found
 
-    def _has_written(self, entry: Entry, file: Path) -> bool:
+    def _has_written(self, entry: JobEntry, file: Path) -> bool:
         before = (each for each in self.entries() if each.number < entry.number and each.has_results)
         since = max((each.changed for each in before if each.out == entry.out), default=0.0)
         with suppress(OSError):
             return since < file.stat().st_mtime <= entry.changed
         return False
 
-    def _read(self, file: Path) -> Entry | None:
+    def _read(self, file: Path) -> JobEntry | None:
         """A damaged entry must not hold up the others."""
         try:
             status = file.stat()
@@ -136,7 +136,7 @@ class JobQueue:
         if file not in self._known or self._known[file][0] != stamp:
             try:
                 remedy = "Delete it, and give that job's command again."
-                self._known[file] = stamp, read_record(file, Entry, remedy, upgrade=_upgrade)
+                self._known[file] = stamp, read_record(file, JobEntry, remedy, upgrade=_upgrade)
             except InputError as error:
                 log.info(f"Passing over a job: {error}")
                 self._known[file] = stamp, None
@@ -145,19 +145,19 @@ class JobQueue:
     def _files(self) -> list[Path]:
         return sorted(file for file in self._folder.glob("*.json") if file.stem.isdecimal())
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[JobEntry]:
         """The oldest first."""
         return [entry for file in self._files() if (entry := self._read(file))]
 
-    def get(self, number: int) -> Entry | None:
+    def get(self, number: int) -> JobEntry | None:
         return self._read(self._file(number))
 
-    def require(self, number: int) -> Entry:
+    def require(self, number: int) -> JobEntry:
         if (entry := self.get(number)) is None:
             raise Failure(f"Job {number} is no longer in the federation's folder. Give the command again.")
         return entry
 
-    def open_entry(self, out: str) -> Entry | None:
+    def open_entry(self, out: str) -> JobEntry | None:
         return next((entry for entry in self.entries() if entry.is_open and entry.out == out), None)
 
     @contextmanager
@@ -168,12 +168,12 @@ class JobQueue:
             self._known = {file: known for file, known in self._known.items() if not (known[1] and known[1].is_open)}
             yield
 
-    def _write(self, entry: Entry, **changes: Any) -> Entry:
+    def _write(self, entry: JobEntry, **changes: Any) -> JobEntry:
         entry = dataclasses.replace(entry, changed=time.time(), **changes)
         write_record(self._file(entry.number), entry)
         return entry
 
-    def add(self, entry: Entry) -> tuple[Entry, bool]:
+    def add(self, entry: JobEntry) -> tuple[JobEntry, bool]:
         """The entry for that `out`, and whether it is new: a folder has at most one open."""
         with self._locked():
             if existing := self.open_entry(entry.out):
@@ -183,7 +183,7 @@ class JobQueue:
                 self._file(number).with_suffix(suffix).unlink(missing_ok=True)
             return self._write(entry, number=number), True
 
-    def take(self, number: int) -> Entry | None:
+    def take(self, number: int) -> JobEntry | None:
         """For the port's holder, so any other job that seems to run has lost its server. None if it left the queue."""
         with self._locked():
             for other in self.entries():
@@ -192,12 +192,12 @@ class JobQueue:
             entry = self.get(number)
             return self._write(entry, state="running", wait=None) if entry and entry.is_open else None
 
-    def set_aside(self, entry: Entry, wait: Wait) -> Entry:
+    def set_aside(self, entry: JobEntry, wait: Wait) -> JobEntry:
         """The job keeps its place, and any request to cancel it that has just come."""
         with self._locked():
             return self._write(self.get(entry.number) or entry, state="queued", wait=wait)
 
-    def close(self, entry: Entry, state: JobState, error: tuple[str, ...] = (), exit_status: int = 0) -> Entry:
+    def close(self, entry: JobEntry, state: JobState, error: tuple[str, ...] = (), exit_status: int = 0) -> JobEntry:
         with self._locked():
             entry = self._write(entry, state=state, error=list(error), exit_status=exit_status, wait=None)
         with suppress(OSError):
@@ -205,7 +205,7 @@ class JobQueue:
                 write_whole(self._file(entry.number).with_suffix(_RESULTS[result][2]), file.read_bytes())
         return entry
 
-    def cancel(self, out: str, how: Cancel) -> Entry | None:
+    def cancel(self, out: str, how: Cancel) -> JobEntry | None:
         """A job that has not begun leaves the queue. One that runs finds the request within a second."""
         with self._locked():
             entry = self.open_entry(out)

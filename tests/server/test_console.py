@@ -17,7 +17,7 @@ from cxrfed.server.console.app import console
 from cxrfed.server.events import Events
 from cxrfed.server.federation.replies import Cause, explain
 from cxrfed.server.federation.waiting import Wait
-from cxrfed.server.jobs.queue import Entry, JobQueue
+from cxrfed.server.jobs.queue import JobEntry, JobQueue
 from cxrfed.server.progress import Progress
 from cxrfed.server.scheduler import Scheduler
 from cxrfed.server.status import read_status
@@ -42,9 +42,11 @@ class Staged:
         (root / "done").mkdir()
         (root / "done/report.html").write_text("<h1>Results</h1><script>document.write('ran')</script>")
         self.run.mkdir()
-        self.queue.close(self.queue.add(Entry("train", str(root / "done"), {}))[0], "finished")
-        self.queue.add(Entry("train", str(self.run), {"study": MARKUP, "deadline": 600.0} | settings, state="running"))
-        self.queue.add(Entry("evaluate", str(root / "next"), {}))
+        self.queue.close(self.queue.add(JobEntry("train", str(root / "done"), {}))[0], "finished")
+        self.queue.add(
+            JobEntry("train", str(self.run), {"study": MARKUP, "deadline": 600.0} | settings, state="running")
+        )
+        self.queue.add(JobEntry("evaluate", str(root / "next"), {}))
         contacts = {name: LastContact(time.time(), "0.3.0", "cuda") for name in names[1:]}
         self.names = names
         self.record = StatusRecord(
@@ -180,7 +182,7 @@ def test_a_refresh_keeps_the_selection_the_focus_and_a_click(tmp_path, page):
         page.goto(address)
         page.focus("#report-1")
         page.locator("#sites tbody th").last.evaluate("cell => getSelection().selectAllChildren(cell)")
-        staged.queue.add(Entry("count", "counted", {}))
+        staged.queue.add(JobEntry("count", "counted", {}))
         staged.advance(6, connected=staged.names[1:-1])
         page.wait_for_selector("text=in round 6")
         assert page.inner_text("#sites tbody th >> nth=4") == page.evaluate("String(getSelection())").strip()
@@ -223,7 +225,7 @@ def test_each_job_links_to_the_report_that_it_wrote(tmp_path):
     queue, done = staged.queue, tmp_path / "done"
 
     def job(state, report=None):
-        entry, _ = queue.add(Entry("train", str(done), {}))
+        entry, _ = queue.add(JobEntry("train", str(done), {}))
         if report:
             time.sleep(0.02)  # the file system's clock is coarse
             (done / "report.html").write_text(report)
@@ -243,11 +245,11 @@ def test_the_curves_are_the_last_runs_and_name_their_round_or_why_there_are_none
     staged.advance(4)
     write_record(staged.run / "metrics.json", {"kept_round": 2})
     staged.queue.close(staged.queue.get(2), "finished")
-    staged.queue.add(Entry("train", str(tmp_path / "never"), {}))
+    staged.queue.add(JobEntry("train", str(tmp_path / "never"), {}))
     staged.queue.cancel(str(tmp_path / "never"), "keep")
     text = fetched(staged).text
     assert "Learning curves of job 2" in text and "0.800 in round 2, which was kept" in text
-    staged.queue.add(Entry("train", str(staged.run), {"privacy": {"mode": "dp"}}, state="running"))
+    staged.queue.add(JobEntry("train", str(staged.run), {"privacy": {"mode": "dp"}}, state="running"))
     (staged.run / "rounds.jsonl").write_text('{"round": 1, "train_loss": null, "val_auroc": null}')
     assert "uses differential privacy, so it has no curves" in fetched(staged).text
 
@@ -292,10 +294,10 @@ def test_the_queue_passes_over_a_damaged_job_and_resumes_an_interrupted_one(tmp_
     status = json.loads(command("flwr-server", "status", staged.folder.path, "--json").stdout)
     assert [(job["number"], job["state"]) for job in status["jobs"]] == [(2, "queued"), (3, "queued")]
     queue = JobQueue(staged.folder)
-    assert queue.add(Entry("train", str(staged.run), {})) == (queue.get(2), False)
+    assert queue.add(JobEntry("train", str(staged.run), {})) == (queue.get(2), False)
     scheduler = Scheduler(queue, FleetGrid(staged.folder), None)
     queue.close(scheduler.take_next(), "finished")
-    assert scheduler.take_next().number == 3 and queue.add(Entry("train", "other", {}))[0].number == 4
+    assert scheduler.take_next().number == 3 and queue.add(JobEntry("train", "other", {}))[0].number == 4
     assert queue.take(4).state == "running" and queue.get(3).state == "queued", "job 3's server has died"
 
 
@@ -383,14 +385,14 @@ def test_cancelled_and_failed_jobs_are_shown_and_told_as_what_they_are(tmp_path,
         assert page.inner_text("#job-2 .state") == "cancelled, model kept"
         colour = "cell => getComputedStyle(cell, '::before').color"
         assert page.locator("#job-2 .state").evaluate(colour) != page.locator("#job-1 .state").evaluate(colour)
-        queue.add(Entry("evaluate", queue.get(3).out, {}))
+        queue.add(JobEntry("evaluate", queue.get(3).out, {}))
         page.reload()
         assert page.locator("#news-3").count() == 0, "it has been given again"
 
 
 def counted(staged, normal):
     (folder := staged.folder.path / "counts").mkdir(exist_ok=True)
-    entry, _ = staged.queue.add(Entry("count", str(folder), {}))
+    entry, _ = staged.queue.add(JobEntry("count", str(folder), {}))
     time.sleep(0.02)  # the file system's clock is coarse
     site = {"patients": {"normal": normal, "covid-19": None}, "min_patients": 5, "evaluate_only": False}
     counts = {"classes": ["normal", "pneumonia", "covid-19"], "sites": {MARKUP: site}}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cxrfed.common.errors import Failure
 from cxrfed.common.protocol.messages import Code
 from cxrfed.server.federation.replies import Cause
-from cxrfed.server.federation.waiting import QuorumPolicy, SiteSnapshot, Snapshot, Wait, decide
+from cxrfed.server.federation.waiting import QuerySnapshot, QuorumPolicy, SiteSnapshot, Wait, decide
 
 DONE = SiteSnapshot(answered=True)
 BUSY = SiteSnapshot(open=True)
@@ -28,7 +28,7 @@ OFFLINE, REFUSED, AWAITING = Cause.OFFLINE, Code.STUDY_REFUSED, Code.AWAITING_AP
 
 
 def snapshot(sites, quorum=None, **facts):
-    return Snapshot(sites=dict(zip("abcdefgh", sites)), policy=QuorumPolicy(600, quorum), deadline=600, **facts)
+    return QuerySnapshot(sites=dict(zip("abcdefgh", sites)), policy=QuorumPolicy(600, quorum), deadline=600, **facts)
 
 
 def timed(seconds, working="", short=False, goes_on=True, **blocked):
@@ -103,7 +103,7 @@ def test_each_remedy_ends_the_stall_and_no_fewer_invitations_do(sites, quorum, a
     def is_stalled(sites, quorum):
         policy = QuorumPolicy(600, quorum)
         named = {str(index): site for index, site in enumerate(sites)}
-        wait = decide(Snapshot(sites=named, policy=policy, deadline=600, at_least=at_least, in_round=True))
+        wait = decide(QuerySnapshot(sites=named, policy=policy, deadline=600, at_least=at_least, in_round=True))
         return wait if wait and wait.stalled else None
 
     if wait := is_stalled(sites, quorum):
