@@ -17,10 +17,11 @@ from grpc_health.v1 import health, health_pb2_grpc
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.notify import Notifier
 from cxrfed.common.terminal import one_line
+from cxrfed.server.advice import describe_end
 from cxrfed.server.console.app import console
 from cxrfed.server.events import Events
-from cxrfed.server.jobs.queue import Entry, JobQueue
-from cxrfed.server.status import StatusWriter
+from cxrfed.server.jobs.queue import JobEntry, JobQueue
+from cxrfed.server.status_file import StatusWriter
 from cxrfed.server.transport import certificates
 from cxrfed.server.transport.fleet import FleetGrid
 from cxrfed.server.transport.invitations import FederationFolder
@@ -131,7 +132,7 @@ def serve(
     health_port: int | None = None,
     console_port: int | None = None,
     notify: str | None = None,
-) -> Entry:
+) -> JobEntry:
     """Runs the queue until it is interrupted or, with `only`, that one job to its end. Call it with the port's lock."""
     federation = queue.federation
     _renew_if_due(federation)
@@ -155,4 +156,4 @@ def serve(
             if entry is None:
                 time.sleep(_POLL_SECONDS)
             elif not entry.is_open:
-                log.info(one_line(" ".join([f"Job {entry.number}: {entry.state}.", *entry.error])))
+                log.info(one_line(" ".join([describe_end(entry), *entry.error])))
