@@ -32,6 +32,16 @@ site = open_site(Hospital(StateFolder(sys.argv[2]), Path(sys.argv[1])), default_
 site.require_usable()
 assert sum(map(len, site.by_split().splits.values())) == int(sys.argv[4])
 """
+OPT_OUT = """
+import sys
+from pathlib import Path
+from cxrfed.client.hospital import Hospital
+from cxrfed.client.state import StateFolder
+site = Path(sys.argv[1])
+(site / "site.yaml").write_text("opt_out: out.csv")
+(site / "out.csv").write_text("MRN\\n7\\n")
+Hospital(StateFolder(sys.argv[2]), site).opt_outs()
+"""
 
 
 def write_films(folder: Path, count: int, size: tuple[int, int]) -> None:
@@ -57,7 +67,11 @@ def measure(site: Path, count: int, size: tuple[int, int]) -> str:
     with tempfile.TemporaryDirectory() as state:
         numbers = map(str, (min(224, *size), count, int("--lungs" in sys.argv)))
         command = [sys.executable, "-c", START, str(site), state, *numbers]
-        return f"{count:,} films of {size[0]} × {size[1]}: first {cost(command)}; second {cost(command)}"
+        found = f"{count:,} films of {size[0]} × {size[1]}: first {cost(command)}; second {cost(command)}"
+        found += f"; erasing a patient {cost([sys.executable, '-c', OPT_OUT, str(site), state])}"
+        for name in ("site.yaml", "out.csv"):
+            (site / name).unlink()
+        return found
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ from flwr.serverapp import Grid, ServerApp
 
 from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.federation import Federation
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.jobs.base import Job
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import SiteGrid
 
 

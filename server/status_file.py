@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import read_record, write_record
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.replies import explain
 from cxrfed.server.federation.waiting import Wait
 from cxrfed.server.jobs.queue import JobEntry, JobQueue
-from cxrfed.server.progress import Progress
 from cxrfed.server.transport.invitations import FederationFolder
 
 if TYPE_CHECKING:

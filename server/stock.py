@@ -15,12 +15,12 @@ from cxrfed.common.config.settings import Deployment
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.terminal import show_log
 from cxrfed.server.app import Coordinator
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.jobs.preparation import check_out_and_model
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import wants_secure_sums
 from cxrfed.server.jobs.train_job import TrainJob
-from cxrfed.server.progress import Progress
 from cxrfed.server.report.outcome import print_outcome
 from cxrfed.server.transport.grid import Member
 from cxrfed.server.transport.stock import StockGrid

@@ -12,6 +12,7 @@ from cxrfed.common.errors import Failure, Problems
 from cxrfed.common.terminal import explain, one_line, printable
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.clock import Clock
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.waiting import QuorumPolicy, Wait
 from cxrfed.server.jobs.base import Job
 from cxrfed.server.jobs.kinds import settings_of
@@ -19,7 +20,6 @@ from cxrfed.server.jobs.preparation import check_job, make_job
 from cxrfed.server.jobs.queue import JobEntry, JobQueue
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.train_job import TrainJob
-from cxrfed.server.progress import Progress
 from cxrfed.server.scheduler import Scheduler
 from cxrfed.server.transport.grid import OFFLINE_SECONDS, SiteGrid
 

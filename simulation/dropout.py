@@ -3,7 +3,7 @@
 import hashlib
 
 from cxrfed.server.federation.clock import VirtualClock
-from cxrfed.server.progress import Progress
+from cxrfed.server.federation.progress import Progress
 
 # In the simulation's own time. A round that lacks its quorum waits this long, and the sites are back.
 _AWAY_SECONDS = 600.0

@@ -16,11 +16,11 @@ from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.protocol.messages import MAX_SITES
 from cxrfed.common.telemetry import switch_off_telemetry
 from cxrfed.server.app import Coordinator
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.queries import QuorumPolicy
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import wants_secure_sums
 from cxrfed.server.jobs.train_job import TrainJob
-from cxrfed.server.progress import Progress
 from cxrfed.server.strategies.table import make_strategy
 from cxrfed.simulation import phantoms
 from cxrfed.simulation.dropout import Dropout

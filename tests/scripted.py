@@ -21,11 +21,11 @@ from cxrfed.common.protocol.sums import sum_format, summand
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.clock import VirtualClock
 from cxrfed.server.federation.federation import Federation
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import wants_secure_sums
 from cxrfed.server.jobs.train_job import TrainJob
-from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import Member, SiteGrid
 from tests.support import PLAN, TINY
 

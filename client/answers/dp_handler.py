@@ -33,9 +33,9 @@ from cxrfed.common.protocol.messages import (
     Description,
     DPGradientRequest,
     Evaluate,
+    FeatureMeanRequest,
     NoisyScores,
     NoisySum,
-    Orient,
     PatientCounts,
     Plan,
     Reply,
@@ -107,9 +107,9 @@ class DPHandler:
         match request:
             case Evaluate():
                 return self.evaluate(request, model)
-            case Orient() | DPGradientRequest() if not self.trains:
+            case FeatureMeanRequest() | DPGradientRequest() if not self.trains:
                 raise Refuse(Code.NOT_TRAINING)
-            case Orient():
+            case FeatureMeanRequest():
                 return self.orient(request, model)
             case DPGradientRequest():
                 return self.step(request, model)
@@ -126,7 +126,7 @@ class DPHandler:
         """Positions of training films, drawn anew for each release."""
         return usable_films(self._training.labels, self._training.patients, self._aside)
 
-    def _frozen_features(self, request: Orient | DPGradientRequest, model: Classifier) -> Tensor:
+    def _frozen_features(self, request: FeatureMeanRequest | DPGradientRequest, model: Classifier) -> Tensor:
         key, stage = request.weights.fingerprint(), model.stages[0]
 
         @torch.no_grad()
@@ -138,7 +138,7 @@ class DPHandler:
             self._features = key, in_batches_that_fit(features, BATCH)
         return self._features[1]
 
-    def orient(self, request: Orient, model: Classifier) -> NoisySum:
+    def orient(self, request: FeatureMeanRequest, model: Classifier) -> NoisySum:
         mechanism = self._schedule.direction
         described = np.array(self._description.films[0])
         if not self._shows_enough(described):

@@ -30,11 +30,11 @@ from cxrfed.common.protocol.messages import (
     Description,
     Evaluate,
     PixelSums,
+    PixelSumsRequest,
     Plan,
     Reply,
     Scoring,
     Summed,
-    Survey,
     Train,
     Update,
 )
@@ -100,11 +100,11 @@ class PlainHandler:
         match request:
             case Scoring():
                 return self._results.answer(request, model if self._results.holds(request) else self.localised(model))
-            case Train() | Survey() if not self.trains:
+            case Train() | PixelSumsRequest() if not self.trains:
                 raise Refuse(Code.NOT_TRAINING)
             case Train():
                 return self.train(request, model, layout)
-            case Survey():
+            case PixelSumsRequest():
                 return self.survey()
         raise Refuse(Code.BAD_REQUEST, "the request does not go with the run's privacy setting")
 

@@ -38,12 +38,13 @@ from cxrfed.common.protocol.messages import (
     Done,
     DPGradientRequest,
     Evaluate,
+    FeatureMeanRequest,
     Finish,
     Keys,
     KeyShare,
     Mask,
-    Orient,
     PatientCounts,
+    PixelSumsRequest,
     Plan,
     RankScores,
     Reply,
@@ -51,7 +52,6 @@ from cxrfed.common.protocol.messages import (
     Scoring,
     StartSum,
     Summed,
-    Survey,
     Train,
     Unmask,
     Weights,
@@ -150,9 +150,9 @@ class Responder:
                 return self._start_sum(run, request)
             case KeyShare() | Mask() | Unmask():
                 return self._continue_sum(run, request)
-            case Train() | Survey() | BinScores() | RankScores() | Orient() | DPGradientRequest() if (
-                not run.plan.secure
-            ):
+            case (
+                Train() | PixelSumsRequest() | BinScores() | RankScores() | FeatureMeanRequest() | DPGradientRequest()
+            ) if not run.plan.secure:
                 return self._work(run, request)
         raise Refuse(Code.BAD_REQUEST, "the request breaks the run's own plan")
 

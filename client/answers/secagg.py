@@ -19,10 +19,12 @@ from cxrfed.common.protocol.messages import (
     MAX_SITES,
     Code,
     DPGradientRequest,
+    FeatureMeanRequest,
     Keys,
     KeyShare,
     Mask,
     Masked,
+    PixelSumsRequest,
     Revealed,
     Scoring,
     Sealed,
@@ -34,9 +36,12 @@ from cxrfed.common.protocol.messages import (
 from cxrfed.common.protocol.sums import SumFormat, Summand
 from cxrfed.common.storage import private_folder, read_record, write_record
 
+# As the files in a run's `sums/` have always been named.
+_STORED_NAMES: dict[type, str] = {PixelSumsRequest: "Survey", FeatureMeanRequest: "Orient"}
+
 
 @dataclass(frozen=True)
-class Helped:
+class UnmaskedSum:
     """The one sum that this site has helped to unmask for a piece of work."""
 
     members: list[str]
@@ -58,7 +63,7 @@ def _slot(work: Summed) -> str:
         films = f"{work.split}-blanked" if work.blank_lungs else work.split
         return f"{type(work).__name__}-{films}-{work.weights.fingerprint()}"
     weights = weights_of(work)
-    return type(work).__name__ + (f"-{weights.fingerprint()}" if weights else "")
+    return _STORED_NAMES[type(work)] + (f"-{weights.fingerprint()}" if weights else "")
 
 
 class SecureSum:
@@ -79,7 +84,9 @@ class SecureSum:
     def _refuse_a_second_sum(self, members: list[str]) -> None:
         """Two sums that differ in one site would give that site's part away."""
         remedy = "Restore it, or ask the coordinator to start a new run."
-        if self._file.exists() and read_record(self._file, Helped, remedy) != Helped(members, self._contribution):
+        if self._file.exists() and read_record(self._file, UnmaskedSum, remedy) != UnmaskedSum(
+            members, self._contribution
+        ):
             raise Refuse(Code.ALREADY_SUMMED)
 
     def keys(self) -> Keys:
@@ -157,7 +164,7 @@ class SecureSum:
         members = sorted(names[index] for index in survivors)
         with FileLock(os.fspath(self._file.parent / "lock")):
             self._refuse_a_second_sum(members)
-            write_record(self._file, Helped(members, self._contribution), private=True)
+            write_record(self._file, UnmaskedSum(members, self._contribution), private=True)
         shares = [
             held[: shamir.SHARE_BYTES] if sender in survivors else held[shamir.SHARE_BYTES :]
             for sender, held in self._held.items()

@@ -33,8 +33,8 @@ CONTENTS = {
 }
 _REPLY_TO = {
     "Train": "Update",
-    "Survey": "PixelSums",
-    "Orient": "NoisySum",
+    **dict.fromkeys(("PixelSumsRequest", "Survey"), "PixelSums"),  # the second in logs up to 0.4
+    **dict.fromkeys(("FeatureMeanRequest", "Orient"), "NoisySum"),
     "DPGradientRequest": "NoisySum",
     "BinScores": "Histograms",
     "RankScores": "Placements",

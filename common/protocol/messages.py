@@ -126,12 +126,12 @@ class Train(Checked):
 
 
 @dataclass(frozen=True)
-class Survey(Checked):
+class PixelSumsRequest(Checked):
     plan: Plan
 
 
 @dataclass(frozen=True)
-class Orient(Checked):
+class FeatureMeanRequest(Checked):
     """Under differential privacy: asks for the features' mean direction and length."""
 
     plan: Plan
@@ -191,7 +191,7 @@ class RankScores(Scoring):
     pooled: np.ndarray = field(kw_only=True)  # the sum of the Histograms
 
 
-Summed = Train | Survey | BinScores | RankScores | Orient | DPGradientRequest
+Summed = Train | PixelSumsRequest | BinScores | RankScores | FeatureMeanRequest | DPGradientRequest
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from cxrfed.common.protocol.messages import (
     Histograms,
     NoisySum,
     PixelSums,
+    PixelSumsRequest,
     Placements,
     RankScores,
     Reply,
     Summed,
-    Survey,
     Train,
     Update,
 )
@@ -78,7 +78,7 @@ def sum_format(request: Summed, model: Classifier, layout: Layout) -> SumFormat:
             stages, answers = stage_answers(model.spec).shape
             part_of = np.append(layout.part_of, np.int8(answers))
             return SumFormat(part_of, answers + stages, np.append(layout.is_parameter, False), answers)
-        case Survey():
+        case PixelSumsRequest():
             return SumFormat.wide(np.zeros(3, np.int8))
         case BinScores():
             # Each class's own films are a part, and so are its rivals.

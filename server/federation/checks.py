@@ -22,6 +22,7 @@ from cxrfed.common.protocol.messages import (
     Done,
     DPGradientRequest,
     Evaluate,
+    FeatureMeanRequest,
     Finish,
     Fit,
     Histograms,
@@ -31,9 +32,9 @@ from cxrfed.common.protocol.messages import (
     Masked,
     NoisyScores,
     NoisySum,
-    Orient,
     PatientCounts,
     PixelSums,
+    PixelSumsRequest,
     Placements,
     Plan,
     RankScores,
@@ -44,7 +45,6 @@ from cxrfed.common.protocol.messages import (
     Sealed,
     StartSum,
     Summed,
-    Survey,
     Train,
     Unmask,
     Update,
@@ -114,7 +114,7 @@ class ReplyChecks:
                 return None if fits else Cause.WRONG_LAYOUT
             case Train(), Update() if declared:
                 return self._update(reply, declared_weights(request, declared))
-            case Survey(), PixelSums():
+            case PixelSumsRequest(), PixelSums():
                 flaw = _flaw_in_layout(reply.vector, np.float64, 3)
                 return flaw or (None if _are_pixel_sums(reply.vector) else Cause.IMPOSSIBLE)
             case Evaluate(), Scores() if declared and not self._plan.privacy.on:
@@ -136,7 +136,7 @@ class ReplyChecks:
                 flaw = _flaw_in_layout(reply.sums, np.float64, self._classes, 2)
                 films = sum(declared.films[SPLITS.index(request.split)])
                 return flaw or (None if _are_at_most(reply.sums, films) else Cause.IMPOSSIBLE)
-            case Orient() | DPGradientRequest(), NoisySum():
+            case FeatureMeanRequest() | DPGradientRequest(), NoisySum():
                 size = len(sum_format(request, self._model, self._layout).part_of)
                 return _flaw_in_layout(reply.vector, np.float32, size) or _flaw_in_values(reply.vector)
             case StartSum(), Keys() if self.summing and declared:
@@ -153,7 +153,7 @@ class ReplyChecks:
 
     def sum_is_sound(self, work: Summed, total: np.ndarray, part_weights: np.ndarray) -> bool:
         """A secure sum hides each site's values, so what can be checked is checked of their total."""
-        if isinstance(work, Survey):
+        if isinstance(work, PixelSumsRequest):
             return _are_pixel_sums(total)
         if isinstance(work, Train):
             variances = self._layout.is_variance

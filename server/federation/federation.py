@@ -16,12 +16,12 @@ from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format,
 from cxrfed.server.federation.checks import ReplyChecks, declared_weights
 from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.held_weights import HeldWeights
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.queries import Channel, Query, Sites
 from cxrfed.server.federation.replies import Cause, Failed, Reason, Replies, Sum
 from cxrfed.server.federation.roster import Roster
 from cxrfed.server.federation.secagg import SecureAggregator
 from cxrfed.server.federation.waiting import QuorumPolicy
-from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import SiteGrid
 
 log = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ from cxrfed.common.terminal import duration
 from cxrfed.server.federation.checks import ReplyChecks
 from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.held_weights import HeldWeights
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.replies import Cause, Reason, SiteFailed, explain
 from cxrfed.server.federation.roster import Roster
 from cxrfed.server.federation.waiting import QuerySnapshot, QuorumPolicy, SiteSnapshot, Wait, decide
-from cxrfed.server.progress import Progress
 from cxrfed.server.transport.grid import Member, SiteGrid
 
 log = logging.getLogger(__name__)

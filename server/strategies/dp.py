@@ -21,7 +21,7 @@ from cxrfed.common.models.probe import (
 )
 from cxrfed.common.models.vector import load_vector, to_vector
 from cxrfed.common.privacy.accounting import schedule
-from cxrfed.common.protocol.messages import DPGradientRequest, Orient, Weights
+from cxrfed.common.protocol.messages import DPGradientRequest, FeatureMeanRequest, Weights
 from cxrfed.common.protocol.noisy_sums import noisy_parts, site_scales, strongest
 from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
@@ -74,7 +74,7 @@ class DPGradientDescent:
     def initialize(self, federation: Federation) -> DPState:
         federation.progress.begin("finding the features' direction")
         vector, width = to_vector(federation.model), federation.model.stages[0].width
-        request = Orient(federation.plan, Weights(federation.layout.digest, vector))
+        request = FeatureMeanRequest(federation.plan, Weights(federation.layout.digest, vector))
         total = federation.sum(request, lambda: federation.roster.trainers)
         direction, log_length = np.zeros(width), 0.0
         if isinstance(total, Sum) and (sites := [name for name in total.sites if total.part_weights[name].any()]):

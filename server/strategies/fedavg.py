@@ -7,7 +7,7 @@ import numpy as np
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.models.vector import Layout, to_vector
-from cxrfed.common.protocol.messages import Survey, Train
+from cxrfed.common.protocol.messages import PixelSumsRequest, Train
 from cxrfed.common.protocol.sums import drawn
 from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
@@ -90,7 +90,7 @@ class FedAvg:
 
 def _normalise_by_films(federation: Federation) -> None:
     federation.progress.begin("surveying the films")
-    survey = federation.sum(Survey(federation.plan), lambda: federation.roster.trainers)
+    survey = federation.sum(PixelSumsRequest(federation.plan), lambda: federation.roster.trainers)
     if isinstance(survey, Failed) or not survey.vector[0]:
         log.info("The films' brightness could not be summed, so ImageNet's normalisation stays.")
         return

@@ -42,9 +42,9 @@ from cxrfed.common.protocol.messages import (
     Describe,
     DPGradientRequest,
     Evaluate,
-    Orient,
+    FeatureMeanRequest,
+    PixelSumsRequest,
     Reply,
-    Survey,
 )
 from cxrfed.common.protocol.noisy_sums import site_scales, strongest
 from cxrfed.server.jobs.pretrained import starting_model
@@ -188,7 +188,7 @@ def test_real_replies_carry_the_noise_that_the_ledger_charges(sites, tmp_path):
         return ledger.read().releases[-1].noise_multiplier
 
     def orient(seed):
-        request = Orient(visit.plan, replace(visit.weights, vector=visit.weights.vector + seed))
+        request = FeatureMeanRequest(visit.plan, replace(visit.weights, vector=visit.weights.vector + seed))
         return one.orient(request, visit.model).vector - other.orient(request, visit.model).vector
 
     def gradient(number):
@@ -275,7 +275,7 @@ def test_groups_under_the_floor_add_nothing_and_no_refusal_shows_it(site, tmp_pa
     visit = Visit(site, *FAINT, POOLED, policy=replace(LAX, min_patients=6))
     description = visit.answer(Describe(visit.plan))
     assert not description.trains and not np.any(description.films) and not any(description.patients)
-    for request in (Orient(visit.plan, visit.weights), step(visit, 0)):
+    for request in (FeatureMeanRequest(visit.plan, visit.weights), step(visit, 0)):
         assert not visit.answer(request).vector.any()
     tally = visit.answer(Evaluate(visit.plan, visit.weights, "test")).tally
     assert not (tally.patients.any() or tally.confusion.any() or tally.sizes.any())
@@ -384,7 +384,7 @@ def test_a_private_run_sends_nothing_exact(site):
     visit = Visit(site, "privacy=dp")
     for request in (
         visit.training(),
-        Survey(visit.plan),
+        PixelSumsRequest(visit.plan),
         Evaluate(visit.plan, visit.weights, "train"),
         Calibrate(visit.plan, visit.weights, "val"),
         BinScores(visit.plan, visit.weights, "test"),
@@ -431,8 +431,11 @@ def test_repeated_work_cannot_take_a_run_past_its_own_epsilon(site):
     for seed in range(4):
         visit.answer(step(visit, 4, seed))
     assert refusal(visit, step(visit, 4, seed=5)) is Code.RUN_SPENT
-    visit.answer(Orient(visit.plan, visit.weights))
-    assert refusal(visit, Orient(visit.plan, replace(visit.weights, vector=visit.weights.vector + 1))) is Code.RUN_SPENT
+    visit.answer(FeatureMeanRequest(visit.plan, visit.weights))
+    assert (
+        refusal(visit, FeatureMeanRequest(visit.plan, replace(visit.weights, vector=visit.weights.vector + 1)))
+        is Code.RUN_SPENT
+    )
     visit.answer(Evaluate(visit.plan, visit.weights, "val"))
     assert refusal(visit, Evaluate(visit.plan, visit.weights, "val", blank_lungs=True)) is Code.RUN_SPENT
     assert refusal(Visit(site, "privacy=dp", "privacy.epsilon=10", POOLED, "rounds=1")) is Code.BAD_REQUEST

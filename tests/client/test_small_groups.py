@@ -13,7 +13,15 @@ from cxrfed.client.answers.shared_results import SharedResults
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.patients.groups import GroupedFilms, count_patients, grouped_splits
 from cxrfed.common.protocol import wire
-from cxrfed.common.protocol.messages import BinScores, Calibrate, Describe, Evaluate, RankScores, Survey, Train
+from cxrfed.common.protocol.messages import (
+    BinScores,
+    Calibrate,
+    Describe,
+    Evaluate,
+    PixelSumsRequest,
+    RankScores,
+    Train,
+)
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from tests.scored import FINDINGS, finding_labels, guessed
 from tests.support import PLAN, plain_recipe
@@ -119,7 +127,7 @@ def test_replies_are_the_same_whatever_a_small_group_holds(tmp_path, words):
         with (site / "labels.csv").open("a") as sheet:
             sheet.writelines(f"../{extra.name}/{row}\n" for row in rows)
         visit = Visit(site, *words)
-        requests = [Describe(visit.plan), Survey(visit.plan)]
+        requests = [Describe(visit.plan), PixelSumsRequest(visit.plan)]
         requests += [
             kind(visit.plan, visit.weights, split)
             for kind in (Evaluate, BinScores)

@@ -15,10 +15,10 @@ from cxrfed.common.protocol.messages import Code
 from cxrfed.common.storage import held, write_record, write_whole
 from cxrfed.server.console.app import console
 from cxrfed.server.events import Events
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.replies import Cause, explain
 from cxrfed.server.federation.waiting import Wait
 from cxrfed.server.jobs.queue import JobEntry, JobQueue
-from cxrfed.server.progress import Progress
 from cxrfed.server.scheduler import Scheduler
 from cxrfed.server.status import read_status
 from cxrfed.server.status_file import LastContact, StatusRecord, StatusWriter

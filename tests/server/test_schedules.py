@@ -31,11 +31,11 @@ from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Done
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.clock import VirtualClock
+from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.replies import Failed
 from cxrfed.server.federation.waiting import QuorumPolicy
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.train_job import TrainJob
-from cxrfed.server.progress import Progress
 from cxrfed.server.strategies.fedavg import FedAvg
 from cxrfed.server.transport.grid import Member, SiteGrid
 from cxrfed.simulation.phantoms import PhantomSite, write_site

@@ -72,7 +72,9 @@ def test_flowers_strategies_run_and_resume(teachers, tmp_path):
     words = [*TINY, "rounds=2", "secure_aggregation=true", f"data={teachers}"]
     whole = cxrfed.simulate(*words, strategy=strategy, out=tmp_path / "whole").folder
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("cxrfed.server.progress.Progress.announce", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(
+            "cxrfed.server.federation.progress.Progress.announce", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
+        )
         cxrfed.simulate(*words, strategy=strategy, out=tmp_path / "stopped")
     assert len(rounds(tmp_path / "stopped")) == 1
     resumed = cxrfed.simulate(out=tmp_path / "stopped").folder
