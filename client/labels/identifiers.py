@@ -57,7 +57,7 @@ def normal_id(text: str) -> str:
 def possible_ids(text: str) -> set[str]:
     """`normal_id`, and for 101.000 also 101."""
     match = _THREE_ZEROS.fullmatch(text)
-    return {normal_id(text), normal_id(match[1] if match else text)}
+    return {normal_id(text), normal_id(match[1])} if match else {normal_id(text)}
 
 
 def without_decimals(column: Collection[str]) -> dict[str, str]:
@@ -70,4 +70,6 @@ def without_decimals(column: Collection[str]) -> dict[str, str]:
 
 def loose_id(text: str) -> str:
     """`normal_id` without punctuation and with no zeros before any number, for where a miss is worse than a match."""
+    if text.isascii() and text.isdigit():
+        return normal_id(text)
     return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"[\W_]", "", normal_id(text)))

@@ -123,7 +123,8 @@ def _read_rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFil
 
 
 def _rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) -> Iterator[Row]:
-    width, name, header_width = max(header.used) + 1, path.name, 0
+    used = header.used
+    width, name, header_width = max(used) + 1, path.name, 0
     keys = [header.columns[column] for column in (*FILM_COLUMNS, "patient_id") if column in header.columns]
     known: dict[Statement, tuple[Statement]] = {}  # rows that say the same share one copy
     for number, cells in table(width):
@@ -132,7 +133,7 @@ def _rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) ->
             continue
         cells += [""] * (width - len(cells))
         # Sheets joined end to end repeat the header.
-        if not any(cells[index] for index in header.used) or all(cells[i] == header.cells[i] for i in keys):
+        if not any(cells[index] for index in used) or all(cells[i] == header.cells[i] for i in keys):
             continue
         values: dict[str, Any] = {column: cells[index] for column, index in header.columns.items()}
         row = Row(f"{name} row {number}", **values)

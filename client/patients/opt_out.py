@@ -25,6 +25,8 @@ class OptOutError(InputError):
 
 def _numbers(patient_id: str) -> tuple[str, str, str]:
     """An id's letters, all its digits, and its longest run of them."""
+    if patient_id.isascii() and patient_id.isdigit():
+        return "", patient_id.lstrip("0"), patient_id.lstrip("0")
     runs = re.findall(r"\d+", normal_id(patient_id))
     letters = re.sub(r"^mrn?|^id|\d", "", loose_id(patient_id))
     return letters, "".join(runs).lstrip("0"), max(runs, key=len, default="").lstrip("0")
