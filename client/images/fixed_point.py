@@ -6,7 +6,6 @@ then cannot matter, so the result is the same for any batch, thread count or pro
 
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -14,22 +13,16 @@ import safetensors.numpy
 WEIGHT_STEPS = 512
 ACTIVATION_STEPS = 32
 CEILING = 6  # of ReLU6, and of the standardised input
-Array = Any  # NumPy's or PyTorch's, of which only what both have is used
 
 
 class Network:
-    """The layers in one weights file. Each has a kernel [row, column, in, out] and a bias, in whole steps.
-
-    A subclass can run it in another array library, by replacing `xp`, `convolve` and `enlarge`.
-    """
-
-    xp: Any = np
+    """The layers in one weights file. Each has a kernel [row, column, in, out] and a bias, in whole steps."""
 
     def __init__(self, file: Path) -> None:
         steps = safetensors.numpy.load_file(file)
         self.weights = {name: values.astype(np.float32) / WEIGHT_STEPS for name, values in steps.items()}
 
-    def convolve(self, name: str, maps: Array, stride: int = 1) -> Array:
+    def convolve(self, name: str, maps: np.ndarray, stride: int = 1) -> np.ndarray:
         """[picture, row, column, channel], padded with zeros."""
         kernel = self.weights[f"{name}.kernel"]
         size, edge = len(kernel), (len(kernel) - 1) // 2
@@ -43,23 +36,23 @@ class Network:
         sums += self.weights[f"{name}.bias"]
         return sums.reshape(*shape[:3], -1)
 
-    def enlarge(self, maps: Array) -> Array:
+    def enlarge(self, maps: np.ndarray) -> np.ndarray:
         return maps.repeat(2, 1).repeat(2, 2)
 
-    def standardise(self, pictures: Array) -> Array:
+    def standardise(self, pictures: np.ndarray) -> np.ndarray:
         """8-bit [picture, row, column] to standard scores [picture, row, column, 1], whatever the exposure."""
-        values = self.xp.asarray(pictures, dtype=self.xp.float64)
+        values = pictures.astype(np.float64)
         mean = values.mean(axis=(1, 2), keepdims=True)
-        deviation = self.xp.sqrt((values * values).mean(axis=(1, 2), keepdims=True) - mean * mean + 1)
+        deviation = np.sqrt((values * values).mean(axis=(1, 2), keepdims=True) - mean * mean + 1)
         scores = _on_grid((values - mean) / deviation).clip(-CEILING, CEILING)
-        return self.xp.asarray(scores, dtype=self.xp.float32)[..., None]
+        return scores.astype(np.float32)[..., None]
 
-    def layer(self, name: str, maps: Array, stride: int = 1) -> Array:
+    def layer(self, name: str, maps: np.ndarray, stride: int = 1) -> np.ndarray:
         """A convolution and ReLU6."""
         return _on_grid(self.convolve(name, maps, stride).clip(0, CEILING))
 
 
-def _on_grid(values: Array) -> Array:
+def _on_grid(values: np.ndarray) -> np.ndarray:
     return (values * ACTIVATION_STEPS).round() / ACTIVATION_STEPS
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from cxrfed.client.images import fixed_point
-from cxrfed.client.images.fixed_point import Array
 
 VERSION = 1
 SIDE = 64
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the film
 WHOLE_FILM: Box = (0.0, 0.0, 1.0, 1.0)
+CENTRES = ((np.arange(SIDE) + 0.5) / SIDE)[None, None, None]  # of the mask's pixels
+_ALONG = 3  # a mask's sums are [film, 1, 1, place], since OpenCV runs exports well only in four dimensions
 
 # Each edge of the box leaves this share of the lungs outside, so that a stray speck does not move it.
 TAIL = 0.01
@@ -56,46 +57,47 @@ def shrink(grey: Image.Image) -> np.ndarray:
     return cut(grey, WHOLE_FILM, SIDE)
 
 
-def find_masks(smalls: Array, network: fixed_point.Network) -> Array:
-    """[film, row, column]: how surely each pixel of each shrunk film is lung, from 0 to 1."""
-    features = unet(network.standardise(smalls), network.layer, network.enlarge)
+def find_lungs(small: np.ndarray, version: int = VERSION) -> np.ndarray:
+    """How surely each pixel of a shrunk film is lung, from 0 to 1."""
+    network = fixed_point.packaged(f"lungs-{version}")
+    features = unet(network.standardise(small[None]), network.layer, network.enlarge)
     # The last layer gives each cell's four pixels as four channels.
-    cells = network.convolve("mask", features).reshape(-1, SIDE // 2, SIDE // 2, 2, 2)
-    logits = network.xp.asarray(cells.swapaxes(2, 3).reshape(-1, SIDE, SIDE), dtype=network.xp.float64)
+    cells = network.convolve("mask", features).reshape(SIDE // 2, SIDE // 2, 2, 2)
+    logits = cells.swapaxes(1, 2).reshape(SIDE, SIDE).astype(np.float64)
     return (logits / 4 + 0.5).clip(0, 1)
 
 
-def _quantile(profiles: Array, share: float) -> Array:
-    """Where that share of each profile's sum lies before, as a share of its length."""
-    before = profiles.cumsum(1) - profiles
-    return ((share * profiles.sum(1)[:, None] - before) / profiles.clip(1e-9)).clip(0, 1).mean(1)
+def _quantile(profile: Any, share: float) -> Any:
+    """Where that share of a profile's sum lies before, as a share of its length."""
+    before = profile.cumsum(_ALONG) - profile
+    parts = (share * profile.sum(_ALONG, keepdims=True) - before) / profile.clip(1e-9)
+    return parts.clip(0, 1).mean(_ALONG, keepdims=True)
 
 
-def find_boxes(masks: Array, xp: Any = np) -> tuple[Array, Array]:
-    """For each mask, the box around both lungs with its margins, and whether a pair of lungs was found at all."""
-    columns, rows = masks.sum(1), masks.sum(2)
+def find_edges(columns: Any, rows: Any, centres: Any) -> tuple[list[Any], Any]:
+    """The box around both lungs with its margins, and whether a pair of lungs was found at all.
+
+    `columns` and `rows` are a mask's sums, and `centres` is CENTRES: all in NumPy, or in PyTorch for an export.
+    """
     left, right = _quantile(columns, TAIL), _quantile(columns, 1 - TAIL)
     top, bottom = _quantile(rows, TAIL), _quantile(rows, 1 - TAIL)
-    width, height, area = right - left, bottom - top, columns.sum(1)
-    off_centre = abs((xp.arange(SIDE, dtype=xp.float64) + 0.5) / SIDE - (left + right)[:, None] / 2)
-    in_middle = ((width[:, None] / 10 - off_centre) * SIDE + 0.5).clip(0, 1)
-    found = (area >= LEAST_AREA * SIDE**2) & ((columns * in_middle).sum(1) <= MOST_IN_MIDDLE * area)
+    width, height, area = right - left, bottom - top, columns.sum(_ALONG, keepdims=True)
+    in_middle = ((width / 10 - abs(centres - (left + right) / 2)) * SIDE + 0.5).clip(0, 1)
+    spare_area = area - LEAST_AREA * SIDE**2
+    spare_in_middle = MOST_IN_MIDDLE * area - (columns * in_middle).sum(_ALONG, keepdims=True)
     edges = [
         left - SIDE_MARGIN * width,
         top - TOP_MARGIN * height,
         right + SIDE_MARGIN * width,
         bottom + BOTTOM_MARGIN * height,
     ]
-    return xp.stack(edges, 1).clip(0, 1), found
-
-
-def find_lungs(small: np.ndarray, version: int = VERSION) -> np.ndarray:
-    return find_masks(small[None], fixed_point.packaged(f"lungs-{version}"))[0]
+    # The lesser of the two, since OpenCV has no "and".
+    return [edge.clip(0, 1) for edge in edges], spare_area.clip(max=spare_in_middle) >= 0
 
 
 def lung_box(mask: np.ndarray) -> Box | None:
-    boxes, found = find_boxes(mask[None])
-    return tuple(boxes[0].tolist()) if found[0] else None
+    edges, found = find_edges(mask.sum(0)[None, None, None], mask.sum(1)[None, None, None], CENTRES)
+    return tuple(edge.item() for edge in edges) if found.item() else None
 
 
 def blank_lungs(pixels: np.ndarray) -> np.ndarray:

@@ -1,45 +1,74 @@
-"""`decode.prepare` for a model that crops to the lungs, in PyTorch, so that it can be written into an ONNX file."""
+"""`decode.prepare` for a model that crops to the lungs, in PyTorch, so that it can be written into an ONNX file.
+
+It keeps to what small runtimes have: float32, four dimensions, and no step that asks for a picture's shape.
+One grey level in the finder's input moves the box, so up to the mask every sum is of whole numbers, and exact.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cxrfed.client.images import fixed_point, lungs
+from cxrfed.client.images.fixed_point import ACTIVATION_STEPS, CEILING
 from cxrfed.common.config.settings import Preprocessing
 
-# Pillow rounds its filter to this many steps.
-_FILTER_STEPS = 2**22
+# Pillow rounds its filter to 2**22 steps. Float32 holds the sums for one digit of them in this base.
+_BASE = 2**11
+_TOP = CEILING * ACTIVATION_STEPS
 
 
-def _filter(start: Tensor, end: Tensor, length: int, side: int) -> Tensor:
-    """[film, new pixel, old pixel]: Pillow's bilinear filter for the stretch between two shares of an axis."""
-    # Pillow holds a box in single precision.
-    start, end = ((share * length).float()[:, None, None] for share in (start, end))
-    step = (end - start).double() / side
-    centres = start.double() + (torch.arange(side).double()[:, None] + 0.5) * step
-    weights = (1 - (torch.arange(length).double() + 0.5 - centres).abs() / step.clamp(min=1)).clamp(min=0)
-    return (weights / weights.sum(dim=2, keepdim=True) * _FILTER_STEPS + 0.5).floor() / _FILTER_STEPS
+def _triangles(pictures: Tensor, start: Tensor | float, end: Tensor | float, side: int) -> tuple[Tensor, Tensor]:
+    """Pillow's bilinear filter between two shares of the width, as [film, 1, old pixel, new pixel], and its sums."""
+    ones = pictures.amax(2, keepdim=True) * 0 + 1
+    width, old = ones.sum(3, keepdim=True), (ones.cumsum(3) - 0.5).transpose(2, 3)
+    step = (width * end - width * start) / side
+    new = width * start + step * (torch.arange(side) + 0.5).view(1, 1, 1, side)
+    weights = (step.clamp(min=1) - (old - new).abs()).relu()
+    return weights, weights.sum(2, keepdim=True)
 
 
-def _resize(films: Tensor, boxes: Tensor, side: int) -> Tensor:
-    """As `lungs.cut`: along the rows and then the columns, rounding to whole grey levels after each."""
-    left, top, right, bottom = boxes.unbind(dim=1)
-    narrowed = (films @ _filter(left, right, films.shape[2], side).transpose(1, 2) + 0.5).floor()
-    return (_filter(top, bottom, films.shape[1], side) @ narrowed + 0.5).floor()
+def _shrink_and_turn(pictures: Tensor) -> Tensor:
+    """One axis of `lungs.shrink`, to the last bit."""
+    weights, totals = _triangles(pictures, 0, 1, lungs.SIDE)
+    high = (weights * _BASE / totals + 0.5).floor()
+    low = ((weights * _BASE - high * totals) * _BASE / totals + 0.5).floor()
+    return ((pictures @ high + (pictures @ low / _BASE).floor()) / _BASE + 0.5).floor().transpose(2, 3)
 
 
-class _TorchNetwork(fixed_point.Network):
-    xp = torch
+def _cut_and_turn(pictures: Tensor, start: Tensor, end: Tensor, side: int) -> Tensor:
+    """One axis of `lungs.cut`. A few pixels may differ by one grey level."""
+    weights, totals = _triangles(pictures, start, end, side)
+    return (pictures @ weights / totals + 0.5).floor().transpose(2, 3)
 
-    def __init__(self, network: fixed_point.Network) -> None:
-        self._tensors = {name: torch.tensor(values) for name, values in network.weights.items()}
 
-    def convolve(self, name: str, maps: Tensor, stride: int = 1) -> Tensor:
-        kernel, bias = self._tensors[f"{name}.kernel"].permute(3, 2, 0, 1), self._tensors[f"{name}.bias"]
-        return functional.conv2d(maps.permute(0, 3, 1, 2), kernel, bias, stride, 1).permute(0, 2, 3, 1)
+class LungFinder(nn.Module):
+    """Whole films in grey levels to the masks of `lungs.find_lungs`. Activations are counted in their steps."""
 
-    def enlarge(self, maps: Tensor) -> Tensor:
-        return functional.interpolate(maps.permute(0, 3, 1, 2), scale_factor=2).permute(0, 2, 3, 1)
+    def __init__(self, version: int) -> None:
+        super().__init__()
+        weights = fixed_point.packaged(f"lungs-{version}").weights
+        self.layers = nn.ModuleDict()
+        for name in sorted({key.split(".")[0] for key in weights}):
+            # A fourth column, of zeros, keeps runtimes from Winograd's inexact method for 3 x 3 kernels.
+            kernel = functional.pad(torch.tensor(weights[f"{name}.kernel"]).permute(3, 2, 0, 1), (0, 1))
+            bias = torch.tensor(weights[f"{name}.bias"]) * ACTIVATION_STEPS
+            self.layers[name] = nn.ParameterList([kernel.contiguous(), bias])
+
+    def _convolve(self, name: str, maps: Tensor, stride: int = 1) -> Tensor:
+        kernel, bias = self.get_parameter(f"layers.{name}.0"), self.get_parameter(f"layers.{name}.1")
+        return functional.conv2d(functional.pad(maps, (1, 2, 1, 1)), kernel, bias, stride)
+
+    def forward(self, levels: Tensor) -> Tensor:
+        smalls = _shrink_and_turn(_shrink_and_turn(levels))
+        centred = smalls - smalls.mean((2, 3), keepdim=True)
+        deviation = ((centred * centred).mean(3, keepdim=True).mean(2, keepdim=True) + 1).sqrt()
+        features = lungs.unet(
+            (centred * ACTIVATION_STEPS / deviation).round().clamp(-_TOP, _TOP),
+            lambda name, maps, stride: self._convolve(name, maps, stride).clamp(0, _TOP).round(),
+            lambda maps: functional.interpolate(maps, scale_factor=2),
+        )
+        logits = functional.pixel_shuffle(self._convolve("mask", features), 2) / ACTIVATION_STEPS
+        return (logits / 4 + 0.5).clamp(0, 1)
 
 
 class LungCrop(nn.Module):
@@ -48,12 +77,13 @@ class LungCrop(nn.Module):
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
         self._preprocessing = preprocessing
-        self._network = _TorchNetwork(fixed_point.packaged(f"lungs-{preprocessing.lungs}"))
+        self.finder = LungFinder(preprocessing.lungs)
 
     def forward(self, films: Tensor) -> Tensor:
-        levels, crop = (films[:, 0].double() * 255).round(), self._preprocessing.crop
-        smalls = _resize(levels, torch.tensor([lungs.WHOLE_FILM]).double(), lungs.SIDE)
-        boxes, found = lungs.find_boxes(lungs.find_masks(smalls, self._network), torch)
-        trimmed = torch.tensor([crop, crop, 1 - crop, 1 - crop], dtype=torch.float64)
-        boxes = torch.where(found[:, None], boxes, trimmed)
-        return _resize(levels, boxes, self._preprocessing.side)[:, None].float() / 255
+        levels, crop, side = (films * 255).round(), self._preprocessing.crop, self._preprocessing.side
+        masks = self.finder(levels)
+        columns, rows = masks.sum(2, keepdim=True), masks.sum(3, keepdim=True).transpose(2, 3)
+        edges, found = lungs.find_edges(columns, rows, torch.tensor(lungs.CENTRES, dtype=torch.float32))
+        trimmed = (crop, crop, 1 - crop, 1 - crop)
+        left, top, right, bottom = (torch.where(found, edge, other) for edge, other in zip(edges, trimmed))
+        return _cut_and_turn(_cut_and_turn(levels, left, right, side), top, bottom, side) / 255

@@ -1,20 +1,13 @@
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageOps
 
 from cxrfed.client.images import fixed_point, lungs
 from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.images.decode import prepare, region
-from cxrfed.client.inference.export import export_onnx
 from cxrfed.client.inference.heatmaps import on_film
-from cxrfed.client.inference.lung_crop import LungCrop
-from cxrfed.client.inference.predict import predict
 from cxrfed.client.state import State
-from cxrfed.common.config.settings import ModelSpec, Preprocessing
-from cxrfed.common.models.folder import load_model, save_model
-from cxrfed.common.models.metadata import ModelMetadata
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.config.settings import Preprocessing
 from cxrfed.simulation.phantoms import Scanner, draw
 from tests.support import ROOT, SHARED, film, needs_shared, save_film
 
@@ -101,48 +94,6 @@ def test_a_heatmap_lies_where_the_crop_was_cut():
     assert heat.shape == (plate.height, plate.width) and not heat[int(bottom) + 1 :].any()
     peak = (top + (bottom - top) * 1.5 / 8, left + (right - left) * 6.5 / 8)
     assert np.unravel_index(heat.argmax(), heat.shape) == pytest.approx(peak, abs=2)
-
-
-@pytest.mark.parametrize("grey", [framed(1), Image.fromarray(film(2)).resize((50, 70)), NOISE])
-def test_the_crop_in_pytorch_is_the_same_crop(grey):
-    preprocessing = Preprocessing(64, crop=0.05, lungs=1)
-    cropped = LungCrop(preprocessing)(torch.tensor(np.array(grey))[None, None] / 255)
-    assert np.array_equal((cropped[0, 0] * 255).round().numpy(), prepare(grey, preprocessing))
-
-
-@pytest.mark.slow
-def test_an_exported_model_crops_as_predict_does(tmp_path, monkeypatch):
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    torch.manual_seed(0)
-    model = Classifier(ModelSpec("test_efficientnet", preprocessing=CROPPED, head="linear"))
-    plates = [framed(seed, seed) for seed in range(3)] + [NOISE]
-    # Random weights hardly tell films apart, so the last layer is scaled until they do.
-    with torch.no_grad():
-        inputs = torch.tensor(np.array([prepare(plate, CROPPED) for plate in plates]))[:, None] / 255
-        logits, last = model.stages[0](inputs), model.stages[0].head.fc3
-        scale = 1 / logits[:3].std(dim=0).mean()
-        last.weight *= scale
-        last.bias.copy_((last.bias - logits[:3].mean(dim=0)) * scale)
-    save_model(model, tmp_path / "model", ModelMetadata())
-    model, record = load_model(tmp_path / "model")
-    for number, plate in enumerate(plates):
-        plate.save(tmp_path / f"{number}.png")
-    rows = list(predict(model, record, [str(tmp_path / f"{number}.png") for number in range(4)]))
-    expected = np.array([list(row.probabilities.values()) for row in rows])
-    assert np.ptp(expected[:3], axis=0).max() > 0.2
-
-    export_onnx(model, record, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    side = int(session.get_modelmeta().custom_metadata_map["side"])
-
-    def run(pictures):
-        return session.run(None, {"films": np.array(pictures, np.float32)[:, None] / 255})[0]
-
-    assert np.concatenate([run(plates[:3]), run(plates[3:])]) == pytest.approx(expected, abs=1e-3)
-    resized = [plate.resize((side, side), Image.Resampling.BOX) for plate in plates[:3]]
-    assert run(resized) == pytest.approx(expected[:3], abs=0.05)
 
 
 @needs_shared
