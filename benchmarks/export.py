@@ -31,8 +31,8 @@ PRODUCTS = ("Conv", "MatMul", "Gemm")
 CALIBRATION_FILMS = 48
 
 
-def rounded(proto: ModelProto, kind: int, within: str = "") -> ModelProto:
-    """With the factors and results of each product in 16 bits, where the step's name starts with `within`.
+def rounded(proto: ModelProto, kind: int, within: str) -> ModelProto:
+    """With the factors and results of each product in 16 bits, where the step's name holds `within`.
 
     That is the least that OpenVINO rounds in bfloat16: its Graph::EnforceInferencePrecision lowers every step up to
     the last product. Sums stay in float32, as they do there.
@@ -52,7 +52,7 @@ def rounded(proto: ModelProto, kind: int, within: str = "") -> ModelProto:
         return target
 
     for node in proto.graph.node:
-        if node.op_type not in PRODUCTS or not node.name.startswith(within):
+        if node.op_type not in PRODUCTS or within not in node.name:
             graph.node.append(node)
             continue
         output = node.output[0]
@@ -60,6 +60,7 @@ def rounded(proto: ModelProto, kind: int, within: str = "") -> ModelProto:
         graph.node.append(node)
         graph.node[-1].input[:2], graph.node[-1].output[0] = factors, f"{output}/exact"
         round_into(f"{output}/exact", output)
+    assert len(graph.node) > len(proto.graph.node), f"no product is named with {within}"
     return result
 
 
@@ -125,8 +126,8 @@ def main(folder: Path, sites: list[Path], runtimes: list[str], bfloat16: bool, i
         compare("float32", file, runtime)
     other = scratch / "other.onnx"
     if bfloat16:
-        onnx.save(rounded(proto, TensorProto.BFLOAT16, "/model/"), other)
-        compare("bfloat16 after an exact crop", other)
+        onnx.save(rounded(proto, TensorProto.BFLOAT16, "/backbone/"), other)
+        compare("bfloat16 backbone", other)
     if int8:
         training = labelled(sites, "train")
         films = [pixels(path) for path, _ in training[:: max(len(training) // CALIBRATION_FILMS, 1)]]

@@ -3,6 +3,7 @@
 import io
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -114,6 +115,17 @@ def _folded(traced: bytes) -> ModelProto:
     return onnx.shape_inference.infer_shapes(proto)
 
 
+def _unshare_constants(graph: GraphProto) -> None:
+    """OpenCV takes a constant for an extra input if another kind of step has used it before."""
+    constants, uses = {each.name: each for each in graph.initializer}, Counter[str]()
+    for node in graph.node:
+        for place, name in enumerate(node.input):
+            uses[name] += 1
+            if name in constants and uses[name] > 1:
+                graph.initializer.append(constants[name])
+                graph.initializer[-1].name = node.input[place] = f"{name}/use_{uses[name]}"
+
+
 def _cast_booleans(graph: GraphProto) -> None:
     """OpenCV cannot read a constant of booleans."""
     for constant in graph.initializer:
@@ -148,7 +160,7 @@ def _unname_sides(graph: GraphProto) -> None:
 
 def as_onnx(model: Classifier) -> ModelProto:
     proto = _folded(_traced(model))
-    for mend in (_cast_booleans, _state_shapes, _unname_sides):
+    for mend in (_unshare_constants, _cast_booleans, _state_shapes, _unname_sides):
         mend(proto.graph)
     add_guard(proto.graph, "films", "passed")
     return proto

@@ -11,6 +11,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 CANNOT_LOAD = "This model needs float32. In OpenVINO, set INFERENCE_PRECISION_HINT to f32."
 CANNOT_RUN = "This model needs float32. Switch off the runtime's 16-bit arithmetic."
+OLD_OPENCV = "In OpenCV, this model needs version 4.10 or later."
 NOT_A_FILM = "A film is nearly white, nearly black or not from 0 to 1. Give 8-bit grey levels, divided by 255."
 
 _OVERSHOOT = 0.25  # beyond 0 and 1, which a program's own resizing may cause
@@ -38,12 +39,23 @@ class _Guard:
     def less(self, smaller: Any, larger: Any) -> str:
         return self.step("Where", self.step("Less", smaller, larger), 1, 0)
 
+    def is_precise_at_load(self) -> str:
+        """OpenVINO cannot fold Elu, so it works this out while it loads, and in the precision that it will use."""
+        # OpenCV takes a constant into Elu only from another step.
+        start = self.step("Elu", self.step("MatMul", [[257]], [[1]]))
+        spread = self.step("Abs", self.step("MatMul", start, np.ones((1, 16))))
+        return self._is_exact(self.step("MatMul", spread, np.full((16, 1), 64)))
+
     def is_precise(self, ones: str) -> str:
-        """bfloat16 rounds 257 to 256, and float16 cannot hold 257 * 1024. `ones` is [film, 1, 1, 1]."""
-        first = self.step("Conv", ones, np.full((16, 1, 1, 1), 257), kernel_shape=[1, 1])
-        second = self.step("Conv", self.step("Abs", first), np.full((1, 16, 1, 1), 64), kernel_shape=[1, 1])
-        one = self.step("Sub", self.step("Div", self.step("Flatten", second), 1024), 256)
-        return self.less(self.step("Abs", self.step("Sub", self.step("Abs", one), 1)), 0.5)
+        """Runtimes fold constants in float32 whatever they run in, so `ones`, [film, 1, 1, 1], come from the films."""
+        spread = self.step("Abs", self.step("Conv", ones, np.full((16, 1, 1, 1), 257), kernel_shape=[1, 1]))
+        total = self.step("Conv", spread, np.full((1, 16, 1, 1), 64), kernel_shape=[1, 1])
+        return self._is_exact(self.step("Flatten", total))
+
+    def _is_exact(self, total: str) -> str:
+        """Whether it is 257 * 1024. bfloat16 rounds 257 to 256, and float16 cannot hold the product."""
+        one = self.step("Abs", self.step("Sub", self.step("Div", total, 1024), 256))
+        return self.less(self.step("Abs", self.step("Sub", one, 1)), 0.5)
 
     def is_film(self, films: str, brightest: str) -> str:
         darkest, mean = (self.step(kind, films, axes=[2, 3]) for kind in ("ReduceMin", "ReduceMean"))
@@ -72,16 +84,14 @@ class _Guard:
 def add_guard(graph: GraphProto, films: str, passed: str) -> None:
     """Replace the graph's input `passed`, of shape [1, 1], with the checks' result."""
     guard = _Guard()
-    # OpenVINO works a convolution of constants out while it loads, in the precision that it will use. OpenCV
-    # convolves a constant only after a product.
-    constant_one = guard.step("MatMul", np.ones((1, 1, 1, 1)), np.ones((1, 1)))
-    loads = guard.insist_at_load(guard.is_precise(constant_one), CANNOT_LOAD)
-    # Other runtimes fold constants in float32 whatever they run in, so this sum starts from the film.
+    loads = guard.insist_at_load(guard.is_precise_at_load(), CANNOT_LOAD)
     brightest = guard.step("ReduceMax", films, axes=[2, 3])
     seen = guard.insist(guard.is_film(films, brightest), NOT_A_FILM)
-    ones = guard.step("Add", guard.step("Mul", brightest, 0), 1)
+    ones = guard.step("Add", guard.step("Mul", guard.less(brightest, 0), 0), 1)
     runs = guard.insist(guard.is_precise(ones), CANNOT_RUN)
-    guard.step("Mul", guard.step("Mul", loads, seen), runs, name=passed)
+    all_three = guard.step("Mul", guard.step("Mul", loads, seen), runs)
+    # This changes nothing, but OpenCV lacks Mod until 4.10. Before that it gets the cut-offs and the crop wrong.
+    guard.step("Mul", guard.step("Mod", all_three, 2, fmod=1, name=OLD_OPENCV), 1, name=passed)
     graph.input.remove(next(each for each in graph.input if each.name == passed))
     graph.initializer.extend(guard.constants)
     for node in reversed(guard.nodes):

@@ -2,7 +2,10 @@
 
 It keeps to what small runtimes have: float32, four dimensions, and no step that asks for a picture's shape.
 One grey level in the finder's input moves the box, so up to the mask every sum is of whole numbers, and exact.
+The box is right to 7 digits, which leaves a few pixels of the crop one grey level out.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,28 +20,23 @@ _BASE = 2**11
 _TOP = CEILING * ACTIVATION_STEPS
 
 
-def _triangles(pictures: Tensor, start: Tensor | float, end: Tensor | float, side: int) -> tuple[Tensor, Tensor]:
-    """Pillow's bilinear filter between two shares of the width, as [film, 1, old pixel, new pixel], and its sums."""
+def _cut_and_turn(pictures: Tensor, start: Tensor | float, end: Tensor | float, side: int) -> Tensor:
+    """Pillow's bilinear resizing of the stretch between two shares of the width. Rows and columns change places."""
     ones = pictures.amax(2, keepdim=True) * 0 + 1
-    width, old = ones.sum(3, keepdim=True), (ones.cumsum(3) - 0.5).transpose(2, 3)
+    width, old_centres = ones.sum(3, keepdim=True), (ones.cumsum(3) - 0.5).transpose(2, 3)
     step = (width * end - width * start) / side
-    new = width * start + step * (torch.arange(side) + 0.5).view(1, 1, 1, side)
-    weights = (step.clamp(min=1) - (old - new).abs()).relu()
-    return weights, weights.sum(2, keepdim=True)
-
-
-def _shrink_and_turn(pictures: Tensor) -> Tensor:
-    """One axis of `lungs.shrink`, to the last bit."""
-    weights, totals = _triangles(pictures, 0, 1, lungs.SIDE)
+    new_centres = width * start + step * (torch.arange(side) + 0.5).view(1, 1, 1, side)
+    weights = (step.clamp(min=1) - (old_centres - new_centres).abs()).relu()
+    totals = weights.sum(2, keepdim=True)
     high = (weights * _BASE / totals + 0.5).floor()
     low = ((weights * _BASE - high * totals) * _BASE / totals + 0.5).floor()
     return ((pictures @ high + (pictures @ low / _BASE).floor()) / _BASE + 0.5).floor().transpose(2, 3)
 
 
-def _cut_and_turn(pictures: Tensor, start: Tensor, end: Tensor, side: int) -> Tensor:
-    """One axis of `lungs.cut`. A few pixels may differ by one grey level."""
-    weights, totals = _triangles(pictures, start, end, side)
-    return (pictures @ weights / totals + 0.5).floor().transpose(2, 3)
+def _cut(pictures: Tensor, box: Sequence[Tensor | float], side: int) -> Tensor:
+    """As `lungs.cut`."""
+    left, top, right, bottom = box
+    return _cut_and_turn(_cut_and_turn(pictures, left, right, side), top, bottom, side)
 
 
 class LungFinder(nn.Module):
@@ -59,7 +57,7 @@ class LungFinder(nn.Module):
         return functional.conv2d(functional.pad(maps, (1, 2, 1, 1)), kernel, bias, stride)
 
     def forward(self, levels: Tensor) -> Tensor:
-        smalls = _shrink_and_turn(_shrink_and_turn(levels))
+        smalls = _cut(levels, lungs.WHOLE_FILM, lungs.SIDE)
         centred = smalls - smalls.mean((2, 3), keepdim=True)
         deviation = ((centred * centred).mean(3, keepdim=True).mean(2, keepdim=True) + 1).sqrt()
         features = lungs.unet(
@@ -85,5 +83,4 @@ class LungCrop(nn.Module):
         columns, rows = masks.sum(2, keepdim=True), masks.sum(3, keepdim=True).transpose(2, 3)
         edges, found = lungs.find_edges(columns, rows, torch.tensor(lungs.CENTRES, dtype=torch.float32))
         trimmed = (crop, crop, 1 - crop, 1 - crop)
-        left, top, right, bottom = (torch.where(found, edge, other) for edge, other in zip(edges, trimmed))
-        return _cut_and_turn(_cut_and_turn(levels, left, right, side), top, bottom, side) / 255
+        return _cut(levels, [torch.where(found, edge, other) for edge, other in zip(edges, trimmed)], side) / 255

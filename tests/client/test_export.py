@@ -25,11 +25,14 @@ from cxrfed.client.images.decode import prepare
 from cxrfed.client.inference.export import export_onnx
 from cxrfed.client.inference.export_guard import CANNOT_LOAD, NOT_A_FILM
 from cxrfed.client.inference.lung_crop import LungCrop, LungFinder
-from cxrfed.common.config.settings import Preprocessing
+from cxrfed.common.config.loading import parse_settings
+from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
 from cxrfed.common.errors import Failure
 from cxrfed.common.models.folder import load_model, save_model
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.task.catalogue import task_of_classes
+from cxrfed.server.jobs.pretrained import starting_model
 from tests.client.fitted import COVID, FINDINGS, fitted_model, phantom
 from tests.support import ROOT, command
 
@@ -42,12 +45,6 @@ def framed(seed):
     return ImageOps.expand(Image.fromarray(phantom(seed, seed % 3)).resize((192, 192)), (20, 10, 80, 55))
 
 
-def blend(number):
-    """Of two classes, so that not every probability is 0 or 1."""
-    first, second = (Image.fromarray(phantom(0, kind)) for kind in (number % 2, 2))
-    return Image.blend(first, second, number / 18).resize((300, 280))
-
-
 @dataclass
 class Exported:
     file: Path
@@ -56,11 +53,16 @@ class Exported:
     probabilities: np.ndarray  # by predict
     calls: list[str]
 
-    def assert_served_by(self, run, tolerance):
+    @property
+    def tolerance(self):
+        """A crop in float32 has a few pixels one grey level out, which a centred model magnifies."""
+        return 1e-4 if self.about["lungs"] == "0" else 5e-3
+
+    def assert_served_by(self, run):
         names = np.array(json.loads(self.about["classes"]))
         for chosen in (slice(1), slice(None), slice(3, 5), slice(5, 6)):
             probabilities, prediction = run(self.films[chosen])
-            assert probabilities == pytest.approx(self.probabilities[chosen], abs=tolerance)
+            assert probabilities == pytest.approx(self.probabilities[chosen], abs=self.tolerance)
             called = names[prediction.reshape(len(probabilities), -1).astype(int)]
             present = ["|".join(name for name in each if not name.startswith("no ")) or "none" for each in called]
             assert present == self.calls[chosen]
@@ -84,28 +86,44 @@ def exported(folder, pictures):
     return Exported(out / "model.onnx", about, films, probabilities, [row.prediction for row in rows])
 
 
-def rebuilt(folder, facts, **changes):
-    """The fitted weights in another model. Its last layer is centred on `framed` films, so that it tells them apart."""
-    fitted = load_model(fitted_model(folder.parent / "fitted"))[0]
-    torch.manual_seed(0)
-    model = Classifier(replace(fitted.spec, **changes))
+def centred(model, folder, **facts):
+    """Saved with last layers that tell `framed` films apart, and give few probabilities near 0 or 1."""
     inputs = torch.tensor(np.array([prepare(framed(seed), model.spec.preprocessing) for seed in range(9)]))
     for stage in model.stages:
-        stage.backbone.load_state_dict(fitted.stages[0].backbone.state_dict())
         with torch.no_grad():
             logits, last = stage(inputs[:, None] / 255), stage.head.fc3
             last.weight /= logits.std(dim=0)[:, None]
             last.bias.copy_((last.bias - logits.mean(dim=0)) / logits.std(dim=0))
-    save_model(model, folder, facts)
+    save_model(model, folder, ModelMetadata(**facts))
     return folder
 
 
-KINDS = {
-    "cropping": lambda folder: rebuilt(folder, ModelMetadata(), preprocessing=Preprocessing(72, margin=4, lungs=1)),
-    "hierarchical": lambda folder: rebuilt(
-        folder, ModelMetadata(thresholds={"sick": 0.4}), hierarchy="hierarchical", preprocessing=Preprocessing(32, 0.1)
+def small(**changes):
+    torch.manual_seed(0)
+    model = Classifier(replace(ModelSpec("test_efficientnet", COVID, "flat", Preprocessing(32), "linear"), **changes))
+    films = torch.tensor(np.array([prepare(framed(seed), model.spec.preprocessing) for seed in range(9)]))
+    for stage in model.stages:
+        torch.optim.swa_utils.update_bn([films[:, None] / 255], stage)
+    return model
+
+
+def default():
+    """The default backbone, with its packaged weights, and the default head and crop."""
+    torch.manual_seed(0)
+    return starting_model(parse_settings(Simulation, ["model.side=96"])).eval()
+
+
+TWO_CLASSES = task_of_classes(["normal", "abnormal"])
+CENTRED = {
+    "default": lambda folder: centred(default(), folder),
+    "cropping": lambda folder: centred(small(preprocessing=Preprocessing(72, margin=4, lungs=1)), folder),
+    "hierarchical": lambda folder: centred(
+        small(hierarchy="hierarchical", preprocessing=Preprocessing(32, crop=0.1)), folder, thresholds={"sick": 0.4}
     ),
-    "of the first format": lambda folder: rebuilt(folder, ModelMetadata(calibration=((1.5, 0.2), (90, 0), (0.7, -1)))),
+    "of two classes": lambda folder: centred(small(task=TWO_CLASSES), folder, thresholds={"abnormal": 0.4}),
+    "of the first format": lambda folder: centred(small(), folder, calibration=((1.5, 0.2), (90, 0), (0.7, -1))),
+}
+KINDS = CENTRED | {
     "of two classes alike": lambda folder: fitted_model(folder, unsupported=(1,)),
     "undecided": lambda folder: fitted_model(folder, unsupported=(0, 1)),
     "of findings": lambda folder: fitted_model(folder, FINDINGS),
@@ -120,8 +138,7 @@ def export(tmp_path_factory):
     def of(kind):
         if kind not in made:
             folder = KINDS[kind](tmp_path_factory.mktemp("export") / "model")
-            fitted = (folder.parent / "fitted").exists()
-            pictures = [framed(n) if fitted else Image.fromarray(phantom(n, n % 3)) for n in range(23)]
+            pictures = [framed(n) if kind in CENTRED else Image.fromarray(phantom(n, n % 3)) for n in range(23)]
             made[kind] = exported(folder, [*pictures, NOISE.resize(pictures[0].size)])
         return made[kind]
 
@@ -135,11 +152,11 @@ def load(runtime, file, monkeypatch):
 
 
 @pytest.mark.parametrize("runtime", onnx_runtimes.RUNTIMES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] if k == "default" else []) for k in KINDS])
 def test_each_runtime_gives_the_answers_of_predict_at_any_batch_size(export, kind, runtime, monkeypatch):
     model = export(kind)
     assert np.ptp(model.probabilities, axis=0).max() > 0.3
-    model.assert_served_by(load(runtime, model.file, monkeypatch), 1e-3 if kind == "cropping" else 1e-4)
+    model.assert_served_by(load(runtime, model.file, monkeypatch))
 
 
 def test_every_kind_of_call_is_exported(export):
@@ -149,15 +166,11 @@ def test_every_kind_of_call_is_exported(export):
     assert set(export("of findings").calls) == {"none", "mass", "nodule", "mass|nodule"}
 
 
-@pytest.mark.parametrize("learnt_run", ["flat"], indirect=True)
-def test_a_trained_model_is_exported(learnt_run, tmp_path, monkeypatch):
-    folder = shutil.copytree(learnt_run / "model", tmp_path / "model")
-    model, stored = exported(folder, [blend(number) for number in range(19)]), cxrfed.load_model(folder)
-    assert json.loads(model.about["classes"]) == list(stored.classes)
-    assert json.loads(model.about["thresholds"]) == stored.thresholds
+def test_the_file_names_its_classes_and_cut_offs_and_no_path(export):
+    model = export("hierarchical")
+    assert json.loads(model.about["classes"]) == list(COVID.classes)
+    assert json.loads(model.about["thresholds"]) == {"sick": 0.4}
     assert b"site-packages" not in model.file.read_bytes()
-    for runtime in ("onnxruntime", "cv2"):
-        model.assert_served_by(load(runtime, model.file, monkeypatch), 1e-3)
 
 
 def test_the_file_asks_little_of_a_runtime(export):
@@ -182,7 +195,7 @@ def test_a_model_that_crops_takes_films_of_any_size(export, runtime, monkeypatch
         grey = framed(1).resize(size)
         grey.save(file := model.file.with_name("sized.tif"))
         expected = list(stored.predict([file])[0].probabilities.values())
-        assert run(np.asarray(grey, np.float32)[None, None] / 255)[0][0] == pytest.approx(expected, abs=1e-3)
+        assert run(np.asarray(grey, np.float32)[None, None] / 255)[0][0] == pytest.approx(expected, abs=model.tolerance)
     side = int(model.about["side"])
     resized = [framed(seed).resize((side, side), Image.Resampling.BOX) for seed in range(3)]
     assert run(np.array(resized, np.float32)[:, None] / 255)[0] == pytest.approx(model.probabilities[:3], abs=0.05)
@@ -191,7 +204,10 @@ def test_a_model_that_crops_takes_films_of_any_size(export, runtime, monkeypatch
 @settings(max_examples=20)
 @given(st.integers(0, 3), *[st.integers(33, 900) | st.sampled_from([64, 192, 384, 640])] * 2)
 def test_the_crop_in_float32_is_the_same_crop(seed, width, height):
-    preprocessing, grey = Preprocessing(64, crop=0.05, lungs=1), (framed(seed) if seed else NOISE).resize((width, height))
+    preprocessing, grey = (
+        Preprocessing(64, crop=0.05, lungs=1),
+        (framed(seed) if seed else NOISE).resize((width, height)),
+    )
     levels = torch.tensor(np.array(grey))[None, None].float()
     assert np.array_equal(LungFinder(1)(levels)[0, 0].numpy(force=True), lungs.find_lungs(lungs.shrink(grey)))
     cropped = (LungCrop(preprocessing)(levels / 255)[0, 0] * 255).round().numpy(force=True)
@@ -245,7 +261,9 @@ def test_a_film_that_was_scaled_wrongly_gets_no_answer(export, runtime, monkeypa
 def test_a_file_that_differs_from_predict_is_not_written(tmp_path):
     model, record = load_model(fitted_model(tmp_path / "model"))
     # As in a backbone that takes another path while it is exported.
-    model.stages[0].head.fc3.register_forward_hook(lambda _, __, logits: logits * (0.9 if torch.jit.is_tracing() else 1))
+    model.stages[0].head.fc3.register_forward_hook(
+        lambda _, __, logits: logits * (0.9 if torch.jit.is_tracing() else 1)
+    )
     (file := tmp_path / "model.onnx").write_bytes(b"an earlier export")
     with pytest.raises(Failure, match="other probabilities than predict"):
         export_onnx(model, record, file)
@@ -275,7 +293,7 @@ def test_the_manuals_program_says_what_predict_says(export, program, kind):
         stored.save("film.png", exif=on_its_side if number == 2 else b"")
         said, _, probabilities = program(kind).partition(" [")
         assert (re.sub(r"no \w+\|?", "", said).strip("|") or "none") == model.calls[number]
-        assert json.loads(f"[{probabilities}") == pytest.approx(model.probabilities[number], abs=1e-3)
+        assert json.loads(f"[{probabilities}") == pytest.approx(model.probabilities[number], abs=model.tolerance)
 
 
 def test_the_manuals_program_refuses_what_it_would_misread(program):
