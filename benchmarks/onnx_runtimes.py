@@ -22,7 +22,7 @@ def _onnxruntime(file: str) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(file, options)
     return lambda films: session.run(OUTPUTS, {"films": films})
 

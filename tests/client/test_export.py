@@ -25,16 +25,17 @@ from cxrfed.client.images.decode import prepare
 from cxrfed.client.inference.export import export_onnx
 from cxrfed.client.inference.export_guard import CANNOT_LOAD, NOT_A_FILM
 from cxrfed.client.inference.lung_crop import LungCrop, LungFinder
-from cxrfed.common.config.loading import parse_settings
-from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
+from cxrfed.common.config.settings import PACKAGED_BACKBONE, ModelSpec, Preprocessing
 from cxrfed.common.errors import Failure
 from cxrfed.common.models.folder import load_model, save_model
 from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.packaged import load_packaged
 from cxrfed.common.task.catalogue import task_of_classes
-from cxrfed.server.jobs.pretrained import starting_model
 from tests.client.fitted import COVID, FINDINGS, fitted_model, phantom
 from tests.support import ROOT, command
+
+pytestmark = pytest.mark.slow
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 120), np.uint8))
 PROGRAM = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1]
@@ -98,30 +99,38 @@ def centred(model, folder, **facts):
     return folder
 
 
-def small(**changes):
+def small(folder, **changes):
+    """The fitted backbone in another kind of model."""
+    fitted = load_model(fitted_model(folder.with_name("fitted")))[0]
     torch.manual_seed(0)
-    model = Classifier(replace(ModelSpec("test_efficientnet", COVID, "flat", Preprocessing(32), "linear"), **changes))
-    films = torch.tensor(np.array([prepare(framed(seed), model.spec.preprocessing) for seed in range(9)]))
+    model = Classifier(replace(ModelSpec(fitted.spec.backbone, COVID, "flat", Preprocessing(32), "linear"), **changes))
     for stage in model.stages:
-        torch.optim.swa_utils.update_bn([films[:, None] / 255], stage)
+        stage.backbone.load_state_dict(fitted.stages[0].backbone.state_dict())
     return model
 
 
-def default():
-    """The default backbone, with its packaged weights, and the default head and crop."""
+def packaged():
+    """The default backbone, with its packaged weights, under the default head."""
     torch.manual_seed(0)
-    return starting_model(parse_settings(Simulation, ["model.side=96"])).eval()
+    model = Classifier(ModelSpec(PACKAGED_BACKBONE, COVID, preprocessing=Preprocessing(96)))
+    load_packaged(model)
+    model.stages[0].head.fc3.reset_parameters()
+    return model
 
 
 TWO_CLASSES = task_of_classes(["normal", "abnormal"])
 CENTRED = {
-    "default": lambda folder: centred(default(), folder),
-    "cropping": lambda folder: centred(small(preprocessing=Preprocessing(72, margin=4, lungs=1)), folder),
+    "of the default backbone": lambda folder: centred(packaged(), folder),
+    "cropping": lambda folder: centred(small(folder, preprocessing=Preprocessing(72, margin=4, lungs=1)), folder),
     "hierarchical": lambda folder: centred(
-        small(hierarchy="hierarchical", preprocessing=Preprocessing(32, crop=0.1)), folder, thresholds={"sick": 0.4}
+        small(folder, hierarchy="hierarchical", preprocessing=Preprocessing(32, crop=0.1)),
+        folder,
+        thresholds={"sick": 0.4},
     ),
-    "of two classes": lambda folder: centred(small(task=TWO_CLASSES), folder, thresholds={"abnormal": 0.4}),
-    "of the first format": lambda folder: centred(small(), folder, calibration=((1.5, 0.2), (90, 0), (0.7, -1))),
+    "of two classes": lambda folder: centred(
+        small(folder, task=TWO_CLASSES, head="x"), folder, thresholds={"abnormal": 0.4}
+    ),
+    "of the first format": lambda folder: centred(small(folder), folder, calibration=((1.5, 0.2), (90, 0), (0.7, -1))),
 }
 KINDS = CENTRED | {
     "of two classes alike": lambda folder: fitted_model(folder, unsupported=(1,)),
@@ -152,7 +161,7 @@ def load(runtime, file, monkeypatch):
 
 
 @pytest.mark.parametrize("runtime", onnx_runtimes.RUNTIMES)
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] if k == "default" else []) for k in KINDS])
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_runtime_gives_the_answers_of_predict_at_any_batch_size(export, kind, runtime, monkeypatch):
     model = export(kind)
     assert np.ptp(model.probabilities, axis=0).max() > 0.3
