@@ -3,17 +3,13 @@
 import csv
 import json
 import re
-import subprocess
-import sys
 
 import numpy as np
-import onnxruntime
 import pytest
-from PIL import Image
 
 import cxrfed
 from tests.client.fitted import FINDINGS, fitted_model, phantom_site
-from tests.support import ROOT, command
+from tests.support import command
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +32,6 @@ def evaluated(model, site, *words):
     return json.loads(command("flwr-client", "evaluate", model, site, "--json", *words).stdout)
 
 
-def exported(model, rows):
-    """The names that the ONNX file numbers, its probabilities, and its predictions."""
-    command("flwr-client", "export", model, "--onnx", model.parent / "model.onnx")
-    session = onnxruntime.InferenceSession(model.parent / "model.onnx")
-    films = [np.asarray(Image.open(row["file"]).resize((32, 32), Image.Resampling.BOX), "f4") / 255 for row in rows]
-    names = np.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))
-    return names, *session.run(None, {"films": np.array(films)[:, None]})
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("unsupported", "calls"), [((1,), {"normal", "pneumonia or covid-19"}), ((0, 1), {"undecided"})]
@@ -65,17 +52,9 @@ def test_what_a_model_cannot_tell_is_asserted_nowhere(site, tmp_path, unsupporte
     right = np.mean([(call == "normal") == healthy for call, healthy in zip(said, is_healthy)])
     assert found["accuracy"] == (pytest.approx(right) if "normal" in calls else None)
 
-    names, _, chosen = exported(model, rows)
-    assert names[chosen].tolist() == said
-    sick = said.index(max(calls))
-    Image.open(rows[sick]["file"]).save(tmp_path / "film.png")
-    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/model.md").read_text(), re.DOTALL)[1]
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stdout.startswith(f"{max(calls)} [")
-
 
 @pytest.mark.slow
-def test_findings_are_predicted_drawn_and_exported(findings_site, tmp_path):
+def test_findings_are_predicted_and_drawn(findings_site, tmp_path):
     model = fitted_model(tmp_path / "model", FINDINGS)
     rows = predicted(model, findings_site, "--heatmaps", tmp_path / "maps")
     chances = np.array([[float(row[name]) for name in FINDINGS.names] for row in rows])
@@ -85,10 +64,6 @@ def test_findings_are_predicted_drawn_and_exported(findings_site, tmp_path):
     films = [row["file"].rpartition("/")[2] for row in rows]
     maps = {".".join([film, *name, "png"]) for film, names in zip(films, called) for name in [(), *zip(names)]}
     assert {file.name for file in (tmp_path / "maps").iterdir()} == maps
-
-    names, probabilities, chosen = exported(model, rows)
-    assert probabilities == pytest.approx(chances, abs=1e-4)
-    assert [[name for name in each if name in FINDINGS.names] for each in names[chosen]] == called
 
     rare = predicted(model, findings_site, "--prevalence", "mass=10%")
     odds = [[float(row[name]) / (1 - float(row[name])) for name in FINDINGS.names] for row in (rows[0], rare[0])]

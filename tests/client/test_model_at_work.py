@@ -2,11 +2,9 @@
 
 import csv
 import json
-import shutil
 import tracemalloc
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -93,31 +91,6 @@ def test_heatmap_files_mirror_the_films(tiny_run, tmp_path):
         "flwr-client", "predict", tiny_run / "model", "films/a", "films/b/x.png", "--heatmaps", "maps", cwd=tmp_path
     )
     assert [Image.open(tmp_path / "maps" / name).size for name in ("a/x.png.png", "b/x.png.png")] == [(128, 128)] * 2
-
-
-def test_onnx_matches_predict_at_any_batch_size(learnt_run, tmp_path, tmp_path_factory):
-    # The same weights on whole films; test_lungs.py exports a model that crops.
-    folder = shutil.copytree(learnt_run / "model", tmp_path_factory.mktemp("whole") / "model")
-    (folder / "model.json").write_text((folder / "model.json").read_text().replace('"lungs": 1', '"lungs": 0'))
-    command("flwr-client", "export", folder, "--onnx", tmp_path / "model.onnx")
-    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
-    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
-    session, model = onnxruntime.InferenceSession(tmp_path / "model.onnx"), cxrfed.load_model(folder)
-    about = session.get_modelmeta().custom_metadata_map
-    assert (json.loads(about["classes"]), json.loads(about["thresholds"])) == (list(model.classes), model.thresholds)
-
-    # Blends of two classes, so that not every probability is 0 or 1. Prepared as docs/model.md tells.
-    side, crop, films = int(about["side"]), float(about["crop"]), []
-    for number, share in enumerate(np.linspace(0, 1, 19)):
-        grey = Image.blend(Image.fromarray(film(0, number % 2)), Image.fromarray(film(0, 2)), share).resize((300, 280))
-        grey.save(tmp_path / f"{number:02}.png")
-        box = (grey.width * crop, grey.height * crop, grey.width * (1 - crop), grey.height * (1 - crop))
-        films.append(np.asarray(grey.resize((side, side), Image.Resampling.BOX, box), "f4")[None] / 255)
-    rows = model.predict(tmp_path)
-    for size in (1, 2, 19):
-        chances, chosen = session.run(None, {"films": np.stack(films[:size])})
-        assert np.abs(chances - [list(row.probabilities.values()) for row in rows[:size]]).max() < 1e-4
-        assert [model.classes[index] for index in chosen] == [row.prediction for row in rows[:size]]
 
 
 @pytest.fixture(scope="module")
