@@ -218,7 +218,7 @@ def count(
 
     \b
     task=covid|tuberculosis|nih14|chexpert  or  classes=[a,b]  or  findings=[a,b]
-    sites=[a,b]  study="Title"  purpose="Text"  deadline=300
+    sites=[a,b]  dataset=NAME  study="Title"  purpose="Text"  deadline=300
     """
     queue = _queue(fed)
     with _interruptible(queue, "Stopped before the count ended."):

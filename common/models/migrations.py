@@ -19,4 +19,7 @@ def upgraded_model(fields: dict[str, Any]) -> dict[str, Any]:
                 scaling["offsets"].reverse()
     if (provenance := fields.get("provenance")) and "start" not in provenance:
         provenance["start"] = None if provenance["pretrained"] else "random"
+        # A continued model's start is that of its first run, which did not note it.
+        for ancestor in fields.get("earlier", ())[:1]:
+            ancestor["start"] = provenance["start"]
     return fields

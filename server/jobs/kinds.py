@@ -18,7 +18,7 @@ from cxrfed.server.jobs.queue import JobEntry, JobKind
 from cxrfed.server.transport.invitations import FederationFolder
 
 _COUNT_DEADLINE = 300  # seconds; someone sits and waits for a count
-_OF_EVERY_JOB = ("sites", "study", "purpose", "deadline")
+_OF_EVERY_JOB = ("sites", "dataset", "study", "purpose", "deadline")
 
 
 @dataclass(frozen=True)

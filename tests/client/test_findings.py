@@ -10,7 +10,7 @@ from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.labels.reading import LabelReader
 from cxrfed.client.labels.vocabulary import LabelsDoNotFit, Vocabulary
 from cxrfed.client.labels.words import Statement
-from cxrfed.client.oversight.studies import Change, StudyRecord
+from cxrfed.client.oversight.studies import Decision, StudyRecord
 from cxrfed.client.pacs.sheet_requests import find_wanted
 from cxrfed.common.config.settings import Partition
 from cxrfed.common.errors import InputError
@@ -177,7 +177,7 @@ def test_a_plain_check_follows_the_kit_or_the_newest_study(folder):
     (state / "studies").mkdir(parents=True)
 
     def offer(number, model, site=folder):
-        record = StudyRecord(f"a{number}", str(site.resolve()), {"model": model}, [Change(str(number), "joined")])
+        record = StudyRecord(f"a{number}", str(site.resolve()), {"model": model}, [Decision(str(number), "joined")])
         write_record(state / f"studies/a{number}.json", record)
 
     offer(1, {"classes": ["normal", "covid-19"]})
