@@ -1,6 +1,8 @@
 """Figures from metrics.json, written for people."""
 
+import re
 import textwrap
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.metrics.summary import BY_CLASS, OVERALL
 from cxrfed.common.models.metadata import ModelRecord, OperatingPoint, Verdict
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import Task
@@ -15,6 +18,7 @@ from cxrfed.common.terminal import print_table
 
 _NAMED_SITES = 5
 _COLUMNS = 4
+_DATED = re.compile(r"\d{8}-")
 SYNTHETIC = "Synthetic: this model was trained on generated phantoms, not on real films."
 
 
@@ -36,6 +40,21 @@ def with_interval(estimate: Estimate) -> str:
     return f"{estimate.value:.2f} ({estimate.low:.2f}–{estimate.high:.2f})"
 
 
+def describe_difference(first: float, second: float, difference: Estimate) -> tuple[str, str]:
+    """A value and its interval. The value is that of the two figures as they are printed."""
+    value = round(round(first, 2) - round(second, 2), 2)
+    value, low, high = (
+        f"{round(each, 2) + 0.0:+.2f}".replace("-", "−").replace("+0.00", "0.00")
+        for each in (value, min(value, difference.low), max(value, difference.high))
+    )
+    return value, f"({low} to {high})"
+
+
+def started(run: str) -> str:
+    """The day with which a run's id begins; empty for a run that has none."""
+    return time.strftime("%d %B %Y", time.strptime(run[:8], "%Y%m%d")).lstrip("0") if _DATED.match(run) else ""
+
+
 def lead_figure(task: Task) -> tuple[str, str]:
     """The AUROC within sites that reports lead with: its key in a summary, and what it compares."""
     if task.healthy is None:
@@ -46,12 +65,12 @@ def lead_figure(task: Task) -> tuple[str, str]:
 
 
 _LIMITS = {
-    Verdict.NOT_LEARNT: "The model can't {tell}: no site had enough patients of both. {instead}",
+    Verdict.NOT_LEARNT: "The model can't {tell}: no site had enough patients {both}. {instead}",
     Verdict.WITHHELD: (
-        "The model can't {tell}: too few sites had enough patients of both for a secure sum to hide their updates, "
+        "The model can't {tell}: too few sites had enough patients {both} for a secure sum to hide their updates, "
         "so that part was withheld. {instead}"
     ),
-    Verdict.UNSUPPORTED: "The model can't {tell}: no comparison within sites shows that it does{measured}. {instead}",
+    Verdict.UNSUPPORTED: "The model can't {tell}, as far as its validation films show{measured}. {instead}",
     Verdict.UNCONFIRMED: "The model seems to {tell}, but on too few validation patients to be sure{measured}.",
     Verdict.UNCHECKED: "It has not been checked on validation films that the model can {tell}.",
 }
@@ -64,24 +83,28 @@ def _instead(task: Task, calls: Calls, sides: np.ndarray) -> str:
 
 def describe_limits(task: Task, decision: OperatingPoint) -> list[str]:
     """A sentence or two for each pair of answers that the model is not shown to tell apart. Findings share theirs."""
-    lines, findings = [], defaultdict(list)
+    lines, findings = [], defaultdict[Verdict, dict[str, Estimate | None]](dict)
     for pair, sides, judgement in zip(task.pairs, task.contrasts, decision.judgements):
-        measured = f"; validation AUROC {with_interval(judgement.auroc)}" if judgement.auroc else ""
         if task.questions[pair.question].is_finding:
-            findings[judgement.verdict].append((pair.title, measured))
+            findings[judgement.verdict][pair.title] = judgement.auroc
         elif judgement.verdict in _LIMITS:
-            tell = "tell {} from {}".format(*map(task.spelt, pair.answers))
-            instead = _instead(task, decision.calls(task), sides)
-            lines.append(_LIMITS[judgement.verdict].format(tell=tell, measured=measured, instead=instead))
+            lines.append(
+                _LIMITS[judgement.verdict].format(
+                    tell="tell {} from {}".format(*map(task.spelt, pair.answers)),
+                    both="of both",
+                    measured=f"; validation AUROC {with_interval(judgement.auroc)}" if judgement.auroc else "",
+                    instead=_instead(task, decision.calls(task), sides),
+                )
+            )
     for verdict in (each for each in _LIMITS if each in findings):
-        names, figures = zip(*findings[verdict])
+        names = list(findings[verdict])
+        figures = [f"{with_interval(auroc)} for {name}" for name, auroc in findings[verdict].items() if auroc]
         which = "that finding nor rules it" if len(names) == 1 else "these findings nor rules them"
         lines.append(
-            _LIMITS[verdict]
-            .replace("patients of both", "patients with and without it")
-            .format(
+            _LIMITS[verdict].format(
                 tell=f"tell whether a film shows {listed(names, 'or')}",
-                measured=figures[0] * (len(names) == 1),
+                both="with and without it",
+                measured=f"; validation AUROC {listed(figures)}" if figures else "",
                 instead=f"So it neither calls {which} out.",
             )
         )
@@ -91,7 +114,7 @@ def describe_limits(task: Task, decision: OperatingPoint) -> list[str]:
 def describe_thresholds(thresholds: dict[str, float]) -> list[str]:
     calls = [f"{name} from a probability of {value:.3g}" for name, value in list(thresholds.items())[:1]]
     calls += [f"{name} from {value:.3g}" for name, value in list(thresholds.items())[1:]]
-    return [f"A film is called {listed(calls)}."] * bool(calls)
+    return [f"A film is called {listed(calls)}."] if calls else []
 
 
 def describe_decision(record: ModelRecord) -> str:
@@ -104,17 +127,28 @@ def describe_decision(record: ModelRecord) -> str:
 def _is_one_sided(summary: Mapping[str, Any]) -> bool:
     """On such films a model that flags every one has a balanced accuracy of 1."""
     rates = ((value, summary["specificity"].get(name)) for name, value in summary["sensitivity"].items())
-    return bool(summary.get("classes_left_out")) and all(None in pair for pair in rates)
+    return bool(summary["classes_left_out"]) and all(None in pair for pair in rates)
 
 
 def estimate_in(summary: Mapping[str, Any], name: str, label: str | None = None) -> Estimate | None:
-    """None also for a figure that an older metrics.json lacks."""
-    value, interval = summary.get(name), summary["intervals"].get(name)
+    value, interval = summary[name], summary["intervals"].get(name)
     if label is not None:
-        value, interval = (summary.get(name) or {}).get(label), (interval or {}).get(label)
+        value, interval = value.get(label), (interval or {}).get(label)
     elif name == "balanced_accuracy" and _is_one_sided(summary):
         value = None
-    return None if value is None else Estimate(value, *interval)
+    return None if value is None or interval is None else Estimate(value, *interval)
+
+
+Figure = tuple[str, str | None]  # a key of a summary, and its class if it has one
+
+
+def figure_name(name: str, label: str | None = None) -> str:
+    return f"{name}: {label}" if label else name
+
+
+def figures_in(summary: Mapping[str, Any]) -> list[Figure]:
+    by_class = [(name, label) for name in (*BY_CLASS, "pairs") for label in summary[name]]
+    return [*((name, None) for name in OVERALL), *by_class]
 
 
 def figure(summary: Mapping[str, Any], name: str, label: str | None = None) -> tuple[str, str]:
@@ -125,26 +159,19 @@ def figure(summary: Mapping[str, Any], name: str, label: str | None = None) -> t
 
 def without(summary: Mapping[str, Any]) -> str:
     """What accuracy and balanced accuracy leave out, to be shown wherever they are."""
-    left_out = summary.get("classes_left_out")
+    left_out = summary["classes_left_out"]
     return f"without {listed(left_out)}" if left_out and summary["n"] else ""
-
-
-def focus_of(task: Task, summary: Mapping[str, Any]) -> list[str]:
-    """The calls that short tables single out. An older metrics.json has only classes."""
-    return summary.get("focus") or [task.classes[index] for index in task.focus]
-
-
-Figure = tuple[str, str | None]  # a key of a summary, and its class if it has one
 
 
 def rated_calls(task: Task, summary: Mapping[str, Any]) -> dict[str, tuple[tuple[str, str], tuple[str, str]]]:
     """By what is looked for: the figures that are its sensitivity and its specificity."""
-    rated = {name: (("sensitivity", name), ("specificity", name)) for name in focus_of(task, summary)}
+    rated = {name: (("sensitivity", name), ("specificity", name)) for name in summary["focus"]}
     if task.healthy is None or not task.has_follow_ups:
         return rated
-    healthy = task.classes[task.healthy]
-    rated.pop(task.spelt(task.answers.index(task.questions[0].positive or healthy)), None)
-    return {str(task.questions[0].positive): (("specificity", healthy), ("sensitivity", healthy))} | rated
+    healthy, sick = task.classes[task.healthy], task.questions[0].positive
+    # A model that names no disease has a call for all of them. That can be scored at a site without healthy films.
+    own = rated.pop(task.spelt(task.answers.index(sick or healthy)), None)
+    return {str(sick): own or (("specificity", healthy), ("sensitivity", healthy))} | rated
 
 
 def headline(task: Task, summary: Mapping[str, Any]) -> dict[str, Figure]:
@@ -156,21 +183,7 @@ def headline(task: Task, summary: Mapping[str, Any]) -> dict[str, Figure]:
     return figures
 
 
-def within_rows(within: dict[str, Any], task: Task) -> dict[str, Estimate | None]:
-    """By title: the AUROCs that reports lead with, from `test.within` in metrics.json."""
-    key, title = lead_figure(task)
-    rows = {title: within[key]}
-    if task.has_follow_ups:
-        sick = [
-            index for index in task.named if index != task.healthy and task.class_contrast[index] >= len(task.pairs)
-        ]
-        rows |= {f"{task.classes[index]} against the rest": within["classes"][task.classes[index]] for index in sick}
-    if len(task.pairs) > 1:
-        rows |= dict(list(within.get("pairs", {}).items())[task.healthy is not None :])
-    return {title: estimate and Estimate(**estimate) for title, estimate in rows.items()}
-
-
-def print_results(rows: Iterable[tuple[str, dict[str, Any]]], task: Task) -> None:
+def print_results(rows: Iterable[tuple[str, Mapping[str, Any]]], task: Task) -> None:
     """Within 80 columns: each interval goes under its value, and each heading has a line for each word."""
     rows = list(rows)
     columns = list(headline(task, rows[0][1]).items())
@@ -198,6 +211,6 @@ def print_findings(title: str, summary: dict[str, Any], task: Task) -> None:
             [title, *names],
             (
                 [focus, *(" ".join(figure(summary, name.lower(), focus)) for name in names)]
-                for focus in focus_of(task, summary)
+                for focus in summary["focus"]
             ),
         )

@@ -16,14 +16,16 @@ from cxrfed.client.inference.prevalence import at_prevalence
 from cxrfed.client.working_model import working_model
 from cxrfed.common import plugins
 from cxrfed.common.config.loading import flatten, parse_settings
-from cxrfed.common.config.settings import Simulation
+from cxrfed.common.config.settings import Simulation, Sweep
 from cxrfed.common.config.user_folder import as_word
 from cxrfed.common.errors import Failure, InputError, Problems
 from cxrfed.common.terminal import show_log
+from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.strategies.base import State
 from cxrfed.server.strategies.fedavg import FedAvg
 from cxrfed.server.strategies.updates import SiteUpdate, UpdateStrategy
 from cxrfed.simulation import run
+from cxrfed.simulation.experiments import seeds
 
 __all__ = [
     "Failure",
@@ -40,7 +42,7 @@ __all__ = [
 ]
 
 Place = str | os.PathLike[str]
-Backbone = nn.Module | Callable[[], nn.Module]
+OwnBackbone = nn.Module | Callable[[], nn.Module]
 
 
 def _registered(kind: plugins.Kind, plugin: Any) -> str:
@@ -73,7 +75,7 @@ class Model:
         return list(predict(self._network, record, [os.fspath(path) for path in given]))
 
 
-def load_model(folder: Place, device: str = "auto", *, backbone: Backbone | None = None) -> Model:
+def load_model(folder: Place, device: str = "auto", *, backbone: OwnBackbone | None = None) -> Model:
     """A model that was trained on a backbone of your own needs that backbone again."""
     if backbone is not None:
         _registered("backbones", backbone)
@@ -84,17 +86,26 @@ def load_model(folder: Place, device: str = "auto", *, backbone: Backbone | None
 class Run:
     folder: Path
     report: Path
-    metrics: dict[str, Any]
+    metrics: dict[str, Any]  # with `seeds`, the contents of seeds.json
+    runs: tuple["Run", ...] = ()  # with `seeds`, one for each
 
     def load_model(self, device: str = "auto") -> Model:
+        if self.runs:
+            raise InputError(
+                f"{self.folder}: holds a model for each seed. Load one of them, as in runs[0].load_model()."
+            )
         return Model(self.folder / "model", device)
+
+
+def _finished(folder: RunFolder) -> Run:
+    return Run(folder.path, folder.report, folder.read_metrics())
 
 
 def simulate(
     *overrides: str,
     strategy: Any = None,
     loss: str | Callable[[Tensor, Tensor], Tensor] | None = None,
-    backbone: str | Backbone | None = None,
+    backbone: str | OwnBackbone | None = None,
     **settings: Any,
 ) -> Run:
     """`flwr-sim run`. Settings come as "model.side=128", as `rounds=8`, or as `recipe={"epochs": 2}`."""
@@ -111,8 +122,12 @@ def simulate(
     for key, kind, plugin in own:
         if plugin is not None:
             words.append(f"{key}={plugin if isinstance(plugin, str) else _registered(kind, plugin)}")
-    parsed = parse_settings(Simulation, words, problems)
+    parsed = parse_settings(Sweep if seeds.names_seeds(words) else Simulation, words, problems)
     if parsed.backend == "ray" and not all(isinstance(each, str | None) for each in (loss, backbone)):
         raise InputError("backend=ray: its workers cannot see this loss or backbone. Offer it by an entry point.")
-    folder = run.simulate(parsed, problems)
-    return Run(folder.path, folder.report, folder.read_metrics())
+    if not isinstance(parsed, Sweep):
+        return _finished(run.simulate(parsed, problems))
+    out = seeds.run_seeds(parsed, problems)
+    found = seeds.read_seeds(out)
+    runs = (_finished(RunFolder(out.path / f"seed-{seed}", parsed)) for seed in found["seeds"])
+    return Run(out.path, out.report, found, tuple(runs))

@@ -4,19 +4,21 @@ import dataclasses
 import logging
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cxrfed.client.device import choose_device
-from cxrfed.common.config.settings import Simulation
+from cxrfed.common.config.settings import ModelSpec, Simulation
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.protocol.messages import MAX_SITES
 from cxrfed.common.telemetry import switch_off_telemetry
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.queries import QuorumPolicy
+from cxrfed.server.jobs.final_test import KnownFilms
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import wants_secure_sums
 from cxrfed.server.jobs.train_job import TrainJob
@@ -26,7 +28,7 @@ from cxrfed.simulation import phantoms
 from cxrfed.simulation.dropout import Dropout
 from cxrfed.simulation.finding import find_sites
 from cxrfed.simulation.grids import open_grid
-from cxrfed.simulation.sites import SimulatedSite, predicts_a_deployment
+from cxrfed.simulation.sites import SimulatedSite, open_site, predicts_a_deployment
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,29 @@ class SimulationEnv:
     sites: Sequence[SimulatedSite]
     settings: Simulation
     synthetic: bool
+    _left_out: dict[tuple[Path, ModelSpec], Counter[str]] = field(default_factory=dict)
+
+    def _left_out_of(self, folders: Iterable[Path], spec: ModelSpec) -> dict[str, int]:
+        """Files by cause, the commonest first."""
+        total = Counter[str]()
+        for folder in folders:
+            if (folder, spec) not in self._left_out:
+                site = open_site(folder, self.settings, spec)
+                causes = {each.file: each.why for each in site.inventory.skipped}
+                causes |= {each.file: each.cause for each in site.inventory.problems}
+                causes |= dict.fromkeys(site.opted_out.names, "patient opted out")
+                self._left_out[folder, spec] = Counter(causes.values())
+            total += self._left_out[folder, spec]
+        return dict(total.most_common())
+
+    def _known_films(self, sites: Sequence[SimulatedSite], spec: ModelSpec) -> KnownFilms:
+        dealt_from = {folder for site in sites if site.share for folder in site.folders}
+        return KnownFilms(
+            self.synthetic,
+            usable={site.name: sum(map(len, site.read_films(self.settings, spec).splits.values())) for site in sites},
+            left_out={site.name: self._left_out_of(() if site.share else site.folders, spec) for site in sites},
+            left_out_before_dealing=self._left_out_of(sorted(dealt_from), spec),
+        )
 
     def train(self, folder: RunFolder, sites: Sequence[SimulatedSite], *, tested: bool = True) -> None:
         settings = folder.settings
@@ -51,9 +76,10 @@ class SimulationEnv:
         # A strategy that needs each site's update could be deployed only without secure aggregation.
         hides = wants_secure_sums(settings, min(trainers, MAX_SITES)) and predicts_a_deployment(settings, trainers)
         hides = hides and not make_strategy(settings, secure=False).needs_single_updates
-        job = TrainJob.of(
-            folder, secure=secure, as_if_secure=hides, synthetic=self.synthetic, tested=tested, hands_over=False
-        )
+        # Exact counts in a private run's results would undo its guarantee.
+        is_exact = tested and not settings.privacy.on
+        known = self._known_films(sites, settings.spec) if is_exact else KnownFilms(self.synthetic)
+        job = TrainJob.of(folder, secure=secure, as_if_secure=hides, known=known, tested=tested, hands_over=False)
         progress = Progress(settings.rounds)
         dropout = Dropout(self.settings.site_dropout, settings.seed, progress)
         with folder.claimed(), open_grid(sites, self.settings, dropout) as grid:

@@ -24,7 +24,8 @@ def _threshold_rule(rule: str | float) -> str | float:
 Threshold = Annotated[str | float, AfterValidator(_threshold_rule)]
 ClassName = Annotated[str, Field(pattern=r"^\w[\w \-]{0,63}$")]
 # Not `hf-hub:...` or `local-dir:...`, which would make timm fetch or read something.
-Backbone = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}(\.[A-Za-z0-9_\-]{1,80})?$")]
+BackboneName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}(\.[A-Za-z0-9_\-]{1,80})?$")]
+RecipeName = Annotated[str, Field(pattern=r"^\w{1,32}$")]
 Side = Annotated[int, Field(ge=32, le=1024)]
 Crop = Annotated[float, Field(ge=0, le=0.3)]
 Rate = Annotated[float, Field(gt=0, le=1)]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, cast
 from pydantic import Field
 
 from cxrfed.common.config.fields import (
-    Backbone,
+    BackboneName,
     Checked,
     Crop,
     Delta,
@@ -14,6 +14,7 @@ from cxrfed.common.config.fields import (
     HeadKind,
     Hierarchy,
     Purpose,
+    RecipeName,
     RoundCount,
     Seed,
     Side,
@@ -56,7 +57,7 @@ def _is_factorised(task: Task, hierarchy: Hierarchy, recipe: LocalTrainConfig) -
 class ModelSpec(Checked):
     """All that is needed, beside the weights, to rebuild a model."""
 
-    backbone: Backbone
+    backbone: BackboneName
     task: Task = field(default_factory=default_task)
     hierarchy: Hierarchy = "flat"
     preprocessing: Preprocessing = Preprocessing()
@@ -73,7 +74,7 @@ class ModelSpec(Checked):
 
 @dataclass(frozen=True)
 class Model(Checked):
-    backbone: Backbone = PACKAGED_BACKBONE
+    backbone: BackboneName = PACKAGED_BACKBONE
     side: Side = 224
     weights: str = "imagenet"  # one of NAMED_WEIGHTS, or a file
     head: HeadKind = "x"
@@ -228,6 +229,13 @@ class Sweep(Simulation):
 @dataclass(frozen=True)
 class Comparison(Sweep):
     leave_one_out: bool = True
+    # These two are tested against each other, in place of the sites alone and together.
+    recipes: Annotated[tuple[RecipeName, ...], Field(min_length=2, max_length=2)] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.recipes and len(set(self.recipes)) < 2:
+            raise ValueError("recipes names one recipe twice; give two, as in recipes=[default,fedavg]")
 
 
 @dataclass(frozen=True)

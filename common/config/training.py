@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked, Crop, Dropout, Rate, RoundCount
+from cxrfed.common.config.fields import Checked, Crop, Dropout, Rate, RecipeName, RoundCount
 
 # Where plain FedAvg differs from the default. A recipe's file, and a stored run, lists its changes from these.
 PLAIN_FEDAVG: dict[str, Any] = {
@@ -71,7 +71,7 @@ class LocalTrainConfig(Checked):
 class Recipe(LocalTrainConfig):
     """Adds the settings that stay with the coordinator."""
 
-    name: Annotated[str, Field(pattern=r"^\w{1,32}$")] = "default"
+    name: RecipeName = "default"
     learning_rate: Rate = 2e-4
     crop: Crop = 0.0
     lung_crop: bool = True

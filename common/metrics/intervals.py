@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import hypot, sqrt
+from statistics import fmean, stdev
 
 from scipy.optimize import brentq
+from scipy.special import stdtrit
 
 Z = 1.959964
 
@@ -35,6 +37,34 @@ def weighted_mean(parts: Sequence[Estimate], weights: Sequence[float], correlati
     below = combined([share * (part.value - part.low) for share, part in zip(shares, parts)])
     above = combined([share * (part.high - part.value) for share, part in zip(shares, parts)])
     return Estimate(value, max(0.0, value - below), min(1.0, value + above))
+
+
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """By the same method, as if the two were independent. For figures of the same films it errs on the wide side."""
+    value = first.value - second.value
+    below = hypot(first.value - first.low, second.high - second.value)
+    above = hypot(first.high - first.value, second.value - second.low)
+    return Estimate(value, value - below, value + above)
+
+
+def over_seeds(seeds: Sequence[Estimate], least: float = 0.0) -> tuple[Estimate, float | None]:
+    """The mean of several seeds' figures on the same films, and the standard deviation between them.
+
+    More seeds make no more patients, so the mean keeps their variance. That of a mean of so few seeds is added to it,
+    with Satterthwaite's degrees of freedom.
+    """
+    value, count = fmean(each.value for each in seeds), len(seeds)
+    deviation = stdev(each.value for each in seeds) if count > 1 else None
+
+    def reach(end: float) -> float:
+        of_seeds = (deviation or 0) ** 2 / count
+        if of_seeds < 1e-20:
+            return abs(end - value)
+        total = ((end - value) / Z) ** 2 + of_seeds
+        return float(stdtrit((count - 1) * (total / of_seeds) ** 2, 0.975)) * sqrt(total)
+
+    low, high = value - reach(fmean(each.low for each in seeds)), value + reach(fmean(each.high for each in seeds))
+    return Estimate(value, max(least, low), min(1.0, high)), deviation
 
 
 def area_under_roc(value: float, positives: float, negatives: float) -> Estimate:

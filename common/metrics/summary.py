@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from dataclasses import replace
+from typing import Annotated, Any, NotRequired, Self
 
 import numpy as np
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12
 
 from cxrfed.common.metrics import intervals
 from cxrfed.common.metrics.histograms import ScoreHistograms
@@ -15,10 +18,44 @@ from cxrfed.common.task.calls import Calls
 OVERALL = ("healthy_against_sick", "mean_auroc", "accuracy", "balanced_accuracy")
 BY_CLASS = ("sensitivity", "specificity", "ppv", "auroc", "auprc")
 
+_Interval = Annotated[list[float], Field(min_length=2, max_length=2)] | None
+
+
+class Summary(TypedDict):
+    """The figures of one set of films, as metrics.json has them."""
+
+    n: int
+    healthy_against_sick: float | None
+    mean_auroc: float | None
+    accuracy: float | None
+    balanced_accuracy: float | None
+    sensitivity: dict[str, float | None]
+    specificity: dict[str, float | None]
+    ppv: dict[str, float | None]
+    auroc: dict[str, float | None]
+    auprc: dict[str, float | None]
+    pairs: dict[str, float | None]
+    healthy: str | None
+    focus: list[str]
+    classes_left_out: list[str]
+    calibration_error: float | None
+    confusion: list[list[int]]
+    confusion_rows: list[str]
+    confusion_columns: list[str]
+    intervals: dict[str, _Interval | dict[str, _Interval]]
+    withheld: NotRequired[list[str]]  # of a site: labels with too few patients
+    sites: NotRequired[int]  # of a subgroup: how many shared it
+
 
 def mean_of(estimates: Sequence[Estimate | None], correlation: float) -> Estimate | None:
     found = [each for each in estimates if each]
     return intervals.weighted_mean(found, [1] * len(found), correlation) if found else None
+
+
+def guesses(own: Calls, finer: Calls) -> np.ndarray:
+    """[chosen class, chosen class]: how each of a model's calls divides, evenly, among the finer calls in it."""
+    inside = ~(~own.covers @ finer.covers.T) & np.isin(np.arange(len(finer.covers)), finer.possible)
+    return inside / np.maximum(inside.sum(axis=1, keepdims=True), 1)
 
 
 class Figures(ABC):
@@ -131,7 +168,7 @@ class Figures(ABC):
         return row
 
     def summary(self) -> dict[str, Any]:
-        """One entry of metrics.json."""
+        """A `Summary`, but for what only the coordinator knows."""
         task, calls = self.task, self.calls
         overall = {name: getattr(self, name)() for name in OVERALL}
         rows = {name: self._by_class(name) for name in BY_CLASS}
@@ -199,6 +236,12 @@ class Metrics(Figures):
         )
         metrics = cls(total, calls)
         metrics._sites = [cls(tally, calls) for tally in tallies]
+        return metrics
+
+    def on_answers(self, calls: Calls) -> "Metrics":
+        """As if the model had made these finer calls, guessing evenly wherever its own leave several open."""
+        metrics = Metrics(replace(self.tally, confusion=self.tally.confusion @ guesses(self.calls, calls)), calls)
+        metrics.films, metrics._sites = self.films, self._sites
         return metrics
 
     def effective_size(self, labels: Any) -> float:

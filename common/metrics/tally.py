@@ -168,18 +168,23 @@ class ScoredFilms:
         odds = contrast_odds(self.log_probabilities, self.task.contrasts[contrast])
         return round(exact_auroc(odds[first], odds[second]), _DIGITS)
 
+    def influence(self, contrast: int) -> np.ndarray:
+        """[film]: what each adds to the error of an AUROC. These are DeLong's placements."""
+        first, second = self.contrast_sides(contrast)
+        odds, influence = contrast_odds(self.log_probabilities, self.task.contrasts[contrast]), np.zeros(len(first))
+        for own, rivals, sign in ((first, second, 1), (second, first, -1)):
+            beaten = _beaten(sign * odds[own], sign * odds[rivals]) / 2
+            influence[own] = (beaten - beaten.mean()) / own.sum() / rivals.sum()
+        return influence
+
     def _correlation(self) -> float | None:
         """DeLong's, by patient."""
-        owners, influences = np.unique(self.patients, return_inverse=True)[1], []
-        for pair in range(len(self.task.pairs)):
-            first, second = self.contrast_sides(pair)
-            if first.any() and second.any():
-                odds = contrast_odds(self.log_probabilities, self.task.contrasts[pair])
-                influence = np.zeros(len(owners))
-                for own, rivals, sign in ((first, second, 1), (second, first, -1)):
-                    beaten = _beaten(sign * odds[own], sign * odds[rivals])
-                    influence[own] = (beaten - beaten.mean()) / own.sum() / rivals.sum()
-                influences.append(np.bincount(owners, influence))
+        owners = np.unique(self.patients, return_inverse=True)[1]
+        influences = [
+            np.bincount(owners, self.influence(pair))
+            for pair in range(len(self.task.pairs))
+            if all(side.any() for side in self.contrast_sides(pair))
+        ]
         if len(influences) < 2:
             return None
         covariance = np.array(influences) @ np.array(influences).T

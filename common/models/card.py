@@ -1,11 +1,12 @@
 """MODEL_CARD.md."""
 
 import re
+from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from cxrfed.common.config.settings import ModelSpec
-from cxrfed.common.figures import SYNTHETIC, describe_limits, listed
+from cxrfed.common.figures import SYNTHETIC, describe_limits, listed, started
 from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.models.lineage import SEEN_BY_PACKAGED_WEIGHTS, START_NAMES
 from cxrfed.common.models.metadata import ModelMetadata
@@ -25,10 +26,16 @@ def _as_text(value: object) -> str:
     return re.sub(r"[\\`*<>\[\]|&#~$@]|:(?=/)|(?<=www)\.|\b_|_\b", r"\\\g<0>", printable(str(value)).replace("\n", " "))
 
 
-def render_card(spec: ModelSpec, facts: ModelMetadata) -> str:
+@cache
+def _template() -> Template:
     pages = Environment(
         loader=PackageLoader("cxrfed.common.models"), finalize=_as_text, undefined=StrictUndefined, trim_blocks=True
     )
     pages.globals.update(START_NAMES=START_NAMES, SEEN_BY_PACKAGED_WEIGHTS=SEEN_BY_PACKAGED_WEIGHTS)
     pages.globals.update(NOT_A_DEVICE=NOT_A_DEVICE, SYNTHETIC=SYNTHETIC, VERDICT_COLUMNS=COLUMNS, listed=listed)
-    return pages.get_template("card.md").render(spec=spec, facts=facts, limits=describe_limits(spec.task, facts))
+    pages.globals.update(started=started)
+    return pages.get_template("card.md")
+
+
+def render_card(spec: ModelSpec, facts: ModelMetadata) -> str:
+    return _template().render(spec=spec, facts=facts, limits=describe_limits(spec.task, facts))

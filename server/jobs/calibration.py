@@ -17,26 +17,26 @@ from cxrfed.common.task.calls import Calls
 from cxrfed.server.federation.contributors import holders, of_pairs
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import explain
-from cxrfed.server.jobs.checkpoint import History
+from cxrfed.server.jobs.checkpoint import RunHistory
+from cxrfed.server.jobs.groups import Group
 from cxrfed.server.jobs.model_selection import prefers_later_rounds
 from cxrfed.server.jobs.thresholds import find_thresholds
 from cxrfed.server.jobs.validation import raw_decision
-from cxrfed.server.report.groups import Group
 
 # Films on the rarer side, as many as a hospital needs before it reports on a group at all.
 _FEWEST_TO_JUDGE = 5
 
 
-def pair_contributors(federation: Federation, history: History) -> tuple[list[list[str]], list[list[str]]]:
+def pair_contributors(federation: Federation, history: RunHistory) -> tuple[list[list[str]], list[list[str]]]:
     """[pair]: the sites that hold both its answers, and those whose own films showed both to the kept model."""
-    task, lines = federation.plan.model.task, history.rounds[: history.best_round]
+    task, lines = federation.plan.model.task, history.rounds[: history.kept_round]
     trained = {answer: [name for line in lines for name in line["contributors"][answer]] for answer in task.answers}
     held_by = holders(federation, with_those_who_left=True)
     return held_by, of_pairs(task, held_by, trained)
 
 
 class Calibrator:
-    def __init__(self, settings: Settings, kept: Weights, federation: Federation, history: History) -> None:
+    def __init__(self, settings: Settings, kept: Weights, federation: Federation, history: RunHistory) -> None:
         self._settings, self._kept, self._federation, self._history = settings, kept, federation, history
         self._plan, self._task = federation.plan, settings.task
         self._rates = calibration.base_rates(federation.roster.training_films(), self._task)
@@ -67,7 +67,7 @@ class Calibrator:
         history, metrics = self._history, self._validation
         evidence = metrics.evidence if isinstance(metrics, NoisyMetrics) else metrics.within_sites
         # The last round of a cosine schedule is not picked for its score.
-        is_last = prefers_later_rounds(self._settings.recipe) and history.best_round == len(history.rounds)
+        is_last = prefers_later_rounds(self._settings.recipe) and history.kept_round == len(history.rounds)
         looks = 1 if is_last else sum(bool(each["val_films"]) for each in history.rounds)
         return calibration.verdicts_on([None if why else evidence(i) for i, why in enumerate(self._unlearnt)], looks)
 

@@ -33,9 +33,9 @@ class Event:
 
 
 @dataclass
-class History(Enrolment):
+class RunHistory(Enrolment):
     rounds: list[dict[str, Any]] = field(default_factory=list)  # the lines of rounds.jsonl
-    best_round: int = 0  # 0: the model that it started from
+    kept_round: int = 0  # 0: the model that it started from
     # Of that model, with `init`: its validation figures by site, and what was known of each pair of answers.
     start: dict[str, SiteFigures] = field(default_factory=dict)
     inherited: list[Judgement] = field(default_factory=list)
@@ -49,10 +49,8 @@ class History(Enrolment):
 
 @dataclass
 class Checkpoint:
-    history: History = field(default_factory=History)
-    arrays: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # the strategy's state, and the weights `ema` and `best`
+    history: RunHistory = field(default_factory=RunHistory)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # the strategy's state, and weights: `ema`, `kept`
 
 
 def read_checkpoint(path: Path, settings: Settings) -> Checkpoint:
@@ -64,7 +62,7 @@ def read_checkpoint(path: Path, settings: Settings) -> Checkpoint:
             history, names = json.loads(file.metadata()["history"]), file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
         upgrade_checkpoint(version, history, arrays, settings)
-        return Checkpoint(TypeAdapter(History).validate_python(history), arrays)
+        return Checkpoint(TypeAdapter(RunHistory).validate_python(history), arrays)
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: is damaged. Restore it from a backup, or choose another `out`.") from error
 

@@ -12,16 +12,15 @@ from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import Description, Evaluate, Plan, Weights
-from cxrfed.common.storage import write_whole
 from cxrfed.common.terminal import duration
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Cause, Reason, explain
-from cxrfed.server.jobs.checkpoint import History
+from cxrfed.server.jobs.checkpoint import RunHistory
 from cxrfed.server.jobs.continuation import ancestry, study_of
+from cxrfed.server.jobs.final_test import KnownFilms, final_test
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import check_private_test
-from cxrfed.server.report.results import final_test
-from cxrfed.server.report.run_report import render_run
+from cxrfed.server.report.run_report import write_run_report
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +72,21 @@ class EvaluateJob:
         folder.save_record(run)
         study = study_of(settings, "evaluate", earlier)
         return Plan(
-            run.id, self.record.spec, LocalTrainConfig(), 0, 1, settings.privacy, run.secure, study, 1 + run.secure
+            run=run.id,
+            model=self.record.spec,
+            recipe=LocalTrainConfig(),
+            seed=0,
+            privacy=settings.privacy,
+            secure=run.secure,
+            study=study,
+            min_contributors=1 + run.secure,
         )
 
     def run(self, federation: Federation, folder: RunFolder) -> None:
         if folder.finished:
             return
         settings, record, roster = folder.settings, self.record, federation.roster
-        history = roster.enrolment = History(earlier=list(ancestry(record)))
+        history = roster.enrolment = RunHistory(earlier=list(ancestry(record)))
         federation.progress.begin("waiting for the sites")
         roster.training_sites = set()
         absent = _gather(federation, self.deadline)
@@ -93,9 +99,8 @@ class EvaluateJob:
         request = Evaluate(federation.plan, weights, "test", decision=record.decision)
         if setter := record.adaptation or record.provenance:
             settings = dataclasses.replace(settings, threshold="f1" if settings.privacy.on else setter.threshold_rule)
-        results = final_test(settings, request, federation, history, record.synthetic, absent)
-        if not (results.test.sites or results.test.external):
-            raise _none_tested(results.test.untested)
-        results = dataclasses.replace(results, evaluated=record)
-        write_whole(folder.report, render_run(results))
-        folder.finish(results.metrics)
+        results, scores = final_test(settings, request, federation, history, KnownFilms(record.synthetic), absent)
+        if not results.test.by_site:
+            raise _none_tested(results.untested)
+        write_run_report(folder.path, results, settings, [], scores)
+        folder.finish(results)

@@ -18,7 +18,7 @@ def hand_over(federation: Federation, folder: RunFolder) -> None:
     record, invited = folder.record(), federation.roster.members()
     if record.members is None:
         # A run that ended before its members were recorded names them in its results.
-        members = invited.keys() & folder.read_metrics()["data"].keys()
+        members = invited.keys() & folder.results().data.keys()
     else:
         members = {name for name, member in invited.items() if record.members.get(name) == member.node_id}
     model, stored = load_model(folder.model)

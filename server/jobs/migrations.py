@@ -10,7 +10,6 @@ from cxrfed.common.models.parts import Parts
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.task.task import Task
-from cxrfed.server.jobs.round_lines import taught_keys
 
 
 def upgrade_queued(settings: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +22,10 @@ def upgrade_queued(settings: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_round(line: dict[str, Any], task: Task) -> dict[str, Any]:
     """Those releases noted contributors by question or, at first, only by round."""
-    by_question = [line.get("taught", {}).get(key, line["sites"]) for key in taught_keys(task)]
+    keys = [question.name for question in task.questions]
+    if not task.findings and len(task.topics) == 1 and len(keys) <= 2:
+        keys = ["root", "leaf"]
+    by_question = [line.get("taught", {}).get(key, line["sites"]) for key in keys]
     by_answer = {answer: by_question[question] for answer, question in zip(task.answers, task.question_of)}
     return {"contributors": by_answer} | line
 
@@ -32,13 +34,13 @@ def upgrade_checkpoint(
     version: int, history: dict[str, Any], arrays: dict[str, np.ndarray], settings: Settings
 ) -> None:
     if version < 2:
-        # Its best round may owe its score to a fitted head, so any later round replaces it.
-        history["best_round"] = history.pop("kept_round")
+        # Its kept round may owe its score to a fitted head, so any later round replaces it.
         del history["kept_confusions"]
-        for old, new in (("kept", "best"), ("smoothed", "ema")):
-            if old in arrays:
-                arrays[new] = arrays.pop(old)
         arrays.pop("outline", None)
+    history.setdefault("kept_round", history.pop("best_round", 0))
+    for old, new in (("best", "kept"), ("smoothed", "ema")):
+        if old in arrays:
+            arrays[new] = arrays.pop(old)
     if version < 3:
         history["rounds"] = [upgrade_round(line, settings.task) for line in history["rounds"]]
         for description in history["descriptions"].values():

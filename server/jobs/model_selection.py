@@ -7,7 +7,7 @@ import numpy as np
 
 from cxrfed.common.config.training import Recipe
 from cxrfed.common.metrics.intervals import Z
-from cxrfed.server.jobs.checkpoint import History, SiteFigures
+from cxrfed.server.jobs.checkpoint import RunHistory, SiteFigures
 
 
 def learning_rate(recipe: Recipe, rounds: list[dict[str, Any]]) -> float:
@@ -30,12 +30,12 @@ def within_sites(by_site: Mapping[str, SiteFigures], figure: str) -> float | Non
     return round(float(np.average(values, weights=weights)), 6)
 
 
-def beats_best(new: Mapping[str, SiteFigures], best: Mapping[str, SiteFigures], keep_by: str) -> bool:
+def beats_kept(new: Mapping[str, SiteFigures], kept: Mapping[str, SiteFigures], keep_by: str) -> bool:
     """At the sites that judged both rounds. A tie goes to the later round, but by AU-PRC to the earlier."""
-    shared = new.keys() & best.keys()
-    now, before = (within_sites({name: each[name] for name in shared}, keep_by) for each in (new, best))
+    shared = new.keys() & kept.keys()
+    now, before = (within_sites({name: each[name] for name in shared}, keep_by) for each in (new, kept))
     if now is None or before is None:
-        return within_sites(new, keep_by) is not None or within_sites(best, keep_by) is None
+        return within_sites(new, keep_by) is not None or within_sites(kept, keep_by) is None
     return now > before if keep_by == "auprc" else now >= before
 
 
@@ -55,18 +55,18 @@ def prefers_later_rounds(recipe: Recipe) -> bool:
     return recipe.keep_by == "auroc" and recipe.schedule == "cosine" and recipe.stop_patience is None
 
 
-def keeps_round(new: Mapping[str, SiteFigures], history: History, recipe: Recipe) -> bool:
+def keeps_round(new: Mapping[str, SiteFigures], history: RunHistory, recipe: Recipe) -> bool:
     """The model that the run started from is a candidate too, as round 0."""
     earlier = [history.start, *(line.get("val_by_site", {}) for line in history.rounds)]
     if prefers_later_rounds(recipe):
         if within_sites(new, "auroc") is None:
             # Nobody could judge it, so it shares the lot of the round that it goes on from.
-            return history.best_round == len(history.rounds)
+            return history.kept_round == len(history.rounds)
         return not any(_clearly_worse(new, each) for each in earlier)
-    return beats_best(new, earlier[history.best_round], recipe.keep_by)
+    return beats_kept(new, earlier[history.kept_round], recipe.keep_by)
 
 
-def has_stalled(recipe: Recipe, history: History) -> bool:
+def has_stalled(recipe: Recipe, history: RunHistory) -> bool:
     """An extension starts with its patience whole."""
-    waited = len(history.rounds) - max([history.best_round, *history.extended_after])
+    waited = len(history.rounds) - max([history.kept_round, *history.extended_after])
     return recipe.stop_patience is not None and waited >= recipe.stop_patience

@@ -9,7 +9,7 @@ from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.protocol.messages import BinScores, Evaluate, NoisyScores, RankScores, Scores
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Sum
-from cxrfed.server.report.groups import Group
+from cxrfed.server.jobs.groups import Group
 
 
 def summed_histograms(

@@ -18,9 +18,10 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.models.lineage import Ancestor
 from cxrfed.common.storage import PARTIAL, held, read_record, to_plain, write_record, write_whole
 from cxrfed.common.task.migrations import task_of
-from cxrfed.server.jobs.checkpoint import Checkpoint, History, read_checkpoint, write_checkpoint
+from cxrfed.server.jobs.checkpoint import Checkpoint, RunHistory, read_checkpoint, write_checkpoint
 from cxrfed.server.jobs.start import fewest_contributors
 from cxrfed.server.jobs.tensorboard_events import write_events
+from cxrfed.server.report.results import RunResults, read_results
 
 _LOCK = ".lock"
 
@@ -73,7 +74,7 @@ class RunFolder:
         if not (self.extendable and self.finished and self.config.is_file()):
             return False
         asked_before = read_stored_settings(self.config).get("rounds")
-        return asked_before != self.settings.rounds > self.read_metrics()["rounds"]
+        return asked_before != self.settings.rounds > self.results().rounds
 
     def check_available(self) -> None:
         """The folder must be empty, or hold a run with the same settings."""
@@ -152,13 +153,13 @@ class RunFolder:
         write_checkpoint(self._checkpoint, checkpoint)
         self._write_rounds(checkpoint.history)
 
-    def _write_rounds(self, history: History) -> None:
+    def _write_rounds(self, history: RunHistory) -> None:
         write_whole(self.path / "rounds.jsonl", "".join(json.dumps(line) + "\n" for line in history.rounds))
         if self.begun:
             write_events(self.path, self.record().id, history.rounds)
 
-    def finish(self, metrics: dict[str, Any]) -> None:
-        write_record(self.metrics, metrics)
+    def finish(self, results: RunResults | dict[str, Any]) -> None:
+        write_record(self.metrics, results)
         self.unmark_extension()
         self.drop_checkpoint()
 
@@ -170,5 +171,9 @@ class RunFolder:
     def drop_checkpoint(self) -> None:
         self._checkpoint.unlink(missing_ok=True)
 
+    def results(self) -> RunResults:
+        return read_results(self.path)
+
     def read_metrics(self) -> dict[str, Any]:
+        """As it is stored. That of a count is no `RunResults`."""
         return read_record(self.metrics, dict, "Restore it from a backup.")

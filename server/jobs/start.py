@@ -13,7 +13,7 @@ from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.server.federation.contributors import announce_contributors, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Cause, Reason, explain
-from cxrfed.server.jobs.checkpoint import Event, History
+from cxrfed.server.jobs.checkpoint import Event, RunHistory
 from cxrfed.server.jobs.thresholds import check_threshold
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def check_start(federation: Federation, settings: Settings) -> None:
     check_private_test(federation)
 
 
-def note_withdrawals(federation: Federation, history: History, failures: dict[str, Reason]) -> None:
+def note_withdrawals(federation: Federation, history: RunHistory, failures: dict[str, Reason]) -> None:
     invited = {name: member.node_id for name, member in federation.roster.members().items()}
     left: dict[str, Reason] = {
         name: Cause.REVOKED for name, node_id in history.invited.items() if invited.get(name) != node_id

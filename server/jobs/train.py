@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+import cxrfed
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import Failure
 from cxrfed.server.federation.contributors import contributors
@@ -13,10 +14,9 @@ from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Failed, Reason, explain
 from cxrfed.server.jobs.checkpoint import Checkpoint, Event
 from cxrfed.server.jobs.model_selection import has_stalled, keeps_round, learning_rate
-from cxrfed.server.jobs.round_lines import UNMEASURED, round_line
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import gather_contributors, note_withdrawals
-from cxrfed.server.jobs.validation import validate
+from cxrfed.server.jobs.validation import UNMEASURED, validate
 from cxrfed.server.strategies.base import Round, State, Strategy
 
 log = logging.getLogger(__name__)
@@ -89,19 +89,20 @@ def _run_round(
         )
         failures |= unvalidated
     if keeps_round(measured["val_by_site"], history, settings.recipe):
-        arrays["best"], history.best_round = judged, number
+        arrays["kept"], history.kept_round = judged, number
+    external = federation.roster.external
     history.rounds.append(
-        round_line(
-            settings.spec,
-            record.contributors,
-            {name: why for name, why in failures.items() if name not in federation.roster.external},
-            round=number,
-            seconds=round(time.monotonic() - started, 2),
-            learning_rate=record.learning_rate,
-            train_loss=record.loss,
+        {
+            "round": number,
+            "seconds": round(time.monotonic() - started, 2),
+            "learning_rate": record.learning_rate,
+            "train_loss": record.loss,
             **measured,
-            sites=record.sites,
-        )
+            "sites": record.sites,
+            "contributors": record.contributors,
+            "missed": {name: explain(why) for name, why in sorted(failures.items()) if name not in external},
+            "version": cxrfed.__version__,
+        }
     )
     note_withdrawals(federation, history, failures)
     return None

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cxrfed.common.errors import Failure, InputError
@@ -13,10 +13,11 @@ from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Describe, Plan
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.server.federation.federation import Federation
-from cxrfed.server.jobs.checkpoint import Checkpoint, History
+from cxrfed.server.jobs.checkpoint import Checkpoint, RunHistory
 from cxrfed.server.jobs.conclusion import conclude
 from cxrfed.server.jobs.continuation import initial_model, study_of
 from cxrfed.server.jobs.extension import abandon_extension, begin_extension, keep_state
+from cxrfed.server.jobs.final_test import KnownFilms
 from cxrfed.server.jobs.hand_over import hand_over
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.server.jobs.run_folder import RunFolder
@@ -35,10 +36,10 @@ class TrainJob:
     strategy: Strategy
     secure: bool = False
     as_if_secure: bool = False  # a simulation's: it withholds what secure sums would
-    synthetic: bool = False
+    known: KnownFilms = field(default_factory=KnownFilms)
     tested: bool = True  # if not, it stops after the rounds, and can be resumed to be tested
     hands_over: bool = True
-    cancelled: bool = False  # it runs no more rounds, and ends with the best so far
+    cancelled: bool = False  # it runs no more rounds, and ends with the round kept so far
     earlier: tuple[Ancestor, ...] | None = None  # the runs behind `model`, if the run is yet to start from it
     inherited: Sequence[Judgement] = ()  # what those found of it
 
@@ -59,15 +60,15 @@ class TrainJob:
             record.earlier = self.earlier
             folder.save_record(record)
         return Plan(
-            record.id,
-            settings.spec,
-            settings.recipe.local,
-            settings.seed,
-            settings.rounds,
-            settings.privacy,
-            record.secure,
-            study_of(settings, "train", record.earlier),
-            record.min_contributors if record.secure else MIN_SECURE_SITES if self.as_if_secure else 1,
+            run=record.id,
+            model=settings.spec,
+            recipe=settings.recipe.local,
+            seed=settings.seed,
+            rounds=settings.rounds,
+            privacy=settings.privacy,
+            secure=record.secure,
+            study=study_of(settings, "train", record.earlier),
+            min_contributors=record.min_contributors if record.secure else MIN_SECURE_SITES if self.as_if_secure else 1,
         )
 
     def run(self, federation: Federation, folder: RunFolder) -> None:
@@ -87,14 +88,14 @@ class TrainJob:
                 return
             if not self.tested:
                 return
-            if "best" not in (arrays := checkpoint.arrays):  # a private run of 0.2 kept none until its last round
-                arrays["best"] = self.strategy.final_weights(federation, state_of(self.strategy, arrays))
+            if "kept" not in (arrays := checkpoint.arrays):  # a private run of 0.2 kept none until its last round
+                arrays["kept"] = self.strategy.final_weights(federation, state_of(self.strategy, arrays))
             note_withdrawals(federation, history, {})
             folder.save_record(dataclasses.replace(folder.record(), members=history.invited, delivered=[]))
             keep_state(folder, checkpoint)
-            conclude(federation, folder, checkpoint, self.synthetic or any(each.synthetic for each in history.earlier))
+            conclude(federation, folder, checkpoint, self.known)
         if self.hands_over:
-            federation.progress.round = folder.read_metrics()["rounds"]
+            federation.progress.round = folder.results().rounds
             hand_over(federation, folder)
 
     def _start(self, federation: Federation, folder: RunFolder, checkpoint: Checkpoint) -> None:
@@ -109,8 +110,8 @@ class TrainJob:
             log.info(f"Starting from the model of run {self.earlier[-1].run}.")
             history.inherited = list(self.inherited)
         if self.earlier and not settings.privacy.on:
-            best = checkpoint.arrays["best"] = checkpoint.arrays["current"].copy()
-            history.start = validate(federation, settings, best, federation.roster.trainers)[0]["val_by_site"]
+            kept = checkpoint.arrays["kept"] = checkpoint.arrays["current"].copy()
+            history.start = validate(federation, settings, kept, federation.roster.trainers)[0]["val_by_site"]
         note_withdrawals(federation, history, {})
         folder.save_checkpoint(checkpoint)
 
@@ -128,7 +129,7 @@ class TrainJob:
         run_rounds(self.strategy, federation, folder, checkpoint)
 
 
-def _cut_short(federation: Federation, folder: RunFolder, history: History) -> bool:
+def _cut_short(federation: Federation, folder: RunFolder, history: RunHistory) -> bool:
     """Whether the cancelled run has a new round to end with."""
     federation.progress.end_rounds()
     federation.progress.round = len(history.rounds)
@@ -144,7 +145,7 @@ def _cut_short(federation: Federation, folder: RunFolder, history: History) -> b
     if not federation.roster.trainers:
         raise Failure("No training site is left to calibrate the model. Invite one, and cancel the run again.")
     history.cancelled = len(history.rounds) < folder.settings.rounds
-    kept = f"Round {history.best_round}" if history.best_round else "The model that it started from"
+    kept = f"Round {history.kept_round}" if history.kept_round else "The model that it started from"
     ended = f"Cancelled after round {len(history.rounds)}" if history.cancelled else "All its rounds had ended"
     log.info(f"{ended}. {kept} is tested and kept.")
     return True

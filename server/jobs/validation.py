@@ -1,4 +1,4 @@
-"""Validating a round's model, and keeping it if it is the best so far."""
+"""Validating a round's model."""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,6 +16,12 @@ from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason
 from cxrfed.server.jobs.checkpoint import SiteFigures
 from cxrfed.server.jobs.model_selection import within_sites
+
+UNMEASURED: dict[str, Any] = {
+    **dict.fromkeys(("val_films", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_auprc")),
+    **dict.fromkeys(("val_auroc", "val_healthy_against_sick", "val_among_sick")),
+    "val_by_site": {},
+}
 
 
 def raw_decision(federation: Federation) -> OperatingPoint:

@@ -1,26 +1,23 @@
 """What a run's results say about its model, for model.json and the card."""
 
-from typing import Any
+from dataclasses import replace
 
-import cxrfed
-from cxrfed.common.figures import estimate_in, headline, within_rows
+from cxrfed.common.config.settings import Settings
+from cxrfed.common.figures import estimate_in, headline
+from cxrfed.common.metrics.summary import Summary
 from cxrfed.common.models.lineage import composed
-from cxrfed.common.models.metadata import Guarantee, ModelMetadata, Provenance, Tested, fitting
+from cxrfed.common.models.metadata import Guarantee, ModelMetadata, OperatingPoint, Provenance, Tested, fitting
 from cxrfed.common.task.task import Task
-from cxrfed.common.verdict import of_run
-from cxrfed.server.report.contributions import contributions
-from cxrfed.server.report.results import Results
+from cxrfed.server.report.results import ALL_SITES, RunResults
 
 
-def _tested(name: str, summary: dict[str, Any], task: Task) -> Tested:
+def _tested(name: str, summary: Summary, task: Task) -> Tested:
     figures = {title: estimate_in(summary, *each) for title, each in headline(task, summary).items()}
     return Tested(name, summary["n"], figures, tuple(summary["classes_left_out"]))
 
 
-def model_metadata(results: Results) -> ModelMetadata:
-    settings, audit, metrics = results.settings, results.audit, results.metrics
-    test, parts = metrics["test"], contributions(results.history)
-    inside = [("all sites", test["all"]), *test["sites"].items()]
+def model_metadata(results: RunResults, settings: Settings, decision: OperatingPoint) -> ModelMetadata:
+    test, task, audit = results.test, results.task, results.shortcut
     scores = {}
     if audit:
         scores = {
@@ -31,39 +28,35 @@ def model_metadata(results: Results) -> ModelMetadata:
         }
     provenance = Provenance(
         recipe=settings.recipe.name,
-        rounds=len(results.history.rounds),
-        kept_round=results.history.best_round,
+        rounds=results.rounds,
+        kept_round=results.kept_round,
         seed=settings.seed,
         pretrained=results.start != "random",
-        secure=results.plan.secure,
+        secure=results.secure_aggregation,
         threshold_rule=settings.threshold,
-        training_films={
-            name: metrics["data"][name]["films"]["train"] for name, part in parts.items() if part.in_kept_model
-        },
-        results=tuple(_tested(name, summary, settings.task) for name, summary in inside),
-        external=tuple(_tested(name, summary, settings.task) for name, summary in test["external"].items()),
-        calibration_error=test["all"]["calibration_error"],
+        training_films={name: results.data[name].films["train"] for name in results.trained_at},
+        results=tuple(_tested(name, each, task) for name, each in [(ALL_SITES, test.all), *test.sites.items()]),
+        external=tuple(_tested(name, each, task) for name, each in test.external.items()),
+        calibration_error=test.all["calibration_error"],
         audit=scores,
         findings=tuple(map(fitting, audit.findings + audit.caveats if audit else ())),
-        version=cxrfed.__version__,
-        within_sites={
-            fitting(title): estimate for title, estimate in within_rows(test["within"], settings.task).items()
-        },
-        contributions=parts,
-        notes=tuple(map(fitting, metrics["notes"])),
-        exposures=tuple(map(fitting, metrics["exposures"])),
+        version=results.version,
+        within_sites={fitting(title): estimate for title, estimate in test.within.rows(task).items()},
+        contributions=results.contributions,
+        notes=tuple(map(fitting, (*results.notes_on_films, *results.notes))),
+        exposures=tuple(map(fitting, results.exposures)),
         # The card tells the limits as they now stand, since a hospital's own films can lift one.
-        verdict=of_run({**metrics, "limits": ()}),
-        pooled_sources=metrics["pooled_sources"],
+        verdict=replace(results, limits=()).verdict(),
+        pooled_sources=results.pooled_sources,
         start=results.start,
     )
-    own, earlier = results.guarantee, tuple(results.history.earlier)
+    own = results.privacy
     return ModelMetadata(
-        **vars(results.decision),
-        run=results.plan.run,
+        **vars(decision),
+        run=results.run,
         synthetic=results.synthetic,
-        privacy=own and Guarantee(*composed(own.delta, own.epsilon, earlier)),
+        privacy=own and Guarantee(*composed(own.delta, own.epsilon, results.earlier)),
         provenance=provenance,
-        earlier=earlier,
-        run_privacy=own if earlier else None,
+        earlier=results.earlier,
+        run_privacy=own if results.earlier else None,
     )

@@ -1,166 +1,189 @@
-"""The final test of the kept model, and metrics.json."""
+"""What a finished run or evaluation found: metrics.json. Every page, card, table and verdict is a view of this."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import repeat
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 
-import numpy as np
+from cxrfed.common.config.fields import Start
+from cxrfed.common.figures import lead_figure, listed
+from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.metrics.summary import Summary
+from cxrfed.common.models.lineage import Ancestor
+from cxrfed.common.models.metadata import Brief, Contribution, Guarantee, Verdict
+from cxrfed.common.storage import read_record
+from cxrfed.common.task.task import Task
+from cxrfed.common.verdict import of_sites
+from cxrfed.server.report.migrations import upgrade_results
+from cxrfed.server.report.shortcut import Audit
 
-import cxrfed
-from cxrfed.common.config.fields import SPLITS, Start
-from cxrfed.common.config.settings import Settings, Simulation
-from cxrfed.common.figures import describe_limits
-from cxrfed.common.models.metadata import Guarantee, ModelRecord, OperatingPoint
-from cxrfed.common.protocol.messages import Description, Evaluate, Plan
-from cxrfed.common.storage import to_plain
-from cxrfed.server.federation.contributors import exposures
-from cxrfed.server.federation.federation import Federation
-from cxrfed.server.federation.replies import Reason, explain
-from cxrfed.server.jobs.calibration import pair_contributors
-from cxrfed.server.jobs.checkpoint import History
-from cxrfed.server.jobs.pooling import pooled_group
-from cxrfed.server.report.contributions import contributions
-from cxrfed.server.report.groups import Group, SiteResults
-from cxrfed.server.report.notes import notes_on_kept_round, notes_on_patient_ids, notes_on_results
-from cxrfed.server.report.shortcut import Audit, audit
-
-
-def _holdings(description: Description, names: tuple[str, ...]) -> dict[str, Any]:
-    return {
-        "films": {
-            split: {name: count for name, count in zip(names, counts) if count}
-            for split, counts in zip(SPLITS, description.films)
-        },
-        "patients": dict(zip(SPLITS, description.patients)),
-        "withheld": {split: [names[label] for label in labels] for split, labels in zip(SPLITS, description.withheld)},
-        "left_out": description.left_out,
-    }
+ALL_SITES = "all sites"
+_POOLED = (
+    "This run's sites were made by pooling or dealing out films. Where those come from several hospitals, "
+    "recognising the hospital can raise every figure, also those within sites."
+)
 
 
 @dataclass(frozen=True)
-class Results:
-    settings: Settings
-    history: History
-    test: SiteResults
-    audit: Audit | None
-    synthetic: bool
-    plan: Plan
-    guarantee: Guarantee | None
-    decision: OperatingPoint
-    holders: list[list[str]]  # [pair]: the sites that hold both its answers
-    contributors: list[list[str]]  # [pair]: those of them whose updates for it are in the kept model
-    notes: Sequence[str] = ()  # on the calibration
-    evaluated: ModelRecord | None = None  # the model, if the job only tested it
+class SiteAuroc:
+    name: str
+    auroc: Estimate
+
+
+@dataclass(frozen=True)
+class WithinSites:
+    """AUROCs over pairs of films from one site."""
+
+    healthy_against_sick: Estimate | None = None
+    mean_auroc: Estimate | None = None
+    pairs: dict[str, Estimate | None] = field(default_factory=dict)
+    worst_site: SiteAuroc | None = None
+    classes: dict[str, Estimate | None] = field(default_factory=dict)
+    among_sick: dict[str, Estimate | None] = field(default_factory=dict)
+
+    def rows(self, task: Task) -> dict[str, Estimate | None]:
+        """By title: those that reports lead with."""
+        key, title = lead_figure(task)
+        rows = {title: getattr(self, key)}
+        for index in task.named if task.has_follow_ups else ():
+            if index != task.healthy and task.class_contrast[index] >= len(task.pairs):
+                rows[f"{task.classes[index]} against the rest"] = self.classes.get(task.classes[index])
+        if len(task.pairs) > 1:
+            rows |= list(self.pairs.items())[task.healthy is not None :]
+        return rows
+
+
+@dataclass(frozen=True)
+class FinalTest:
+    all: Summary  # the federation's sites together
+    sites: dict[str, Summary]
+    external: dict[str, Summary]
+    within: WithinSites = field(default_factory=WithinSites)
+    external_within: WithinSites = field(default_factory=WithinSites)
+    by: dict[str, dict[str, Summary]] = field(default_factory=dict)  # by attribute and subgroup
+    external_by: dict[str, dict[str, Summary]] = field(default_factory=dict)
 
     @property
-    def start(self) -> Start | None:
-        return self.history.earlier[0].start if self.history.earlier else self.settings.model.start
+    def only_external(self) -> bool:
+        return bool(self.external) and not self.sites
 
-    def _pairs(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "title": pair.title,
-                "held_by": held_by,
-                "taught_by": trained_by,
-                "verdict": judgement and judgement.verdict.value,
-                "validation_auroc": judgement and judgement.auroc and to_plain(judgement.auroc),
-            }
-            for pair, held_by, trained_by, judgement in zip(
-                self.settings.task.pairs, self.holders, self.contributors, self.decision.judgements or repeat(None)
-            )
-        ]
+    @property
+    def leading(self) -> WithinSites:
+        return self.external_within if self.only_external else self.within
 
-    @cached_property
-    def metrics(self) -> dict[str, Any]:
-        history, settings = self.history, self.settings
-        parts = {} if self.evaluated else contributions(history)
-        return {
-            "job": self.plan.study.job,
-            "run": self.plan.run,
-            "earlier": [to_plain(each) for each in history.earlier],
-            "start": self.start,
-            "extended_after": history.extended_after,
-            "cancelled": history.cancelled,
-            "rounds": len(history.rounds),
-            "kept_round": history.best_round,
-            "version": cxrfed.__version__,
-            "classes": settings.task.names,
-            "task": to_plain(settings.task),
-            "thresholds": self.decision.thresholds,
-            "calibrated": self.decision.calibrated,
-            "synthetic": self.synthetic,
-            "pooled_sources": isinstance(settings, Simulation) and settings.partition.by not in ("folder", "column"),
-            "secure_aggregation": self.plan.secure,
-            "privacy": self.guarantee and to_plain(self.guarantee),
-            "distinctions": [] if self.evaluated else self._pairs(),
-            "limits": describe_limits(settings.task, self.decision),
-            "test": self.test.summary(),
-            "notes": [
-                *notes_on_patient_ids(history),
-                *notes_on_kept_round(history),
-                *notes_on_results(self.test, self.plan),
-                *self.notes,
-            ],
-            "exposures": exposures(self.plan, [line["contributors"] for line in history.rounds]),
-            "untested": self.test.untested,
-            "shortcut": self.audit and to_plain(self.audit),
-            "contributions": {name: to_plain(each) for name, each in parts.items()},
-            "data": {
-                site: _holdings(each, settings.task.labels) for site, each in sorted(history.descriptions.items())
-            },
-        }
+    @property
+    def by_site(self) -> dict[str, Summary]:
+        return self.sites | self.external
+
+    @property
+    def places(self) -> list[tuple[str, Summary]]:
+        """Each site, and then the federation's together, before the external ones."""
+        together = [] if self.only_external else [(ALL_SITES, self.all)]
+        return [*self.sites.items(), *together, *self.external.items()]
+
+    @property
+    def rows(self) -> list[tuple[str, Summary]]:
+        """`places`, as a table names them."""
+        return [(f"{name} (external)" if name in self.external else name, each) for name, each in self.places]
 
 
-def score_at_sites(
-    federation: Federation, request: Evaluate, absent: dict[str, Reason]
-) -> tuple[SiteResults, Group | None, dict[str, float | None]]:
-    """The results, those of the training sites with the lungs blanked, and the ε that each site says it has spent."""
-    calls, external = request.decision.calls(federation.plan.model.task), federation.roster.external
-    replies = federation.query(request, lambda: federation.roster.described)
-    scores = dict(sorted(replies.ok.items()))
-    inside = {name: each for name, each in scores.items() if name not in external}
-    results = SiteResults(
-        pooled_group(federation, request, inside),
-        {name: Group(calls, [each]) for name, each in inside.items()},
-        {name: Group(calls, [each]) for name, each in scores.items() if name in external},
-        {name: explain(why) for name, why in (absent | replies.failures).items() if name not in scores},
-    )
-    blanking = replace(request, blank_lungs=True)
-    without_lungs = federation.query(blanking, list(inside), quorum=False)
-    blanked = None if without_lungs.failures else pooled_group(federation, blanking, without_lungs.ok)
-    spent = {name: getattr(each, "epsilon", None) for name, each in (scores | without_lungs.ok).items()}
-    return results, blanked, spent
+@dataclass(frozen=True)
+class SiteData:
+    """What a site holds. Its counts are without groups of too few patients."""
+
+    films: dict[str, dict[str, int]]  # by split and label
+    patients: dict[str, int]  # by split
+    withheld: dict[str, list[str]] = field(default_factory=dict)  # by split: the labels that have such a group
+    left_out: dict[str, int] = field(default_factory=dict)  # files, by cause
+    dataset: str = ""  # the filter that chose its films, in words
+    usable: int | None = None  # its films with those groups, which only a simulation knows
 
 
-def final_test(
-    settings: Settings,
-    request: Evaluate,
-    federation: Federation,
-    history: History,
-    synthetic: bool,
-    absent: dict[str, Reason],
-    notes: Sequence[str] = (),
-) -> Results:
-    plan = request.plan
-    test, blanked, spent = score_at_sites(federation, request, absent)
-    training = {name: np.array(history.descriptions[name].films[0]) for name in test.sites}
-    epsilon = {name: spent.get(name) for name in sorted(history.descriptions)}
-    return Results(
-        settings,
-        history,
-        test,
-        audit(
-            training,
-            test.together.metrics,
-            {name: each.metrics for name, each in test.sites.items()},
-            blanked.metrics if blanked else None,
-        ),
-        synthetic,
-        plan,
-        Guarantee(plan.privacy.delta, epsilon) if plan.privacy.on else None,
-        request.decision,
-        *pair_contributors(federation, history),
-        notes,
-    )
+@dataclass(frozen=True)
+class Distinction:
+    """A pair of answers."""
+
+    title: str
+    held_by: list[str]
+    taught_by: list[str]
+    verdict: Verdict | None
+    validation_auroc: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResults:
+    """A field with a default is one that some earlier release did not record."""
+
+    job: Literal["train", "evaluate"] = "train"
+    run: str = ""
+    version: str = ""
+    earlier: tuple[Ancestor, ...] = ()  # the runs that made the model that it started from, or tested
+    start: Start | None = None
+    extended_after: tuple[int, ...] = ()
+    cancelled: bool = False
+    rounds: int
+    kept_round: int
+    kept_by: str | None = None  # the validation figure that chose that round, if any did
+    given_up: tuple[tuple[int, str], ...] = ()  # rounds that had to be run again, and why
+    balancing: tuple[str, ...] = ()  # what training did about the classes' unequal sizes
+    classes: tuple[str, ...]
+    task: Task
+    thresholds: dict[str, float]
+    calibrated: bool
+    base_rates: dict[str, float] = field(default_factory=dict)  # that the probabilities assume
+    synthetic: bool
+    pooled_sources: bool = False
+    secure_aggregation: bool
+    min_contributors: int = 1
+    privacy: Guarantee | None
+    distinctions: tuple[Distinction, ...] = ()
+    limits: tuple[str, ...] = ()
+    test: FinalTest
+    notes: tuple[str, ...] = ()
+    exposures: tuple[str, ...] = ()
+    untested: dict[str, str]  # why
+    shortcut: Audit | None
+    contributions: dict[str, Contribution] = field(default_factory=dict)
+    data: dict[str, SiteData]
+    left_out: dict[str, int] = field(default_factory=dict)  # by cause: of files that a simulation then dealt out
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.job == "evaluate"
+
+    @property
+    def trained_at(self) -> list[str]:
+        """The sites whose updates in this run are in the kept model."""
+        return [name for name, part in self.contributions.items() if part.in_kept_model]
+
+    @property
+    def made_at(self) -> list[str]:
+        """Also those that trained it in earlier runs."""
+        return sorted({*self.trained_at, *(name for run in self.earlier for name in run.training_films)})
+
+    @property
+    def unit(self) -> str:
+        """What its counts count."""
+        return "patients" if self.privacy else "films"
+
+    @property
+    def notes_on_films(self) -> list[str]:
+        lines = [f"{name} used only these films: {site.dataset}." for name, site in self.data.items() if site.dataset]
+        left_out = {f"at {name}": site.left_out for name, site in self.data.items()}
+        for where, causes in (left_out | {"before the films were dealt out": self.left_out}).items():
+            if causes:
+                lines.append(f"Files left out {where}: {listed([f'{n:,} ({why})' for why, n in causes.items()])}.")
+        return lines
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the model cannot tell, and what its figures may owe to a shortcut."""
+        warnings = [*self.limits, *(self.shortcut.findings if self.shortcut else ())]
+        return [*warnings, _POOLED] if self.pooled_sources else warnings
+
+    def verdict(self) -> Brief:
+        test = self.test
+        return of_sites(self.task, test.all, test.sites, test.external, self.warnings, test.by, test.external_by)
+
+
+def read_results(run: Path) -> RunResults:
+    return read_record(run / "metrics.json", RunResults, "Restore it from a backup.", upgrade=upgrade_results)

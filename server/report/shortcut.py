@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import yaml
 
+from cxrfed.common.config.loading import CONFIGS
 from cxrfed.common.figures import listed, with_interval
 from cxrfed.common.metrics.histograms import auroc_from_histograms
 from cxrfed.common.metrics.intervals import Estimate, Z
 from cxrfed.common.metrics.summary import Figures
 from cxrfed.common.models.parts import attributed
 from cxrfed.common.task.calls import Calls
+from cxrfed.common.task.task import Task
 
 # A result this close to chance has nothing to explain.
 _MIN_GAIN = 0.05
@@ -123,7 +126,12 @@ def _site_findings(by_class: Mapping[str, ClassAudit]) -> tuple[list[str], list[
     return findings, caveats
 
 
-def _blanking_findings(by_class: Mapping[str, ClassAudit]) -> list[str]:
+def _outside_the_lungs(task: Task) -> set[str]:
+    labels = map(task.find_label, yaml.safe_load((CONFIGS / "outside-lungs.yaml").read_bytes()))
+    return {task.labels[label] for label in labels if label is not None}
+
+
+def _seen_when_blanked(by_class: Mapping[str, ClassAudit], meaning: str) -> list[str]:
     """Classes with the same figures share a sentence."""
     names: dict[str, list[str]] = defaultdict(list)
     for name, each in by_class.items():
@@ -132,10 +140,7 @@ def _blanking_findings(by_class: Mapping[str, ClassAudit]) -> list[str]:
             if seen and blanked and _survives(seen, blanked, 0.5):
                 names[f"AUROC {where} is {seen.value:.2f}, and still {with_interval(blanked)}"].append(name)
                 break
-    return [
-        f"For {listed(classes)}, {figures} with the lungs blanked, so the model reads something outside them."
-        for figures, classes in names.items()
-    ]
+    return [f"For {listed(classes)}, {figures} with the lungs blanked{meaning}" for figures, classes in names.items()]
 
 
 def audit(
@@ -154,10 +159,14 @@ def audit(
     without_lungs = blanked.balanced_accuracy() if blanked and same_labels else None
 
     # With two classes, each one's figures are the other's.
-    judged = dict(list(by_class.items())[len(task.classes) == len(by_class) == 2 :])
+    judged = dict(by_class)
+    if len(task.classes) == len(by_class) == 2:
+        del judged[task.classes[1 - task.focus[0]]]
     findings, caveats = _site_findings(judged)
-    outside = _blanking_findings(judged)
-    if score and without_lungs and not outside and _survives(score, without_lungs, chance):
+    elsewhere = {name: judged.pop(name) for name in sorted(_outside_the_lungs(task) & judged.keys())}
+    caveats += _seen_when_blanked(elsewhere, ". That is no sign of a shortcut, since it shows outside the lungs.")
+    outside = _seen_when_blanked(judged, ", so the model reads something outside them.")
+    if score and without_lungs and not (outside or elsewhere) and _survives(score, without_lungs, chance):
         outside.append(
             f"Balanced accuracy is {score.value:.2f}, and still {with_interval(without_lungs)} with the lungs "
             "blanked, so the model reads something outside them."

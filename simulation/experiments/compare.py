@@ -1,182 +1,157 @@
 """`flwr-sim compare`: the same films trained on alone, together, pooled, and with each site left out."""
 
 import dataclasses
-import logging
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-
-from cxrfed.client.config.policy import MIN_PATIENTS
-from cxrfed.client.images.film_set import FilmSet
-from cxrfed.client.inference.paired import paired_auroc_difference, paired_difference
 from cxrfed.common.config.settings import Comparison
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.figures import SYNTHETIC, figure, lead_figure, without
-from cxrfed.common.metrics.intervals import Estimate
-from cxrfed.common.metrics.summary import Metrics
-from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.pages.render import render
-from cxrfed.common.storage import write_record, write_whole
-from cxrfed.common.terminal import NOT_A_DEVICE, print_table, printable
+from cxrfed.common.figures import lead_figure, listed
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.simulation.experiments.summaries import mean_summary
-from cxrfed.simulation.experiments.sweep import Job, open_sweep
-from cxrfed.simulation.experiments.testing import Tested, score_run, together
+from cxrfed.server.report.results import ALL_SITES
+from cxrfed.simulation.experiments.differences import PairedReport, PairedTable, as_record, publish_differences
+from cxrfed.simulation.experiments.scoreboard import Outcome, Paired, Scoreboard
+from cxrfed.simulation.experiments.seeds import BySeed, train_seeds
+from cxrfed.simulation.experiments.sweep import SweepRun, open_sweep
 from cxrfed.simulation.run import checked_sites, output_folder
 from cxrfed.simulation.sites import SimulatedSite, pooled
 
-log = logging.getLogger(__name__)
+_FEDERATION, _POOLED, _MEAN = "federation", "pooled", "mean of these sites"
+_HELPED = {
+    Outcome.BETTER: "yes",
+    Outcome.WORSE: "no, it did harm",
+    Outcome.MAYBE_BETTER: "cannot tell: it may have helped",
+    Outcome.MAYBE_WORSE: "cannot tell: it may have done harm",
+}
+_JOINING = {
+    Outcome.BETTER: "helped",
+    Outcome.WORSE: "did harm",
+    Outcome.MIXED: "raised one figure and lowered the other",
+    Outcome.MAYBE_BETTER: "is not shown to have helped, though it may have",
+    Outcome.MAYBE_WORSE: "may have done harm, though that is not shown",
+    Outcome.SIMILAR: "made no clear difference",
+    Outcome.UNMEASURED: "could not be judged",
+}
 
-_ALL = "all sites"
 
+def _arms(
+    every: Sequence[SimulatedSite], sites: list[SimulatedSite], settings: Comparison, out: Path
+) -> dict[str, BySeed]:
+    """`sites` are those that train. The federation's run is tested at `every` one, and so describes all the films."""
+    arms = {_FEDERATION: (_FEDERATION, list(every)), _POOLED: (_POOLED, [pooled(sites)])}
+    arms |= {f"{site.name} alone": (f"alone-{quote(site.name, safe=' ')}", [site]) for site in sites}
+    for site in sites if settings.leave_one_out else ():
+        others = [other for other in sites if other is not site]
+        arms[f"without {site.name}"] = f"without-{quote(site.name, safe=' ')}", others
 
-@dataclass(frozen=True)
-class Arm:
-    name: str
-    folder: str
-    sites: tuple[SimulatedSite, ...]
-
-    def settings(self, shared: Comparison, seed: int) -> Comparison:
-        """Only the federation keeps to the rules of secure sums. The other arms ask what their films could give."""
-        secure = self.name == "federation" and shared.secure_aggregation
-        return dataclasses.replace(shared, seed=seed, secure_aggregation=secure)
-
-
-def _arms(sites: list[SimulatedSite], leave_one_out: bool) -> Iterator[Arm]:
-    yield Arm("federation", "federation", tuple(sites))
-    yield Arm("pooled", "pooled", (pooled(sites),))
-    for site in sites:
-        yield Arm(f"{site.name} alone", f"alone-{quote(site.name, safe=' ')}", (site,))
-    for site in sites if leave_one_out else []:
-        yield Arm(
-            f"without {site.name}",
-            f"without-{quote(site.name, safe=' ')}",
-            tuple(other for other in sites if other is not site),
+    def run(name: str, seed: int) -> SweepRun:
+        # Only the federation keeps to the rules of secure sums. The other arms ask what their films could give.
+        secure = name == _FEDERATION and settings.secure_aggregation
+        folder, members = arms[name]
+        own = RunFolder(
+            out / f"seed-{seed}" / folder, dataclasses.replace(settings, seed=seed, secure_aggregation=secure)
         )
+        return SweepRun(f"seed {seed}, {name}", own, members, is_optional=name != _FEDERATION, may_diverge=True)
+
+    return {name: {seed: run(name, seed) for seed in settings.every_seed} for name in arms}
 
 
-def _verdict(films: FilmSet, paired: dict[str, Any], key: str) -> str:
-    """By AUROC where the site has healthy and sick films, since balanced accuracy also turns on base rates."""
-    patients = [
-        films[(films.labels == label).any(axis=1)].patient_count for label in np.unique(films.labels) if label >= 0
-    ]
-    if sum(count >= MIN_PATIENTS for count in patients) < 2:
-        return f"cannot tell: fewer than two of its labels have {MIN_PATIENTS} test patients"
-    judged = paired[key] if paired[key] and min(patients) >= MIN_PATIENTS else paired
-    return "yes" if judged["low"] > 0 else "no, it did harm" if judged["high"] < 0 else "no clear difference"
+def _at_new_sites(board: Scoreboard, alone: Mapping[str, str]) -> dict[str, Paired]:
+    """A federation that never saw a site, against the mean of the models that its members could train alone."""
+    rows = {}
+    for site in board.sites:
+        federation = _FEDERATION if site in board.external else f"without {site}"
+        others = [model for name, model in alone.items() if name != site]
+        # Without this site, a single member would be compared with itself.
+        if federation in board.matrix and len(others) > (site not in board.external):
+            rows[site] = board.paired(federation, others, site)
+    return rows
 
 
-def _signed(estimate: Estimate | None) -> dict[str, float] | None:
-    return {"difference": estimate.value, "low": estimate.low, "high": estimate.high} if estimate else None
+def _with_mean(rows: dict[str, Paired]) -> dict[str, Paired]:
+    return rows | {_MEAN: Paired.mean(list(rows.values()))} if len(rows) > 1 else rows
 
 
-def _summary_of_all(parts: list[Tested], whole: Tested) -> dict[str, Any]:
-    """Over the films together, but for the AUROCs that never compare two sites."""
-    summary = whole.metrics.summary()
-    within = Metrics.of_sites([part.metrics.tally for part in parts], whole.metrics.calls).summary()
-    for key in ("healthy_against_sick", "mean_auroc", "pairs"):
-        summary[key], summary["intervals"][key] = within[key], within["intervals"][key]
-    return summary
-
-
-def _compare(settings: Comparison, out: Path, problems: Problems) -> dict[str, Any]:
-    spec, key, seeds = settings.spec, lead_figure(settings.task)[0], settings.every_seed
-    with checked_sites(settings, problems) as env:
-        held = {site: site.read_films(env.settings, spec).splits for site in env.sites}
-        trainers = [site for site in env.sites if len(held[site]["train"])]
-        tests = {site.name: splits["test"] for site, splits in held.items() if len(splits["test"])}
-        inside = [site.name for site in trainers if site.name in tests]
-        if len(trainers) < 2 or not inside or _ALL in tests:
-            raise InputError(
-                f"{settings.data}: a comparison needs two training sites, test films, and no site named {_ALL!r}."
-            )
-        jobs = {
-            (arm.name, seed): Job(
-                f"seed {seed}, {arm.name}",
-                RunFolder(out / f"seed-{seed}" / arm.folder, arm.settings(settings, seed)),
-                arm.sites,
-                is_optional=arm.name != "federation",
-            )
-            for seed in seeds
-            for arm in _arms(trainers, settings.leave_one_out)
-        }
-        with RunFolder(out, settings).claimed(), open_sweep(env) as sweep:
-            sweep.run(list(jobs.values()))
-        log.info("Scoring every model at every site.")
-        summaries: dict[str, dict[str, list]] = defaultdict(lambda: defaultdict(list))
-        scored: dict[tuple[str, str], list[ScoredFilms]] = defaultdict(list)
-        for (arm_name, _), job in jobs.items():
-            if not job.done:
-                continue
-            tested = score_run(env, job.folder, tests)
-            parts = [tested[name] for name in inside]
-            whole = together(parts)
-            for name, each in ({_ALL: whole} | tested).items():
-                summaries[arm_name][name].append(
-                    _summary_of_all(parts, whole) if name == _ALL else each.metrics.summary()
-                )
-                scored[arm_name, name].append(each.scored)
-
-    def against(other: str, site: str) -> dict[str, Any]:
-        first, second = scored["federation", site], scored[other, site]
-        places = np.repeat(np.arange(len(inside)), [len(tests[name]) for name in inside]) if site == _ALL else None
-        return {
-            **(_signed(paired_difference(first, second)[2]) or {}),
-            key: _signed(paired_auroc_difference(first, second, places)),
-        }
-
-    federation = RunFolder(out / f"seed-{seeds[0]}" / "federation", settings).read_metrics()
-    joining = {name: against(f"{name} alone", name) for name in inside if f"{name} alone" in summaries}
-    return {
-        "seeds": seeds,
-        "synthetic": env.synthetic,
-        "external": [site.name for site in env.sites if site.evaluate_only],
-        "matrix": {arm: {name: mean_summary(each) for name, each in row.items()} for arm, row in summaries.items()},
-        "joining": {name: paired | {"helped": _verdict(tests[name], paired, key)} for name, paired in joining.items()},
-        "cannot_train_alone": [name for name in inside if name not in joining],
-        "against_pooled": against("pooled", _ALL),
-        "findings": [*federation.get("limits", []), *(federation["shortcut"] or {}).get("findings", [])],
-    }
+def _clause(rows: Mapping[str, Paired]) -> str:
+    mean = Paired.mean(list(rows.values()))
+    clause = _JOINING[mean.outcome] + (f" ({mean.in_short})" if mean.in_short else "")
+    harmed = [name for name, each in rows.items() if each.outcome is Outcome.WORSE]
+    return f"{clause}, and did harm at {listed(harmed)}" if harmed and mean.outcome is not Outcome.WORSE else clause
 
 
 def run_comparison(settings: Comparison, problems: Problems) -> None:
-    out = output_folder(settings, problems).path
-    found = _compare(settings, out, problems)
-    write_record(out / "compare.json", found)
-    lead, root = lead_figure(settings.task)
-    values = {"settings": settings, "lead": lead, "root": root, **found}
-    write_whole(out / "report.html", render("cxrfed.simulation.experiments", "compare.html", **values))
+    out = output_folder(settings, problems)
+    with checked_sites(settings, problems) as env:
+        held = {site: site.read_films(env.settings, settings.spec).splits for site in env.sites}
+        chosen = [site for site in env.sites if not settings.sites or site.name in settings.sites]
+        trainers = [site for site in chosen if len(held[site]["train"])]
+        has_tests = any(len(held[site]["test"]) for site in trainers)
+        if len(trainers) < 2 or not has_tests or ALL_SITES in (site.name for site in env.sites):
+            raise InputError(
+                f"{settings.data}: a comparison needs two training sites, test films, and no site named {ALL_SITES!r}."
+            )
+        with out.claimed(), open_sweep(env) as sweep:
+            models, notes = train_seeds(sweep, _arms(env.sites, trainers, settings, out.path))
+        board = Scoreboard(env, models)
 
-    print(printable("\n".join([SYNTHETIC] * found["synthetic"] + found["findings"])))
-    places = found["matrix"]["federation"]
-    for title, key in (
-        (f"AUROC within sites, {root},", lead),
-        ("Balanced accuracy", "balanced_accuracy"),
-    ):
-        print(printable(f"{title} on test films, seeds {list(found['seeds'])}:"))
-        rows = [[arm, *(figure(cell, key)[0] for cell in row.values())] for arm, row in found["matrix"].items()]
-        if key == "balanced_accuracy" and any(map(without, places.values())):
-            rows.append(["", *map(without, places.values())])
-        print_table(["trained on", *places], rows)
-    print("The federation less the site alone:")
-    signed = "{difference:+.2f} ({low:+.2f} to {high:+.2f})".format_map
-    print_table(
-        ["site", f"{root} AUROC", "balanced accuracy", "did joining help?"],
-        (
-            [
-                name,
-                signed(row[lead]) if row[lead] else "–",
-                signed(row),
-                row["helped"],
-            ]
-            for name, row in found["joining"].items()
+    alone = {site.name: f"{site.name} alone" for site in trainers if f"{site.name} alone" in models}
+    unable = [site.name for site in trainers if site.name not in alone]
+    home = {name: board.paired(_FEDERATION, [alone[name]], name) for name in board.inside if name in alone}
+    away = _at_new_sites(board, alone)
+    against_pooled = board.paired(_FEDERATION, [_POOLED], ALL_SITES) if _POOLED in models else Paired(None, None)
+    tables = [
+        PairedTable(
+            name="at home",
+            title="At the hospitals that trained it",
+            first="federation",
+            second="site alone",
+            rows=_with_mean(home),
+            asked="did joining help?",
+            outcomes=_HELPED,
+            remarks=[
+                "A site is judged only on its own classes, so this gives no credit for a disease that it has not seen.",
+                *(f"{name} cannot train a model alone: it has too few patients, or only one class." for name in unable),
+            ],
         ),
+        PairedTable(
+            name="elsewhere",
+            title="At hospitals that did not train it",
+            first="federation",
+            second="one site alone",
+            rows=_with_mean(away),
+            asked="did joining help?",
+            outcomes=_HELPED,
+            remarks=[
+                "“One site alone” is the mean of the other sites' own models. At a training site, the federation is "
+                "the one without that site."
+                if away
+                else "Nothing could be compared here. That needs external=DIR, or three sites that can train alone."
+            ],
+        ),
+        PairedTable(
+            name="against pooled",
+            title="Against all films in one place",
+            first="federation",
+            second="pooled",
+            rows={ALL_SITES: against_pooled},
+            remarks=["The pooled model may raise its balanced accuracy by recognising the sites."],
+            asked="the federation is",
+        ),
+    ]
+    model = settings.model
+    report = PairedReport(
+        title="Did joining help?",
+        answer=f"At the hospitals that trained, joining {_clause(home)}; at those that did not, it {_clause(away)}.",
+        tables=tables,
+        notes=[*notes, *board.notes],
+        warnings=board.first.warnings,
+        about=f"{model.backbone} at {model.side} pixels; recipe {settings.recipe.name}, {settings.rounds} rounds.",
     )
-    for name in found["cannot_train_alone"]:
-        print(printable(f"{name} cannot train a model alone: it has too few patients, or only one class."))
-    print(printable(f"Report: {out / 'report.html'}\n{NOT_A_DEVICE}"))
+    key = lead_figure(settings.task)[0]
+    record = {
+        name: {site: as_record(each, key) | {"helped": table.says(each)} for site, each in rows.items()}
+        for name, table, rows in (("joining", tables[0], home), ("elsewhere", tables[1], away))
+    }
+    more = {"cannot_train_alone": unable, "against_pooled": as_record(against_pooled, key)}
+    publish_differences(out.path, report, board, record | more)

@@ -1,25 +1,25 @@
 """One summary from several seeds' results on the same films."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-_SAME_FOR_EVERY_SEED = ("n", "confusion_rows", "withheld", "healthy")
-# These follow from the calls, which may differ by seed.
-_OF_THE_FIRST_SEED = ("confusion_columns", "focus", "classes_left_out")
+from cxrfed.common.figures import estimate_in, figure_name, figures_in
+from cxrfed.common.metrics.intervals import over_seeds
+from cxrfed.common.metrics.summary import BY_CLASS
 
 
-def over_seeds(values: list[Any]) -> Any:
-    """The mean of those that are defined. Intervals are averaged too: more seeds do not make more patients."""
-    if isinstance(values[0], dict):
-        return {key: over_seeds([each.get(key) for each in values]) for key in values[0]}
-    defined = [each for each in values if each is not None]
-    return np.mean(defined, axis=0).tolist() if defined else None
-
-
-def mean_summary(summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    alike = all(each["confusion_columns"] == summaries[0]["confusion_columns"] for each in summaries)
-    kept = (*_SAME_FOR_EVERY_SEED, *_OF_THE_FIRST_SEED, *["confusion"] * (not alike))
-    fixed = {key: summaries[0][key] for key in kept if key in summaries[0]}
-    means = over_seeds([{key: value for key, value in each.items() if key not in fixed} for each in summaries])
-    return fixed | means | {"balanced_accuracy_by_seed": [each["balanced_accuracy"] for each in summaries]}
+def mean_summary(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """It has a figure only if every seed has it, and an accuracy only if they give the same answers."""
+    fullest = max(summaries, key=lambda each: len(each["confusion_columns"]))
+    alike = all(each["confusion_columns"] == fullest["confusion_columns"] for each in summaries)
+    mean = {key: fullest[key] for key in ("n", "healthy", "focus", "classes_left_out", "confusion_columns")}
+    mean |= {name: {} for name in (*BY_CLASS, "pairs", "sd")}
+    mean["intervals"] = {name: {} for name in (*BY_CLASS, "pairs")}
+    for name, label in figures_in(fullest):
+        values, intervals = (mean[name], mean["intervals"][name]) if label else (mean, mean["intervals"])
+        values[label or name] = intervals[label or name] = None
+        seeds = [found for each in summaries if (found := estimate_in(each, name, label))]
+        if len(seeds) == len(summaries) and (alike or label or not name.endswith("accuracy")):
+            estimate, mean["sd"][figure_name(name, label)] = over_seeds(seeds)
+            values[label or name], intervals[label or name] = estimate.value, [estimate.low, estimate.high]
+    return mean | {"balanced_accuracy_by_seed": [each["balanced_accuracy"] for each in summaries]}

@@ -1,7 +1,6 @@
 """Scoring a finished run's model again, for figures that need more than metrics.json holds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -23,7 +22,7 @@ RECALL = 0.98
 
 
 @dataclass(frozen=True)
-class Tested:
+class ScoredTest:
     films: FilmSet
     scored: ScoredFilms
 
@@ -64,21 +63,9 @@ def held_out(env: SimulationEnv, run: RunFolder) -> dict[str, FilmSet]:
     return found
 
 
-def together(parts: Sequence[Tested]) -> Tested:
-    films = pool([part.films for part in parts])
-    scored = replace(
-        parts[0].scored,
-        labels=films.labels,
-        patients=films.patients,
-        log_probabilities=np.concatenate([part.scored.log_probabilities for part in parts]),
-        predictions=np.concatenate([part.predictions for part in parts]),
-    )
-    return Tested(films, scored)
-
-
-def score_run(env: SimulationEnv, run: RunFolder, places: dict[str, FilmSet] | None = None) -> dict[str, Tested]:
+def score_run(env: SimulationEnv, run: RunFolder, places: dict[str, FilmSet] | None = None) -> dict[str, ScoredTest]:
     """On the held-out films, unless others are given."""
     model, found = load_model(run.model)[0].to(choose_device(env.settings.device)), {}
     for name, films in (places or held_out(env, run)).items():
-        found[name] = Tested(films, scored_films(model, films, score(model, films)))
+        found[name] = ScoredTest(films, scored_films(model, films, score(model, films)))
     return found

@@ -9,8 +9,9 @@ from scipy.special import log_expit
 from benchmarks.audit import CASES, alarm_rate, trials
 from cxrfed.common.figures import figure, print_results, which_sites
 from cxrfed.common.task.migrations import task_of
-from cxrfed.common.verdict import of_run, print_verdict
+from cxrfed.common.verdict import print_verdict
 from cxrfed.server.jobs.model_selection import within_sites
+from cxrfed.server.report.results import read_results
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation
 from tests.support import TINY, command, metrics, rounds, simulate
 
@@ -130,7 +131,7 @@ def test_reports_lead_with_figures_within_sites(tiny_run, open_page):
 
 
 def test_the_terminal_the_card_and_the_page_give_one_verdict(tiny_run, open_page, capsys):
-    verdict = of_run(metrics(tiny_run))
+    verdict = read_results(tiny_run).verdict()
     assert verdict.rates
     assert "abroad, which did not train it" in verdict.elsewhere[-1]
     print_verdict(verdict)

@@ -43,6 +43,8 @@ def test_the_card_of_a_continued_model_adds_up_epsilon(sites, tmp_path):
     spent = sum(metrics(run)["privacy"]["epsilon"]["north"] for run in (first, second))
     assert record["privacy"]["epsilon"]["north"] == pytest.approx(spent) and record["privacy"]["delta"] == 2e-5
     assert f"| north | {spent:.2f} |" in (second / "model/MODEL_CARD.md").read_text()
+    imbalance = (first / "tables/tripod.csv").read_text("utf-8").partition("Class imbalance")[2].partition("\n")[0]
+    assert "class shares were added" in imbalance and "weighted" not in imbalance
     _, earlier, _ = initial_model(parse_settings(Simulation, [f"init={second / 'model'}"]))
     assert composed(1e-5, {"north": 1.0}, earlier)[1]["north"] == pytest.approx(spent + 1)
     with pytest.raises(InputError, match="cannot be extended"):
@@ -130,6 +132,15 @@ def test_compare_shows_what_differs_and_overwrites_no_other_file(tiny_run, teach
         command("flwr-server", "compare", tiny_run, other, "--out", page)
     text = open_page(page)
     assert "<i>b<i>" in text and "Settings that differ" in text
+    assert "east (10 films against 15 films)" in text and "At abroad and north, the healthy against sick AUROC" in text
+    assert "balanced accuracy over: normal; pneumonia or covid-19" in text
+    assert (tmp_path / "both-tables/results.csv").exists() and (tmp_path / "both-figures/ranking.svg").exists()
+    (tmp_path / "mine-tables").mkdir()
+    (tmp_path / "mine-tables/runs.csv").touch()
+    assert (
+        "was kept"
+        in command("flwr-server", "compare", tiny_run, other, "--out", tmp_path / "mine.html", status=2).stderr
+    )
     assert f"{metrics(other)['test']['sites']['west']['balanced_accuracy']:.2f}" in text.partition("\nwest")[2]
     assert (
         "was kept"

@@ -2,15 +2,15 @@ from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.models.card import render_card
 from cxrfed.common.models.metadata import Contribution, ModelMetadata, Provenance
 from cxrfed.common.models.metadata import Tested as Row
-from cxrfed.server.jobs.checkpoint import Event, History
-from cxrfed.server.report.contributions import contributions
+from cxrfed.server.jobs.checkpoint import Event, RunHistory
+from cxrfed.server.jobs.contributions import contributions
 
 
 def test_the_card_says_who_is_in_the_kept_round_and_who_left():
     sites = [["a", "b", "gone"], ["a", "gone"], ["a", "b"], ["a", "b", "late"]]
     missed = [{}, {"b": "it is not connected"}, {}, {}]
     lines = [{"round": number, "sites": each, "missed": missed[number - 1]} for number, each in enumerate(sites, 1)]
-    found = contributions(History(rounds=lines, best_round=3, withdrawals=[Event(2, "it was revoked", "gone")]))
+    found = contributions(RunHistory(rounds=lines, kept_round=3, withdrawals=[Event(2, "it was revoked", "gone")]))
     assert found == {
         "a": Contribution("1–4", "", True, ""),
         "b": Contribution("1, 3–4", "2", True, ""),

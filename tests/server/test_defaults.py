@@ -69,7 +69,10 @@ def test_two_sites_are_masked_and_told_and_a_simulation_withholds_the_same(deplo
 def test_a_site_that_demands_three_stays_out_of_a_part_with_two(sites, teachers, tmp_path):
     folders = [sites / "east", with_policy(teachers / "north", tmp_path, "min_contributors: 3"), teachers / "west"]
     run = Hospitals(tmp_path, folders).train("rounds=1")
-    assert rounds(run)[0]["taught"] == {"root": ["east", "north", "west"], "leaf": []}
+    assert [rounds(run)[0]["contributors"][answer] for answer in ("sick", "covid-19")] == [
+        ["east", "north", "west"],
+        [],
+    ]
     assert verdicts(run)[1] == "withheld" and not metrics(run)["exposures"]
 
 

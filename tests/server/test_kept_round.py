@@ -1,18 +1,18 @@
 import pytest
 
-from cxrfed.server.jobs.checkpoint import History
+from cxrfed.server.jobs.checkpoint import RunHistory
 from cxrfed.server.jobs.model_selection import keeps_round
 from tests.support import plain_recipe
 
 
 def kept(areas, weight, start=None, **recipe):
-    history = History(start={"site": {"auroc": (start, weight)}} if start else {})
+    history = RunHistory(start={"site": {"auroc": (start, weight)}} if start else {})
     for number, area in enumerate(areas, 1):
         by_site = {} if area is None else {"site": {"auroc": (area, weight)}}
         if keeps_round(by_site, history, plain_recipe(keep_by="auroc", **recipe)):
-            history.best_round = number
+            history.kept_round = number
         history.rounds.append({"val_by_site": by_site})
-    return history.best_round
+    return history.kept_round
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_under_a_cosine_schedule_an_earlier_round_must_be_clearly_better(areas, 
     assert kept(areas, weight, schedule="cosine") == number
 
 
-def test_at_a_constant_rate_the_best_round_is_kept():
+def test_at_a_constant_rate_the_kept_round_is_kept():
     assert kept([0.81, 0.89, 0.83, 0.86], 25) == 2
     assert kept([0.8, None], 25) == 1
 

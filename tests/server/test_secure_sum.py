@@ -189,12 +189,12 @@ def test_sites_with_under_five_patients_on_a_side_do_not_hide_a_third(tmp_path, 
     data = write_federation(tmp_path / "data", {"a": few, "b": few, "c": PhantomSite((10, 10, 10))})
     words = [*TINY, "rounds=1", "secure_aggregation=true", f"hierarchy={hierarchy}"]
     run = simulate(tmp_path / "run", *words, data=data)
-    assert rounds(run)[0]["taught"] == {"root": ["a", "b", "c"], "leaf": []}
+    assert [rounds(run)[0]["contributors"][answer] for answer in ("sick", "covid-19")] == [["a", "b", "c"], []]
     assert "pneumonia against covid-19: cannot be learnt, since only c has enough" in capsys.readouterr().err
 
     (data / "c/site.yaml").write_text("policy: {allow_unhidden_parts: true}")
     allowed = simulate(tmp_path / "allowed", *words, data=data)
-    assert rounds(allowed)[0]["taught"]["leaf"] == ["c"]
+    assert rounds(allowed)[0]["contributors"]["covid-19"] == ["c"]
     assert "its policy lets the coordinator see that update" in (allowed / "model/MODEL_CARD.md").read_text()
 
 

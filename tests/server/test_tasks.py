@@ -17,6 +17,8 @@ from tests.support import APT, command, film, metrics, rounds, simulate, weights
 
 FINDINGS = ("nodule", "edema")
 ASKED = "findings=[nodule,edema]"
+_RECORDING = {"nodule": ["east", "north", "west"], "edema": ["east", "north"]}
+CONTRIBUTORS = {answer: sites for name, sites in _RECORDING.items() for answer in (name, f"no {name}")}
 
 
 def write_findings(folder, recorded):
@@ -48,7 +50,7 @@ def findings_run(data, tmp_path_factory, private_state):
 
 def test_findings_are_learnt_each_from_the_sites_that_record_it(findings_run, data, open_page):
     found = metrics(findings_run)
-    assert rounds(findings_run)[0]["taught"] == {"nodule": ["east", "north", "west"], "edema": ["east", "north"]}
+    assert rounds(findings_run)[0]["contributors"] == CONTRIBUTORS
     assert [(each["title"], each["verdict"]) for each in found["distinctions"]] == [(n, "supported") for n in FINDINGS]
     assert min(found["test"]["all"]["pairs"].values()) > 0.85 and found["thresholds"].keys() == set(FINDINGS)
     west = found["test"]["sites"]["west"]
@@ -105,7 +107,7 @@ def test_hospitals_train_findings_privately_in_secure_sums(data, tmp_path):
     for folder in folders:
         (folder / "site.yaml").write_text("policy: {require_dp: true, max_run_epsilon: 100}")
     run = Hospitals(tmp_path, folders).train(ASKED, "rounds=1", "privacy=dp", "privacy.epsilon=100")
-    assert rounds(run)[0]["taught"] == {"nodule": ["east", "north", "west"], "edema": ["east", "north"]}
+    assert rounds(run)[0]["contributors"] == CONTRIBUTORS
     assert metrics(run)["secure_aggregation"] and None not in metrics(run)["test"]["all"]["pairs"].values()
 
 
@@ -116,7 +118,7 @@ def test_findings_are_trained_privately_on_a_backbone_of_ones_own(data, tmp_path
     monkeypatch.setattr(plugins, "_given", {})
     words = ["model.side=32", ASKED, "rounds=1", "privacy=dp", "privacy.epsilon=100", "privacy.train=all"]
     run = cxrfed.simulate(*words, backbone=pooling, data=data, out=tmp_path / "run")
-    assert rounds(run.folder)[0]["taught"] == {"nodule": ["east", "north", "west"], "edema": ["east", "north"]}
+    assert rounds(run.folder)[0]["contributors"] == CONTRIBUTORS
     assert all(90 < spent <= 100 for spent in run.metrics["privacy"]["epsilon"].values())
     assert None not in run.metrics["test"]["all"]["pairs"].values()
     scores = [each.probabilities["nodule"] for each in run.load_model().predict(data / "west")]

@@ -93,9 +93,11 @@ def test_every_table_runs(sites, tmp_path, open_page, table, rows, first_row):
     accuracy = metrics(tmp_path / "out" / first_row / "seed-0")["test"]["external"]["abroad"]["accuracy"]
     assert float(first["low"]) <= float(first["ours"]) == pytest.approx(100 * accuracy)
     assert float(first["difference"]) == pytest.approx(100 * accuracy - float(first["paper"]))
+    text = open_page(tmp_path / "out/report.html")
     for departure in ("smaller training set", "rounds is 1, not 20", "model.side is 32", "The test set"):
         assert departure in first["departures"]
-        assert departure in open_page(tmp_path / "out/report.html")
+        assert departure in text
+    assert (tmp_path / "out/figures/flow.svg").exists() and (tmp_path / "out/tables/results.csv").exists()
 
 
 def test_a_table_runs_federated_with_seeds_and_skips_what_is_done(sites, tmp_path, capsys):

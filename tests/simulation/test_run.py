@@ -24,7 +24,7 @@ def test_the_run_folder(tiny_run, open_page):
     assert {name: site["n"] for name, site in found["test"]["sites"].items()} == {"east": 10, "north": 15, "west": 6}
     assert (found["test"]["all"]["n"], found["test"]["external"]["abroad"]["n"]) == (31, 18)
     assert found["test"]["sites"]["west"]["auroc"]["covid-19"] is None
-    assert (lines[0]["sites"], lines[0]["taught"]["leaf"]) == (["east", "north"], [])
+    assert (lines[0]["sites"], lines[0]["contributors"]["covid-19"]) == (["east", "north"], [])
     text = open_page(tiny_run / "report.html")
     assert "not a medical device" in text
     assert "15 / 5 / 5" in text

@@ -118,6 +118,7 @@ def test_tuning_without_optuna_says_what_to_install(sites, tmp_path, monkeypatch
 
 def test_trials_run_side_by_side_on_ray(sites, tmp_path):
     words = [*TINY, "trials=1", "folds=2", "candidates=1", "rounds=1", f"data={sites}"]
-    command("flwr-sim", "tune", *words, "backend=ray", f"out={tmp_path / 'ray'}")
+    with Forked("flwr-sim", "tune", *words, "backend=ray", f"out={tmp_path / 'ray'}", log=tmp_path / "log") as on_ray:
+        assert on_ray.wait(300) == 0, (tmp_path / "log").read_text()
     tune([*words, f"out={tmp_path / 'local'}"])
     assert (tmp_path / "ray/seed-0/trials.csv").read_text() == (tmp_path / "local/seed-0/trials.csv").read_text()

@@ -15,7 +15,7 @@ _NO_DEPARTURE = OPERATIONAL | {"data", "external", "paper", "table", "seed"}
 
 
 @dataclass(frozen=True)
-class Row:
+class PaperRow:
     name: str
     published: tuple[float, ...]
     settings: tuple[str, ...] = ()
@@ -24,9 +24,9 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class PaperTable:
     title: str
-    rows: dict[str, Row]
+    rows: dict[str, PaperRow]
     test_films: dict[str, int] | None = None
 
 
@@ -37,14 +37,14 @@ class Paper:
     training_films: dict[str, int]
     test_films: dict[str, int]
     departures: tuple[str, ...]
-    tables: dict[str, Table]
+    tables: dict[str, PaperTable]
 
 
 def read_paper(name: str) -> Paper:
     return TypeAdapter(Paper).validate_python(yaml.safe_load((CONFIGS / "experiment" / f"{name}.yaml").read_bytes()))
 
 
-def chosen_table(paper: Paper, settings: Reproduction) -> Table:
+def chosen_table(paper: Paper, settings: Reproduction) -> PaperTable:
     """With only the rows that were asked for."""
     key = settings.table or (next(iter(paper.tables)) if len(paper.tables) == 1 else None)
     if key not in paper.tables:
@@ -52,10 +52,10 @@ def chosen_table(paper: Paper, settings: Reproduction) -> Table:
     table = paper.tables[key]
     if unknown := set(settings.rows or ()) - table.rows.keys():
         raise InputError(f"rows: {unknown.pop()} is not in this table. Choose from {', '.join(table.rows)}.")
-    return Table(table.title, {key: table.rows[key] for key in settings.rows or table.rows}, table.test_films)
+    return PaperTable(table.title, {key: table.rows[key] for key in settings.rows or table.rows}, table.test_films)
 
 
-def row_settings(paper: Paper, row: Row, words: Sequence[str]) -> tuple[Reproduction, list[str]]:
+def row_settings(paper: Paper, row: PaperRow, words: Sequence[str]) -> tuple[Reproduction, list[str]]:
     """The paper's settings under the user's, and each difference between the two."""
     theirs, ours = (parse_settings(Reproduction, [*paper.settings, *row.settings, *more]) for more in ([], words))
     before, after = (dict(flatten(to_plain(each))) for each in (theirs, ours))

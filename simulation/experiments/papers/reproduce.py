@@ -11,7 +11,8 @@ from cxrfed.client.training.selection import divided
 from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Recipe, Reproduction
 from cxrfed.common.errors import InputError, Problems
-from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.figures import listed
+from cxrfed.common.metrics.intervals import Estimate, over_seeds
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.task.task import Task
 from cxrfed.server.jobs.pretrained import starting_model
@@ -19,22 +20,21 @@ from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.simulation.experiments.papers import sizes
 from cxrfed.simulation.experiments.papers.experiments import (
     Paper,
-    Table,
+    PaperTable,
     chosen_table,
     data_departure,
     read_paper,
     row_settings,
 )
 from cxrfed.simulation.experiments.papers.side_by_side import Line, SideBySide, publish
-from cxrfed.simulation.experiments.summaries import over_seeds
-from cxrfed.simulation.experiments.sweep import Job, open_sweep
-from cxrfed.simulation.experiments.testing import Tested, held_out, score_run
+from cxrfed.simulation.experiments.sweep import SweepRun, open_sweep
+from cxrfed.simulation.experiments.testing import ScoredTest, held_out, score_run
 from cxrfed.simulation.experiments.tuning.command import run_pipelines
 from cxrfed.simulation.run import SimulationEnv, checked_sites, output_folder
 
 log = logging.getLogger(__name__)
 
-FIGURES: dict[str | None, dict[str, Callable[[Tested], Estimate | None]]] = {
+FIGURES: dict[str | None, dict[str, Callable[[ScoredTest], Estimate | None]]] = {
     "efficientnet-x": {
         "Acc": lambda test: test.metrics.accuracy(),
         "SeC": lambda test: test.metrics.sensitivity(test.focus),
@@ -43,12 +43,12 @@ FIGURES: dict[str | None, dict[str, Callable[[Tested], Estimate | None]]] = {
     "imbalance": {
         "AU-PRC": lambda test: test.metrics.auprc(test.focus),
         "AU-ROC": lambda test: test.metrics.auroc(test.focus),
-        "specificity at 98% recall": Tested.specificity_at_recall,
+        "specificity at 98% recall": ScoredTest.specificity_at_recall,
     },
 }
 
 
-def _table_of_sizes(paper: Paper, table: Table, words: Sequence[str]) -> list[Line]:
+def _table_of_sizes(paper: Paper, table: PaperTable, words: Sequence[str]) -> list[Line]:
     lines = []
     for row in table.rows.values():
         settings, departures = row_settings(paper, row, words)
@@ -68,7 +68,7 @@ def _by_label(labels: np.ndarray, task: Task) -> dict[str, int]:
     return {name: count for name, count in zip(task.labels, task.count(labels).tolist()) if count}
 
 
-def _data_departures(paper: Paper, table: Table, env: SimulationEnv, out: RunFolder) -> tuple[list[str], str]:
+def _data_departures(paper: Paper, table: PaperTable, env: SimulationEnv, out: RunFolder) -> tuple[list[str], str]:
     """Also what may be claimed of the figures."""
     settings, task = env.settings, env.settings.task
     held = [divided(site.read_films(settings, settings.spec), Recipe(validate=False)) for site in env.sites]
@@ -87,13 +87,16 @@ def _data_departures(paper: Paper, table: Table, env: SimulationEnv, out: RunFol
     return found, claim
 
 
-def _in_percent(estimate: Estimate | None) -> list[float] | None:
-    return [100 * number for number in dataclasses.astuple(estimate)] if estimate else None
+def _in_percent(seeds: Sequence[Estimate | None]) -> list[float | None]:
+    """The mean and its interval, if every seed has the figure."""
+    if len(found := [each for each in seeds if each]) < len(seeds):
+        return [None] * 3
+    return [100 * number for number in dataclasses.astuple(over_seeds(found)[0])]
 
 
 def _train_rows(
     rows: dict[str, Reproduction], out: Path, env: SimulationEnv, words: Sequence[str]
-) -> dict[tuple[str, int], tuple[RunFolder, dict[str, Tested]]]:
+) -> dict[tuple[str, int], tuple[RunFolder, dict[str, ScoredTest]]]:
     plans = {
         (key, seed): (f"{key}, seed {seed}", dataclasses.replace(settings, seed=seed), out / key / f"seed-{seed}")
         for key, settings in rows.items()
@@ -103,13 +106,15 @@ def _train_rows(
         if any(settings.paper == "imbalance" for settings in rows.values()):
             found = run_pipelines(list(plans.values()), words, sweep)
             return {key: (tuned.run, tests) for key, (tuned, tests) in zip(plans, found)}
-        jobs = {key: Job(name, RunFolder(path, settings), env.sites) for key, (name, settings, path) in plans.items()}
+        jobs = {
+            key: SweepRun(name, RunFolder(path, settings), env.sites) for key, (name, settings, path) in plans.items()
+        }
         sweep.run(list(jobs.values()))
     return {key: (job.folder, score_run(env, job.folder)) for key, job in jobs.items()}
 
 
 def _run_table(
-    paper: Paper, table: Table, words: Sequence[str], out: RunFolder, settings: Reproduction, problems: Problems
+    paper: Paper, table: PaperTable, words: Sequence[str], out: RunFolder, settings: Reproduction, problems: Problems
 ) -> SideBySide:
     planned = {key: row_settings(paper, row, words) for key, row in table.rows.items() if not row.quoted}
     if not planned:
@@ -142,9 +147,13 @@ def _run_table(
         title = f"{row.name}, run as {backbone}" if swapped else row.name
         for place in runs[0][1]:
             for (name, figure), theirs in zip(figures.items(), row.published):
-                ours, low, high = over_seeds([_in_percent(figure(tests[place])) for _, tests in runs]) or [None] * 3
+                seeds = {seed: figure(tests[place]) for seed, (_, tests) in zip(settings.every_seed, runs)}
+                ours, low, high = _in_percent(list(seeds.values()))
                 page.lines.append(Line(title, place, name, theirs, ours, low, high, planned[key][1]))
-        page.runs[title] = runs[0]
+                if ours is None and any(seeds.values()):
+                    lacking = listed([str(seed) for seed, each in seeds.items() if not each])
+                    page.departures.append(f"{title} has no mean {name} on {place}, since seed {lacking} gives none.")
+        page.runs[title] = runs
     return page
 
 

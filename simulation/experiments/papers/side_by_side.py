@@ -9,7 +9,10 @@ from cxrfed.common.spreadsheet import as_csv
 from cxrfed.common.storage import write_whole
 from cxrfed.common.terminal import NOT_A_DEVICE, print_table, printable
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.simulation.experiments.testing import Tested
+from cxrfed.server.report.films import films_section
+from cxrfed.server.report.tables import films_csv, results_by_model_csv, write_report
+from cxrfed.simulation.experiments.summaries import mean_summary
+from cxrfed.simulation.experiments.testing import ScoredTest
 
 
 def _shown(value: float | None, sign: str = "") -> str:
@@ -46,7 +49,7 @@ class SideBySide:
     claim: str
     departures: list[str]
     lines: list[Line] = field(default_factory=list)
-    runs: dict[str, tuple[RunFolder, dict[str, Tested]]] = field(default_factory=dict)  # each row's first seed
+    runs: dict[str, list[tuple[RunFolder, dict[str, ScoredTest]]]] = field(default_factory=dict)  # by row, [seed]
     synthetic: bool = False
 
 
@@ -54,30 +57,30 @@ def publish(found: SideBySide, seeds: tuple[int, ...], out: Path) -> None:
     by_row = {line.row: line.departures for line in found.lines if line.tested_on or line.ours is not None}
     shared = [each for each in next(iter(by_row.values())) if all(each in others for others in by_row.values())]
     own = [f"{row}: {each}" for row, departures in by_row.items() for each in departures if each not in shared]
-    departures, claims = (
-        [*shared, *own, *found.departures],
-        [SYNTHETIC] * found.synthetic + [found.claim] * bool(found.claim),
-    )
+    departures = [*shared, *own, *found.departures]
+    claims = [claim for claim in (SYNTHETIC if found.synthetic else "", found.claim) if claim]
     several = len({line.tested_on for line in found.lines} - {""}) > 1
     table = [
         [f"{line.row}, on {line.tested_on}" if several and line.tested_on else line.row, *line.cells]
         for line in found.lines
     ]
     for row, above in reversed(list(zip(table[1:], table))):
-        row[0] *= row[0] != above[0]
+        if row[0] == above[0]:
+            row[0] = ""
 
     header = ["row", "tested_on", "figure", "paper", "ours", "low", "high", "difference"]
     notes = [" ".join([*claims, *line.departures, *found.departures]) for line in found.lines]
     rows = [[*(getattr(line, name) for name in header), note] for line, note in zip(found.lines, notes)]
-    write_whole(out / "results.csv", as_csv([*header, "departures"], rows))
-    runs = {
-        name: (
-            run.report.relative_to(out).as_posix(),
-            run.settings.task,
-            {place: tested.metrics.summary() for place, tested in tests.items()},
-        )
-        for name, (run, tests) in found.runs.items()
-    }
+    tables = {"paper": as_csv([*header, "departures"], rows)}
+    write_whole(out / "results.csv", tables["paper"])
+    runs, means, first = {}, {}, None
+    for name, by_seed in found.runs.items():
+        run, first = by_seed[0][0], first or by_seed[0][0].results()
+        summaries = {place: [tests[place].metrics.summary() for _, tests in by_seed] for place in by_seed[0][1]}
+        runs[name] = run.report.relative_to(out).as_posix(), run.settings.task, summaries
+        means[name] = [(place, mean_summary(each)) for place, each in summaries.items()]
+    if first:
+        tables |= {"results": results_by_model_csv(means), "films": films_csv(first)}
     page = render(
         "cxrfed.simulation.experiments.papers",
         "paper.html",
@@ -87,8 +90,10 @@ def publish(found: SideBySide, seeds: tuple[int, ...], out: Path) -> None:
         runs=runs,
         seeds=seeds,
         synthetic=found.synthetic,
+        first=first,
+        films=first and films_section(first),
     )
-    write_whole(out / "report.html", page)
+    write_report(out, page, tables)
 
     print(printable("\n".join([found.title, *claims])))
     print_table(["", "", "paper", "ours", "difference"], table)

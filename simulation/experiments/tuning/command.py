@@ -11,7 +11,7 @@ from cxrfed.common.terminal import printable
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.report.outcome import print_outcome
 from cxrfed.simulation.experiments.sweep import Sweeper, open_sweep
-from cxrfed.simulation.experiments.testing import Tested, held_out, score_run
+from cxrfed.simulation.experiments.testing import ScoredTest, held_out, score_run
 from cxrfed.simulation.experiments.tuning.pipeline import Pipeline, Tuned
 from cxrfed.simulation.experiments.tuning.report import write_tuning
 from cxrfed.simulation.run import checked_sites, output_folder
@@ -19,16 +19,16 @@ from cxrfed.simulation.run import checked_sites, output_folder
 
 def run_pipelines(
     plans: Sequence[tuple[str, Tuning, Path]], words: Sequence[str], sweep: Sweeper
-) -> list[tuple[Tuned, dict[str, Tested]]]:
+) -> list[tuple[Tuned, dict[str, ScoredTest]]]:
     """Each plan has a name, settings and a folder. Recipe settings among the user's `words` are not searched."""
     fixed = {word.lstrip("+").partition("=")[0].removeprefix("recipe.") for word in words}
     pipelines = [Pipeline(settings, fixed, out, sweep, f"{name}, ") for name, settings, out in plans]
     held_out(sweep.env, RunFolder(plans[0][2], plans[0][1]))
     found = []
-    for number, (pipeline, (_, settings, out)) in enumerate(zip(pipelines, plans)):
-        tuned = pipeline.run(sum(later.work() for later in pipelines[number + 1 :]))
+    for pipeline, (_, settings, out) in zip(pipelines, plans):
+        tuned = pipeline.run()
         found.append((tuned, score_run(sweep.env, tuned.run)))
-        write_tuning(out, settings, *found[-1], sweep.env.synthetic)
+        write_tuning(out, settings, *found[-1])
     return found
 
 

@@ -10,9 +10,9 @@ from cxrfed.common.config.settings import Tuning
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import read_record, write_record
 from cxrfed.server.jobs.run_folder import RunFolder
-from cxrfed.simulation.experiments.sweep import Job, Sweeper
+from cxrfed.simulation.experiments.sweep import Sweeper, SweepRun
 from cxrfed.simulation.experiments.tuning.search import (
-    Reading,
+    SearchOutcome,
     Space,
     Trial,
     propose,
@@ -33,7 +33,7 @@ class _Study:
 class Tuned:
     space: Space
     trials: list[Trial]
-    reading: Reading
+    reading: SearchOutcome
     candidates: list[float]
     run: RunFolder
 
@@ -52,10 +52,10 @@ class Pipeline:
         changed = dataclasses.replace(self._settings.recipe, validate=True, keep_by="auprc", **recipe)
         return RunFolder(self._out / name, dataclasses.replace(self._settings, recipe=changed, **changes))
 
-    def _folds(self, number: int, values: dict[str, float]) -> list[Job]:
+    def _folds(self, number: int, values: dict[str, float]) -> list[SweepRun]:
         settings = self._settings
         return [
-            Job(
+            SweepRun(
                 f"{self._name}trial {number + 1}, fold {fold + 1}",
                 self._folder(
                     f"trials/{number + 1:03}-{fold + 1}",
@@ -69,10 +69,10 @@ class Pipeline:
             for fold in range(settings.folds)
         ]
 
-    def _candidates(self, values: dict[str, float]) -> list[Job]:
+    def _candidates(self, values: dict[str, float]) -> list[SweepRun]:
         count, first = self._settings.candidates, self._settings.seed * self._settings.candidates % 2**62
         return [
-            Job(
+            SweepRun(
                 f"{self._name}candidate {number + 1}",
                 self._folder(f"candidate-{number + 1}", values, seed=first + number),
                 self._sweep.env.sites,
@@ -81,10 +81,6 @@ class Pipeline:
             for number in range(count)
         ]
 
-    def work(self, trials_done: int = 0) -> float:
-        trials = (self._settings.trials - trials_done) * sum(map(self._sweep.work, self._folds(0, {})))
-        return trials + sum(map(self._sweep.work, self._candidates({})))
-
     def _no_score(self) -> InputError:
         task = self._settings.task
         return InputError(
@@ -92,7 +88,7 @@ class Pipeline:
             f"{task.classes[task.focus[0]]}. Add patients, or lower folds."
         )
 
-    def _search(self, later: float) -> list[Trial]:
+    def _search(self) -> list[Trial]:
         settings, file = self._settings, self._out / "trials.json"
         self._out.mkdir(parents=True, exist_ok=True)
         trials = read_record(file, _Study, "Choose another `out`.").trials if file.exists() else []
@@ -102,7 +98,7 @@ class Pipeline:
                 trials += propose(self._space, trials, count, settings.seed, settings.trials)
                 write_record(file, _Study(trials))
             jobs = {n: self._folds(n, trial.values) for n, trial in enumerate(trials) if not trial.by_fold}
-            self._sweep.run([job for folds in jobs.values() for job in folds], later + self.work(len(trials)))
+            self._sweep.run([job for folds in jobs.values() for job in folds])
             for number, folds in jobs.items():
                 trials[number].by_fold = [job.score for job in folds]
                 if all(score is None for score in trials[number].by_fold):
@@ -111,11 +107,11 @@ class Pipeline:
             write_record(file, _Study(trials))
         return trials
 
-    def run(self, later: float = 0.0) -> Tuned:
-        trials = self._search(later)
+    def run(self) -> Tuned:
+        trials = self._search()
         reading = read_trials(self._space, trials)
         candidates = self._candidates(reading.chosen)
-        self._sweep.run(candidates, later)
+        self._sweep.run(candidates)
         scores = [score for job in candidates if (score := job.score) is not None]
         if len(scores) < len(candidates):
             raise self._no_score()

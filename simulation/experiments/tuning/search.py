@@ -72,7 +72,7 @@ def propose(space: Space, trials: list[Trial], count: int, seed: int, planned: i
 
 
 @dataclass(frozen=True)
-class Reading:
+class SearchOutcome:
     limit: float
     defective: list[int]  # places in the list of trials
     cause: str | None
@@ -85,7 +85,7 @@ def _explained_by_a_cut(values: np.ndarray, scores: np.ndarray) -> float:
     return max(np.corrcoef(values > cut, scores)[0, 1] ** 2 for cut in np.unique(values)[:-1])
 
 
-def read_trials(space: Space, trials: list[Trial]) -> Reading:
+def read_trials(space: Space, trials: list[Trial]) -> SearchOutcome:
     """The best trial is partly luck, so the choice is the median of the best quarter of the sound ones."""
     scores = np.array([trial.score for trial in trials])
     low, high = np.quantile(scores, [0.25, 0.75])
@@ -103,4 +103,4 @@ def read_trials(space: Space, trials: list[Trial]) -> Reading:
         middle = float(np.exp(np.median(scaled[best])) if span.log else np.median(scaled[best]))
         chosen[name] = round(middle) if span.whole else float(f"{middle:.3g}")
     cause = max(gaps, key=gaps.__getitem__) if gaps else None
-    return Reading(float(limit), np.flatnonzero(~sound).tolist(), cause, correlations, chosen)
+    return SearchOutcome(float(limit), np.flatnonzero(~sound).tolist(), cause, correlations, chosen)

@@ -3,8 +3,8 @@
 from cxrfed.common.figures import listed
 from cxrfed.common.metrics.summary import Figures
 from cxrfed.common.protocol.messages import Plan
-from cxrfed.server.jobs.checkpoint import History
-from cxrfed.server.report.groups import SiteResults
+from cxrfed.server.jobs.checkpoint import RunHistory
+from cxrfed.server.jobs.groups import SiteResults
 
 
 def _classes_left_out(whole: Figures) -> list[str]:
@@ -32,7 +32,7 @@ def _pooling_gaps(whole: Figures, plan: Plan) -> list[str]:
     cause = "a site dropped out of the sum"
     if plan.min_contributors > 1:
         cause = "too few sites hold it, or its rivals, for a secure sum to hide their scores"
-    return [f"AUROC and curves over all sites are withheld for {listed(lacking)}: {cause}."] * bool(lacking)
+    return [f"AUROC and curves over all sites are withheld for {listed(lacking)}: {cause}."] if lacking else []
 
 
 def notes_on_results(test: SiteResults, plan: Plan) -> list[str]:
@@ -46,7 +46,7 @@ def notes_on_results(test: SiteResults, plan: Plan) -> list[str]:
     return notes + _pooling_gaps(test.together.metrics, plan)
 
 
-def notes_on_patient_ids(history: History) -> list[str]:
+def notes_on_patient_ids(history: RunHistory) -> list[str]:
     if not (sites := sorted(name for name, each in history.descriptions.items() if not each.knows_patients)):
         return []
     return [
@@ -55,13 +55,14 @@ def notes_on_patient_ids(history: History) -> list[str]:
     ]
 
 
-def notes_on_kept_round(history: History) -> list[str]:
-    later = history.rounds[history.best_round :]
+def notes_on_kept_round(history: RunHistory) -> list[str]:
+    later = history.rounds[history.kept_round :]
     if not later:
         return []
-    kept = f"Round {history.best_round}" if history.best_round else "The model that the run started from"
+    kept = f"Round {history.kept_round}" if history.kept_round else "The model that the run started from"
     unjudged = [line for line in later if not line.get("val_by_site")]
     absent = sorted({name for line in unjudged for name in line["missed"]})
-    causes = ["did worse on the validation films"] * (len(unjudged) < len(later))
-    causes += [f"could not be validated{f' without {listed(absent)}' if absent else ''}"] * bool(unjudged)
+    causes = ["did worse on the validation films"] if len(unjudged) < len(later) else []
+    if unjudged:
+        causes.append(f"could not be validated{f' without {listed(absent)}' if absent else ''}")
     return [f"{kept} was kept, since the later rounds {listed(causes, 'or')}."]

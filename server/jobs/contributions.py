@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from cxrfed.common.models.metadata import Contribution, fitting
-from cxrfed.server.jobs.checkpoint import History
+from cxrfed.server.jobs.checkpoint import RunHistory
 
 
 def _spans(numbers: list[int]) -> str:
@@ -12,7 +12,7 @@ def _spans(numbers: list[int]) -> str:
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def contributions(history: History) -> dict[str, Contribution]:
+def contributions(history: RunHistory) -> dict[str, Contribution]:
     """For every site that offered training films, missed a round or left."""
     names = {name for name, description in history.descriptions.items() if description.trains}
     names |= {name for line in history.rounds for name in (*line["sites"], *line["missed"])}
@@ -26,7 +26,7 @@ def contributions(history: History) -> dict[str, Contribution]:
             for event in history.withdrawals
             if event.site == name
         ]
-        in_kept_model = bool(rounds) and rounds[0] <= history.best_round
+        in_kept_model = bool(rounds) and rounds[0] <= history.kept_round
         found[name] = Contribution(
             fitting(_spans(rounds)), fitting(_spans(missed)), in_kept_model, fitting("; ".join(events))
         )
