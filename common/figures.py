@@ -43,11 +43,11 @@ def with_interval(estimate: Estimate) -> str:
 def describe_difference(first: float, second: float, difference: Estimate) -> tuple[str, str]:
     """A value and its interval. The value is that of the two figures as they are printed."""
     value = round(round(first, 2) - round(second, 2), 2)
-    value, low, high = (
+    shown, low, high = (
         f"{round(each, 2) + 0.0:+.2f}".replace("-", "−").replace("+0.00", "0.00")
         for each in (value, min(value, difference.low), max(value, difference.high))
     )
-    return value, f"({low} to {high})"
+    return shown, f"({low} to {high})"
 
 
 def started(run: str) -> str:

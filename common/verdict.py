@@ -9,7 +9,7 @@ from cxrfed.common.task.calls import UNDECIDED
 from cxrfed.common.task.task import Task
 from cxrfed.common.terminal import one_line, print_table
 
-_Summary = Mapping[str, Any]  # a `Summary`, to which a hospital's own report adds
+_Summary = Mapping[str, Any]  # a `MetricsSummary`, to which a hospital's own report adds
 _Subgroups = Mapping[str, Mapping[str, _Summary]]  # by attribute and subgroup
 _Rate = tuple[str, str, str]
 

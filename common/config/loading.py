@@ -1,8 +1,10 @@
 """From a command line's SETTING=VALUE words to checked settings."""
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -86,7 +88,9 @@ def parse_settings(
     # Hydra refuses a group that is chosen twice. As with any other setting, the last word holds.
     by_key = {override.lstrip("+").partition("=")[0]: override for override in overrides}
     try:
-        values = _compose(list(by_key.values()), user_folder)
+        # Composing takes a good part of a second, and a sweep asks for the same again. A user's files may change.
+        composed = _compose.__wrapped__ if user_folder else _compose
+        values = copy.deepcopy(composed(tuple(by_key.values()), user_folder))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(*found.lines, f"settings: {' '.join(str(error).split())}") from error
     named = {"name": by_key.get("recipe", "").removeprefix("recipe=")}
@@ -174,15 +178,16 @@ def _with_user_folder(words: Sequence[str]) -> tuple[Path | None, list[str]]:
     return folder, [*own, *others]
 
 
-def _compose(overrides: list[str], user_folder: Path | None) -> Any:
+@lru_cache
+def _compose(overrides: tuple[str, ...], user_folder: Path | None) -> Any:
     if user_folder:
-        overrides = [*overrides, f"hydra.searchpath=[{json.dumps(f'file://{user_folder}', ensure_ascii=False)}]"]
+        overrides += (f"hydra.searchpath=[{json.dumps(f'file://{user_folder}', ensure_ascii=False)}]",)
     # The calling program may itself run under Hydra, which allows one search path at a time.
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            return OmegaConf.to_container(compose("config", overrides), resolve=False)
+            return OmegaConf.to_container(compose("config", list(overrides)), resolve=False)
     finally:
         GlobalHydra.instance().hydra = outer
 

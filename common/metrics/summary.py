@@ -21,7 +21,7 @@ BY_CLASS = ("sensitivity", "specificity", "ppv", "auroc", "auprc")
 _Interval = Annotated[list[float], Field(min_length=2, max_length=2)] | None
 
 
-class Summary(TypedDict):
+class MetricsSummary(TypedDict):
     """The figures of one set of films, as metrics.json has them."""
 
     n: int
@@ -168,7 +168,7 @@ class Figures(ABC):
         return row
 
     def summary(self) -> dict[str, Any]:
-        """A `Summary`, but for what only the coordinator knows."""
+        """A `MetricsSummary`, but for what only the coordinator knows."""
         task, calls = self.task, self.calls
         overall = {name: getattr(self, name)() for name in OVERALL}
         rows = {name: self._by_class(name) for name in BY_CLASS}

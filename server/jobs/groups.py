@@ -9,7 +9,7 @@ import numpy as np
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.noisy import NoisyMetrics
 from cxrfed.common.metrics.subgroups import SUBGROUPS
-from cxrfed.common.metrics.summary import Figures, Metrics, Summary
+from cxrfed.common.metrics.summary import Figures, Metrics, MetricsSummary
 from cxrfed.common.protocol.messages import NoisyScores, Scores
 from cxrfed.common.task.calls import Calls
 from cxrfed.server.report.results import FinalTest, SiteAuroc, WithinSites
@@ -32,18 +32,18 @@ class Group:
         else:
             self.metrics = Metrics.of_sites([reply.tally for reply in exact], calls, pooled, placements)
 
-    def summary(self) -> Summary:
-        return cast(Summary, self.metrics.summary() | {"withheld": self.withheld})
+    def summary(self) -> MetricsSummary:
+        return cast(MetricsSummary, self.metrics.summary() | {"withheld": self.withheld})
 
-    def by_subgroup(self) -> dict[str, dict[str, Summary]]:
+    def by_subgroup(self) -> dict[str, dict[str, MetricsSummary]]:
         """By sex, age band and view, added over the sites that shared each."""
         shared = [each for reply in self.replies if isinstance(reply, Scores) for each in reply.subgroups]
-        found: dict[str, dict[str, Summary]] = {}
+        found: dict[str, dict[str, MetricsSummary]] = {}
         for index, (attribute, names) in enumerate(SUBGROUPS.items()):
             for code, name in enumerate(names):
                 if tallies := [each.tally for each in shared if (each.attribute, each.subgroup) == (index, code)]:
                     summary = Metrics.of_sites(tallies, self.calls).summary() | {"sites": len(tallies)}
-                    found.setdefault(attribute, {})[name] = cast(Summary, summary)
+                    found.setdefault(attribute, {})[name] = cast(MetricsSummary, summary)
         return found
 
 

@@ -103,7 +103,9 @@ def check_start(federation: Federation, settings: Settings) -> None:
     gather_contributors(federation)
     check_threshold(settings, roster)
     held = "patients, give or take noise," if settings.privacy.on else "films"
-    log.info(f"Training on {settings.task.total(roster.films('train')):,} {held} at {', '.join(roster.trainers)}.")
+    if sites := sorted(contributors(federation).sites):
+        films = np.sum([roster.films_by_site("train")[name] for name in sites], axis=0)
+        log.info(f"Training on {settings.task.total(films):,} {held} at {', '.join(sites)}.")
     announce_contributors(federation)
     check_private_test(federation)
 

@@ -15,7 +15,7 @@ from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.figures import describe_difference, estimate_in, figure, lead_figure, listed
 from cxrfed.common.metrics import intervals
 from cxrfed.common.metrics.intervals import Estimate
-from cxrfed.common.metrics.summary import Summary
+from cxrfed.common.metrics.summary import MetricsSummary
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.files import write_files
 from cxrfed.common.pages.render import render
@@ -44,7 +44,7 @@ class FinishedRun:
     rounds: list[dict[str, Any]]
 
     @property
-    def tested(self) -> dict[str, Summary]:
+    def tested(self) -> dict[str, MetricsSummary]:
         return self.results.test.by_site
 
     @property
@@ -82,13 +82,13 @@ def _read_all(folders: Sequence[Path]) -> list[FinishedRun]:
     return runs
 
 
-def _scored_over(task: Task, summary: Summary) -> str:
+def _scored_over(task: Task, summary: MetricsSummary) -> str:
     """A mean over two answers is not one over three."""
     unnamed = {*summary["classes_left_out"], UNDECIDED, *(f"no {name}" for name in task.findings)}
     return "; ".join(name for name in summary["confusion_columns"] if name not in unnamed)
 
 
-def _figures(runs: Sequence[FinishedRun], summaries: Sequence[Summary | None], *, brief: bool = False) -> _Rows:
+def _figures(runs: Sequence[FinishedRun], summaries: Sequence[MetricsSummary | None], *, brief: bool = False) -> _Rows:
     """Runs with other answers get rows of their own, since their figures answer other questions."""
     rows: _Rows = defaultdict(lambda: [("–", "")] * len(runs))
     given = [(place, run.results, each) for place, (run, each) in enumerate(zip(runs, summaries)) if each]

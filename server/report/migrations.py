@@ -15,7 +15,7 @@ def _upgrade_summary(summary: dict[str, Any], task: Task, *, is_one_site: bool =
     if "healthy_against_sick" not in summary and is_one_site:
         for figures in (summary, summary["intervals"]):
             figures["healthy_against_sick"] = figures["auroc"].get(healthy)
-    absent = {
+    absent: dict[str, Any] = {
         **dict.fromkeys(("healthy_against_sick", "mean_auroc")),
         "pairs": {},
         "healthy": healthy,

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.figures import estimate_in, headline
-from cxrfed.common.metrics.summary import Summary
+from cxrfed.common.metrics.summary import MetricsSummary
 from cxrfed.common.models.lineage import composed
 from cxrfed.common.models.metadata import Guarantee, ModelMetadata, OperatingPoint, Provenance, Tested, fitting
 from cxrfed.common.task.task import Task
 from cxrfed.server.report.results import ALL_SITES, RunResults
 
 
-def _tested(name: str, summary: Summary, task: Task) -> Tested:
+def _tested(name: str, summary: MetricsSummary, task: Task) -> Tested:
     figures = {title: estimate_in(summary, *each) for title, each in headline(task, summary).items()}
     return Tested(name, summary["n"], figures, tuple(summary["classes_left_out"]))
 

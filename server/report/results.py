@@ -7,7 +7,7 @@ from typing import Literal
 from cxrfed.common.config.fields import Start
 from cxrfed.common.figures import lead_figure, listed
 from cxrfed.common.metrics.intervals import Estimate
-from cxrfed.common.metrics.summary import Summary
+from cxrfed.common.metrics.summary import MetricsSummary
 from cxrfed.common.models.lineage import Ancestor
 from cxrfed.common.models.metadata import Brief, Contribution, Guarantee, Verdict
 from cxrfed.common.storage import read_record
@@ -54,13 +54,13 @@ class WithinSites:
 
 @dataclass(frozen=True)
 class FinalTest:
-    all: Summary  # the federation's sites together
-    sites: dict[str, Summary]
-    external: dict[str, Summary]
+    all: MetricsSummary  # the federation's sites together
+    sites: dict[str, MetricsSummary]
+    external: dict[str, MetricsSummary]
     within: WithinSites = field(default_factory=WithinSites)
     external_within: WithinSites = field(default_factory=WithinSites)
-    by: dict[str, dict[str, Summary]] = field(default_factory=dict)  # by attribute and subgroup
-    external_by: dict[str, dict[str, Summary]] = field(default_factory=dict)
+    by: dict[str, dict[str, MetricsSummary]] = field(default_factory=dict)  # by attribute and subgroup
+    external_by: dict[str, dict[str, MetricsSummary]] = field(default_factory=dict)
 
     @property
     def only_external(self) -> bool:
@@ -71,17 +71,17 @@ class FinalTest:
         return self.external_within if self.only_external else self.within
 
     @property
-    def by_site(self) -> dict[str, Summary]:
+    def by_site(self) -> dict[str, MetricsSummary]:
         return self.sites | self.external
 
     @property
-    def places(self) -> list[tuple[str, Summary]]:
+    def places(self) -> list[tuple[str, MetricsSummary]]:
         """Each site, and then the federation's together, before the external ones."""
         together = [] if self.only_external else [(ALL_SITES, self.all)]
         return [*self.sites.items(), *together, *self.external.items()]
 
     @property
-    def rows(self) -> list[tuple[str, Summary]]:
+    def rows(self) -> list[tuple[str, MetricsSummary]]:
         """`places`, as a table names them."""
         return [(f"{name} (external)" if name in self.external else name, each) for name, each in self.places]
 
@@ -177,7 +177,9 @@ class RunResults:
     @property
     def warnings(self) -> list[str]:
         """What the model cannot tell, and what its figures may owe to a shortcut."""
-        warnings = [*self.limits, *(self.shortcut.findings if self.shortcut else ())]
+        findings = self.shortcut.findings if self.shortcut else []
+        is_grave = self.shortcut and self.shortcut.mostly_site_recognition
+        warnings = [*findings, *self.limits] if is_grave else [*self.limits, *findings]
         return [*warnings, _POOLED] if self.pooled_sources else warnings
 
     def verdict(self) -> Brief:

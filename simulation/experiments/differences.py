@@ -79,7 +79,9 @@ def publish_differences(out: Path, report: PairedReport, board: Scoreboard, reco
     """`record` is what compare.json holds beside the matrix."""
     key = lead_figure(board.task)[0]
     gaps = {
-        f"{table.name}: {place}" if len(report.tables) > 1 else place: [f and f.over_seeds()[0] for f in paired.figures]
+        f"{table.name}: {place}" if len(report.tables) > 1 else place: [
+            f.over_seeds()[0] if f else None for f in paired.figures
+        ]
         for table in report.tables
         for place, paired in table.rows.items()
         if any(paired.figures)

@@ -115,7 +115,7 @@ class Scoreboard:
             if not len(films) or (chosen and site.name not in chosen):
                 continue
             assert films.keys is not None
-            films, keys = films[np.argsort(films.keys)], np.sort(films.keys)
+            keys, films = np.sort(films.keys), films[np.argsort(films.keys)]
             if not np.array_equal(self._keys.setdefault(site.name, keys), keys):
                 raise InputError(f"{run.path}: has other test films at {site.name} than the model it is compared with.")
             held = np.unique(films.labels[films.labels != UNKNOWN])

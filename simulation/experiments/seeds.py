@@ -1,6 +1,7 @@
 """`flwr-sim run seeds=[...]`: the same run with several seeds, and what they give together."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def seed_runs(name: str, settings: Sweep, out: Path, sites: Sequence[SimulatedSi
     runs = {}
     for seed in settings.every_seed:
         folder = out / f"seed-{seed}"
-        own = Simulation(**fields_of(settings, Simulation) | {"seed": seed, "out": str(folder)})
+        own = replace(Simulation(**fields_of(settings, Simulation)), seed=seed, out=str(folder))
         runs[seed] = SweepRun(f"seed {seed}, {name}", RunFolder(folder, own), sites, may_diverge=True)
     return runs
 
