@@ -39,6 +39,8 @@ def role_of(results: RunResults, site: str) -> str:
         return "took part"  # before 0.3, no run recorded whose updates counted
     if site in results.trained_at:
         return "trained"
+    if site in results.contributions and results.contributions[site].rounds:
+        return "trained only after the kept round"
     return "trained it earlier" if site in results.made_at else "did not train"
 
 
@@ -54,7 +56,7 @@ def _use(results: RunResults, site: str, split: str) -> str:
     if results.is_evaluation:
         return "not used, being training or validation films"
     if split == "train" and results.contributions and site not in results.trained_at:
-        return "not used, as their sites did not train"
+        return "not used, at sites with no update in the model"
     return _SPLIT_NAMES[split]
 
 

@@ -65,13 +65,13 @@ def test_a_run_of_format_1_goes_on_with_the_recipe_it_began_with(sites, tmp_path
         simulate(run, *words)
 
 
-def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(sites, tmp_path):
-    words, run = [*TINY, "rounds=1", f"data={sites}"], tmp_path / "run"
-    (simulate(run, *words) / "metrics.json").unlink()
+def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    (run / "metrics.json").unlink()
     checkpoint = safetensors.numpy.save({}, {"format": "99", "history": "{}"})
     (run / "checkpoint.safetensors").write_bytes(checkpoint)
     with pytest.raises(InputError, match=r"checkpoint\.safetensors: is from a newer cxrfed"):
-        simulate(run, *words)
+        simulate(run)
     assert (run / "checkpoint.safetensors").read_bytes() == checkpoint
 
 
@@ -87,7 +87,8 @@ def test_ray_gives_the_same_model_beside_a_users_own_modules(tiny_run, sites, tm
         (tmp_path / file).write_text("raise SystemExit('the wrong module')")
     with tempfile.TemporaryDirectory() as logs:  # short, since Ray puts its sockets there
         words = ["run", *THREE_ROUNDS, "backend=ray", f"data={sites}", "out=run"]
-        command("flwr-sim", *words, cwd=tmp_path, env={"RAY_TMPDIR": logs})
+        # One worker, since each has to load PyTorch. test_cluster has several.
+        command("flwr-sim", *words, cwd=tmp_path, env={"RAY_TMPDIR": logs, "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'})
         started = {file.stem for file in Path(logs, "ray/session_latest/logs").iterdir()}
     assert "raylet" in started
     assert not {"dashboard"} & started, "this process of Ray's contacts cloud metadata services"
