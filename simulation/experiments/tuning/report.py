@@ -27,7 +27,7 @@ def _search_plots(tuned: Tuned) -> dict[str, str]:
         (panel,) = course.panels
         panel.scatter(np.arange(len(scores)) + 1, scores, color=colours)
         panel.axhline(max(0, reading.limit), color="grey", linestyle=":", label="outlier limit")
-        panel.set(title="Trials", xlabel="trial", ylabel="cross-validated AU-PRC")
+        panel.set(title="Cross-validated AU-PRC", xlabel="trial")
         panel.locator_params(axis="x", integer=True)
         panel.legend()
     if not (name := reading.cause or strongest):
