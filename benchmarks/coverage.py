@@ -14,7 +14,7 @@ from scipy.special import log_expit, ndtr, ndtri
 
 from cxrfed.client.answers.dp_scores import noisy_tally
 from cxrfed.common.config.settings import Privacy
-from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.noisy import NoisyMetrics, NoisyTally
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.privacy.accounting import schedule

@@ -17,12 +17,12 @@ from cxrfed.client.images.decode import prepare, read_film
 from cxrfed.client.inference.heatmaps import grad_cam, peaks
 from cxrfed.client.inference.loading import open_model
 from cxrfed.client.scoring.scores import score, scored_films
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import Problems
 from cxrfed.common.figures import with_interval
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.models.predictor import Predictor
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.terminal import show_log
 from cxrfed.simulation.run import simulate
 from cxrfed.simulation.sites import read_site

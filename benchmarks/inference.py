@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.processes import cost, line
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.folder import save_model
-from cxrfed.common.models.metadata import ModelMetadata
+from cxrfed.common.parsing.loading import parse_settings
+from cxrfed.common.records.metadata import ModelMetadata
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.simulation.phantoms import Scanner, draw
 

@@ -37,8 +37,8 @@ from cxrfed.common.metrics.tally import ScoredFilms, Tally, exact_auroc
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.predictor import Predictor
-from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol.messages import Fit, Histograms, Placements, Plan, Scores, Scoring
+from cxrfed.common.protocol.vector import Layout
 from cxrfed.common.terminal import print_table
 
 # The rows that are not held to the limit of 0.6.

@@ -18,7 +18,7 @@ from cxrfed.client.inference.shift import LOOKS, Series, find_shifts, looks_of
 from cxrfed.client.scoring.scores import BATCH, judge, scored_films
 from cxrfed.client.site.site import open_site
 from cxrfed.client.state import StateFolder
-from cxrfed.common.metrics.intervals import proportion
+from cxrfed.common.intervals import proportion
 from cxrfed.common.metrics.thresholds import one_each
 from cxrfed.common.terminal import print_table
 

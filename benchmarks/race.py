@@ -23,8 +23,8 @@ from benchmarks import baselines
 from benchmarks.baselines import Work
 from benchmarks.boxes import read_sheet
 from benchmarks.processes import Timed, deploy, line, spread, watched
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
+from cxrfed.common.parsing.loading import parse_settings
 
 _SAMPLED = 4  # one film in so many, to keep the races of a fixed length short
 _LARGE = (4248, 3480)

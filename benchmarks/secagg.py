@@ -18,10 +18,10 @@ from flwr.app import Message
 from cxrfed.client.answers.secagg import SecureSum
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.vector import Layout, to_vector
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Mask, Reply, Request, StartSum, Train, Update, Weights
 from cxrfed.common.protocol.sums import sum_format, summand
+from cxrfed.common.protocol.vector import Layout, to_vector
 from cxrfed.server.federation.replies import Sum
 from tests.scripted import Scripted, plan_for
 

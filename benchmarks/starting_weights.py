@@ -30,8 +30,8 @@ from cxrfed.common.config.settings import Model, Settings
 from cxrfed.common.config.training import Recipe
 from cxrfed.common.models.network import Stage
 from cxrfed.common.models.packaged import ABNORMAL
-from cxrfed.common.models.parts import class_answers
 from cxrfed.common.protocol.messages import Plan, Train, Weights
+from cxrfed.common.records.parts import class_answers
 from cxrfed.common.task.catalogue import choose_task, task_of_findings
 from cxrfed.common.task.task import UNKNOWN
 from cxrfed.server.jobs.pretrained import starting_model

@@ -23,9 +23,9 @@ from cxrfed.client.device import choose_device, has_bfloat16
 from cxrfed.client.training.accelerate import SWITCH
 from cxrfed.client.training.loop import make_optimizer, train_stage
 from cxrfed.client.training.loss import Loss
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol.messages import Plan, Train, Weights
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from cxrfed.simulation.sites import SimulatedSite

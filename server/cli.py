@@ -170,7 +170,7 @@ def run(
     model=b0  model.side=128  hierarchy=flat|hierarchical  rounds=16  seed=0  init=MODEL
     recipe=default|fedavg|paper  strategy=fedavg|fedadam|median|flower  deadline=3600  quorum=N
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=auto|true|false
-    threshold=f1|none|0.95  wire_bits=8|16|32  sites=[a,b]  study="Title"  purpose="Text"
+    threshold=f1|none|0.95  wire_bits=8|16|32  sites=[a,b]  dataset=NAME  study="Title"  purpose="Text"
     """
     queue = _queue(fed)
     advice = (
@@ -178,8 +178,8 @@ def run(
         "`flwr-server cancel FED RUN` keeps its best round as a finished model."
     )
     with _interruptible(queue, advice):
-        from cxrfed.common.config.loading import parse_settings
         from cxrfed.common.config.settings import Deployment
+        from cxrfed.common.parsing.loading import parse_settings
         from cxrfed.server.submission import keeping_best_on_interrupt
 
         problems = Problems()
@@ -198,7 +198,7 @@ def evaluate(
     """Test a model at the hospitals, without training. A hospital that trained it uses only its test patients.
 
     \b
-    sites=[a,b]  study="Title"  purpose="Text"  deadline=3600  privacy=off|dp  privacy.epsilon=2
+    sites=[a,b]  dataset=NAME  study="Title"  purpose="Text"  deadline=3600  privacy=off|dp  privacy.epsilon=2
     """
     queue = _queue(fed)
     with _interruptible(queue, "Stopped before the test ended. The same command starts it again."):
@@ -273,7 +273,7 @@ def compare(
     """Put finished runs side by side in one page."""
     from cxrfed.server.report.comparison import write_comparison
 
-    write_comparison(runs, out)
+    print(printable(write_comparison(runs, out)))
     print(printable(f"Wrote {out}."))
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment
 from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.terminal import show_log
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.progress import Progress

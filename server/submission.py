@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import Deployment
 from cxrfed.common.errors import Failure, InputError
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.storage import held
 from cxrfed.server.advice import describe_end
 from cxrfed.server.jobs.kinds import deciding, entry_for

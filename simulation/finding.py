@@ -10,9 +10,9 @@ from cxrfed.client.labels.inventory import Film
 from cxrfed.client.labels.packed import is_table, plain_name
 from cxrfed.client.labels.sheets import is_covidx_list, why_no_labels
 from cxrfed.client.labels.vocabulary import Vocabulary
-from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.task.task import Task
 from cxrfed.simulation.covidx import require_sources
 from cxrfed.simulation.overlap import require_distinct_pictures

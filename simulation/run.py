@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cxrfed.client.device import choose_device
-from cxrfed.common.config.settings import Simulation
+from cxrfed.common.config.settings import ModelSpec, Simulation
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.protocol.messages import MAX_SITES
@@ -18,6 +18,7 @@ from cxrfed.common.telemetry import switch_off_telemetry
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.progress import Progress
 from cxrfed.server.federation.queries import QuorumPolicy
+from cxrfed.server.jobs.final_test import KnownFilms
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import wants_secure_sums
 from cxrfed.server.jobs.train_job import TrainJob
@@ -39,6 +40,16 @@ class SimulationEnv:
     settings: Simulation
     synthetic: bool
 
+    def _known_films(self, sites: Sequence[SimulatedSite], spec: ModelSpec) -> KnownFilms:
+        films = {site.name: site.read_films(self.settings, spec) for site in sites}
+        causes = {name: dict(each.causes.most_common()) for name, each in films.items()}
+        return KnownFilms(
+            self.synthetic,
+            usable={name: sum(map(len, each.splits.values())) for name, each in films.items()},
+            left_out={site.name: {} if site.share else causes[site.name] for site in sites},
+            left_out_before_dealing=next((causes[site.name] for site in sites if site.share), {}),
+        )
+
     def train(self, folder: RunFolder, sites: Sequence[SimulatedSite], *, tested: bool = True) -> None:
         settings = folder.settings
         if unknown := set(settings.sites or ()) - {site.name for site in self.sites}:
@@ -51,9 +62,10 @@ class SimulationEnv:
         # A strategy that needs each site's update could be deployed only without secure aggregation.
         hides = wants_secure_sums(settings, min(trainers, MAX_SITES)) and predicts_a_deployment(settings, trainers)
         hides = hides and not make_strategy(settings, secure=False).needs_single_updates
-        job = TrainJob.of(
-            folder, secure=secure, as_if_secure=hides, synthetic=self.synthetic, tested=tested, hands_over=False
-        )
+        # Exact counts in a private run's results would undo its guarantee.
+        is_exact = tested and not settings.privacy.on
+        known = self._known_films(sites, settings.spec) if is_exact else KnownFilms(self.synthetic)
+        job = TrainJob.of(folder, secure=secure, as_if_secure=hides, known=known, tested=tested, hands_over=False)
         progress = Progress(settings.rounds)
         dropout = Dropout(self.settings.site_dropout, settings.seed, progress)
         with folder.claimed(), open_grid(sites, self.settings, dropout) as grid:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,10 +21,10 @@ from cxrfed.client.oversight.ledger import Ledger
 from cxrfed.client.site.held_out_patients import unfit_for
 from cxrfed.client.site.site import Site, open_site
 from cxrfed.client.state import StateFolder, clear_working_files
-from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import ModelSpec, Settings, Simulation
-from cxrfed.common.models.population import Population
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.protocol.messages import Plan
+from cxrfed.common.records.population import Population
 
 _LARGEST_EPSILON = 100.0
 
@@ -71,7 +72,16 @@ class SimulatedSite:
         dataset = (
             datasets.pop() if len(datasets) == 1 else Population(f"{settings.dataset}, as each pooled site defines it")
         )
-        return SiteFilms(splits, left_out, self.evaluate_only, knows_patients, division, not_frontal, dataset)
+        return SiteFilms(
+            splits=splits,
+            left_out=left_out,
+            test_only=self.evaluate_only,
+            knows_patients=knows_patients,
+            division=division,
+            not_frontal=not_frontal,
+            causes=sum((part.causes for part in parts), Counter()),
+            dataset=dataset,
+        )
 
     def read_films(self, settings: Simulation, spec: ModelSpec) -> SiteFilms:
         if spec not in self.datasets:

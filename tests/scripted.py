@@ -12,12 +12,12 @@ from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.refusal import Refuse
 from cxrfed.client.state import StateFolder
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment
-from cxrfed.common.models.vector import Layout
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Description, KeyShare, Mask, Refusal, Request, StartSum, Unmask
 from cxrfed.common.protocol.sums import sum_format, summand
+from cxrfed.common.protocol.vector import Layout
 from cxrfed.server.app import Coordinator
 from cxrfed.server.federation.clock import VirtualClock
 from cxrfed.server.federation.federation import Federation

@@ -14,10 +14,10 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import ModelSpec, Simulation
 from cxrfed.common.config.training import PLAIN_FEDAVG, Recipe
 from cxrfed.common.errors import Problems
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol.messages import Plan
 from cxrfed.simulation.phantoms import Scanner, draw
 from tests.processes import program, run_here

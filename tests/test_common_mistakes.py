@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
 from cxrfed.common.errors import InputError
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.storage import write_whole
 from cxrfed.common.terminal import explain
 from cxrfed.server.jobs.run_folder import RunFolder

@@ -9,10 +9,10 @@ from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.oversight.ledger import Ledger
 from cxrfed.client.state import StateFolder
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
-from cxrfed.common.models.vector import Layout, to_vector
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol.messages import CountPatients, Plan, Study, Train, Weights
+from cxrfed.common.protocol.vector import Layout, to_vector
 from cxrfed.server.jobs.pretrained import starting_model
 from tests.scored import FINDINGS
 from tests.support import PLAN, TINY, save_film

@@ -4,10 +4,10 @@ from fnmatch import fnmatch
 
 from cxrfed.client.config.policy import IN_POLICY, Policy
 from cxrfed.client.refusal import Refuse
-from cxrfed.common.config.loading import named_backbone
 from cxrfed.common.config.settings import MAX_PRIVATE_STEPS
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.backbones import check_backbone
+from cxrfed.common.parsing.loading import named_backbone
 from cxrfed.common.privacy import accounting
 from cxrfed.common.protocol.messages import (
     Code,

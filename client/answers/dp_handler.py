@@ -21,10 +21,8 @@ from cxrfed.client.scoring.scores import BATCH, score, scored_films
 from cxrfed.client.training.dp_sgd import clipped_sum, per_sample_gradients
 from cxrfed.client.training.loss import Loss, WithinSiteLoss
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import Parts, class_answers
 from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, Probe, parameters_of, trained_layers
-from cxrfed.common.models.vector import Layout
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import (
     Calibrate,
@@ -42,6 +40,8 @@ from cxrfed.common.protocol.messages import (
     Summed,
 )
 from cxrfed.common.protocol.noisy_sums import noisy_parts, site_scales, strongest
+from cxrfed.common.protocol.vector import Layout
+from cxrfed.common.records.parts import Parts, class_answers
 from cxrfed.common.task.task import UNKNOWN
 
 # On validation films, 0.25 to 0.5 did about equally well, and 0.75 (hardly any clipping) lost 0.01 of AUROC.

@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol.messages import Calibrate, Describe, Description, Evaluate, Reply, Summed
+from cxrfed.common.protocol.vector import Layout
 
 
 class Handler(Protocol):

@@ -18,11 +18,9 @@ from cxrfed.client.training.loop import adopt_statistics, make_optimizer, round_
 from cxrfed.client.training.loss import make_loss
 from cxrfed.client.training.optimizer_state import OptimizerState
 from cxrfed.client.training.selection import training_set
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.metrics.tally import rounded
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import Parts, stage_answers, targets
-from cxrfed.common.models.vector import Layout, to_vector
 from cxrfed.common.protocol.messages import (
     Calibrate,
     Code,
@@ -39,6 +37,8 @@ from cxrfed.common.protocol.messages import (
     Update,
 )
 from cxrfed.common.protocol.sums import drawn, weighing_films
+from cxrfed.common.protocol.vector import Layout, to_vector
+from cxrfed.common.records.parts import Parts, stage_answers, targets
 from cxrfed.common.task.task import having
 
 log = logging.getLogger(__name__)

@@ -24,10 +24,8 @@ from cxrfed.client.scoring.scores import score, scored_films
 from cxrfed.client.state import clear_working_files
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.models.folder import save_model
-from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.predictor import Predictor
-from cxrfed.common.models.vector import Layout, load_vector
 from cxrfed.common.protocol.held_weights import Recent, expand, weights_of, with_weights
 from cxrfed.common.protocol.messages import (
     BinScores,
@@ -57,6 +55,8 @@ from cxrfed.common.protocol.messages import (
     Weights,
 )
 from cxrfed.common.protocol.sums import sum_format, summand
+from cxrfed.common.protocol.vector import Layout, load_vector
+from cxrfed.common.records.metadata import OperatingPoint
 from cxrfed.common.storage import private_folder, write_record
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from filelock import FileLock
 
 from cxrfed.client.refusal import Refuse
-from cxrfed.common.privacy import masks, shamir
-from cxrfed.common.protocol import fixed_point
+from cxrfed.common.privacy import shamir
+from cxrfed.common.protocol import fixed_point, masks
 from cxrfed.common.protocol.held_weights import weights_of
 from cxrfed.common.protocol.messages import (
     MAX_SITES,

@@ -14,8 +14,8 @@ from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.patients.groups import large_groups
 from cxrfed.common.metrics.subgroups import AGE_LIMITS, OTHER, SUBGROUPS
 from cxrfed.common.metrics.tally import ScoredFilms, Tally
-from cxrfed.common.models.population import Population
 from cxrfed.common.protocol.messages import SubgroupScores
+from cxrfed.common.records.population import Population
 from cxrfed.common.task.task import UNKNOWN
 
 

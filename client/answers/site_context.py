@@ -14,7 +14,7 @@ from cxrfed.client.patients.history import picture_key
 from cxrfed.client.site.datasets import find_dataset
 from cxrfed.client.site.held_out_patients import unfit_for
 from cxrfed.client.site.site import open_site
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.kit import Kit
 from cxrfed.common.protocol.messages import Plan
 

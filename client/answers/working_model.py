@@ -6,7 +6,7 @@ import torch
 
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.vector import Layout
+from cxrfed.common.protocol.vector import Layout
 
 
 @lru_cache(maxsize=1)

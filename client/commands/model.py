@@ -167,7 +167,7 @@ def calibrate(
     from cxrfed.client.inference.calibrate import describe_cutoff
     from cxrfed.client.inference.cutoffs import RatePromise
     from cxrfed.client.inference.loading import open_model
-    from cxrfed.common.models.metadata import Rate
+    from cxrfed.common.records.metadata import Rate
 
     rates: dict[Rate, float | None] = {"sensitivity": sensitivity, "specificity": specificity, "flag rate": flag_rate}
     promises = [RatePromise(kind, rate, confidence) for kind, rate in rates.items() if rate is not None]

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from cxrfed.client.config.pacs_settings import Names
-from cxrfed.common.config.fields import Checked
+from cxrfed.common.fields import Checked
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field
 
-from cxrfed.common.config.fields import Checked
+from cxrfed.common.fields import Checked
 
 CREDENTIALS_VARIABLE = "CXRFED_PACS_CREDENTIALS"
 

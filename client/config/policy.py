@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked, Delta
+from cxrfed.common.fields import Checked, Delta
 
 MIN_PATIENTS = 5
 IN_POLICY = "under `policy:` in site.yaml"  # for remedies

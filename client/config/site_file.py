@@ -13,9 +13,9 @@ from cxrfed.client.config.datasets import DataSet
 from cxrfed.client.config.pacs_settings import Names, PacsSettings
 from cxrfed.client.config.policy import Policy
 from cxrfed.common.complaints import complaints
-from cxrfed.common.config.fields import MAX_DATASETS, Checked, DataSetName
-from cxrfed.common.config.text_yaml import parse_yaml
 from cxrfed.common.errors import InputError
+from cxrfed.common.fields import MAX_DATASETS, Checked, DataSetName
+from cxrfed.common.text_yaml import parse_yaml
 
 Column = Literal[
     "file", "accession", "uid", "label", "reader", "patient_id", "date", "split", "view", "modality", "sex", "age",

@@ -1,12 +1,13 @@
 """Films as training and scoring see them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from cxrfed.common.models.population import Population
+from cxrfed.common.records.population import Population
 
 
 @dataclass(frozen=True)
@@ -69,5 +70,6 @@ class SiteFilms:
     knows_patients: bool = True
     division: str = ""  # a hash of which patient is in which split
     not_frontal: int = 0  # labelled films that were left out by their look
+    causes: Counter[str] = field(default_factory=Counter)  # all files that are not used, which a simulation reports
     dataset: Population = field(default_factory=Population)  # as far as its filter says
     few: dict[str, tuple[int, ...]] | None = None  # with blocks, by split: the labels to report as too few to count

@@ -24,16 +24,16 @@ from cxrfed.client.training.loss import Loss
 from cxrfed.client.training.selection import folds_by_patient
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.figures import listed
+from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.calibration import base_rates, scaling, verdicts_on
 from cxrfed.common.metrics.histograms import ScoreHistograms
-from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import CONFIDENCE, own_odds, threshold_for_f1, thresholded_classes
 from cxrfed.common.models.folder import save_model
-from cxrfed.common.models.metadata import Adaptation, Cutoff, Judgement, ModelRecord, OperatingPoint, Verdict
-from cxrfed.common.models.parts import output_answers
 from cxrfed.common.models.predictor import Predictor, SavedModel
+from cxrfed.common.records.metadata import Adaptation, Cutoff, Judgement, ModelRecord, OperatingPoint, Verdict
+from cxrfed.common.records.parts import output_answers
 from cxrfed.common.task.task import UNKNOWN, Task
 
 log = logging.getLogger(__name__)

@@ -24,8 +24,8 @@ from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import one_each
 from cxrfed.common.models.folder import save_model
-from cxrfed.common.models.metadata import Judgement, ModelRecord, Verdict
 from cxrfed.common.models.predictor import SavedModel
+from cxrfed.common.records.metadata import Judgement, ModelRecord, Verdict
 from cxrfed.common.storage import to_plain
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from cxrfed.client.labels.inventory import Film
 from cxrfed.client.site.held_out_patients import films_to_adapt, unfit_for
 from cxrfed.client.site.site import Site
 from cxrfed.common.errors import InputError
-from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import lowest_blocks, patients_needed, rank_for, threshold_beside
-from cxrfed.common.models.metadata import Cutoff, ModelRecord, Rate, fitting
+from cxrfed.common.records.metadata import Cutoff, ModelRecord, Rate, fitting
 
 log = logging.getLogger(__name__)
 

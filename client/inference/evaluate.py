@@ -18,12 +18,12 @@ from cxrfed.client.site.held_out_patients import films_to_score
 from cxrfed.client.site.site import Site, open_site
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import describe_limits
-from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.subgroups import AGE_LIMITS, SUBGROUPS
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.predictor import SavedModel
+from cxrfed.common.records.metadata import ModelRecord
 from cxrfed.common.storage import to_plain
 
 log = logging.getLogger(__name__)

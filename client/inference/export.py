@@ -6,8 +6,8 @@ from pathlib import Path
 
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import SYNTHETIC
-from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.predictor import SavedModel
+from cxrfed.common.records.metadata import ModelRecord
 from cxrfed.common.storage import write_whole
 from cxrfed.common.terminal import NOT_A_DEVICE
 

@@ -28,8 +28,8 @@ from cxrfed.client.scoring.scores import BATCH, judge
 from cxrfed.client.site.site import Site, open_site
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.tally import ScoredFilms
-from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.predictor import SavedModel
+from cxrfed.common.records.metadata import ModelRecord
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import UNKNOWN
 

@@ -11,9 +11,9 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from cxrfed.client.inference.shift import FEWEST
 from cxrfed.client.inference.targets import describe_rates
 from cxrfed.common.figures import describe_limits
-from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.pages import plots
 from cxrfed.common.pages.render import render
+from cxrfed.common.records.metadata import ModelRecord
 from cxrfed.common.storage import write_whole
 
 TITLE = "The silent trial at"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.histograms import auroc_from_histograms
-from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.tally import ScoredFilms, contrast_odds
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import UNKNOWN

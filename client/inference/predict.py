@@ -23,8 +23,8 @@ from cxrfed.client.inference.known_sites import KnownSites
 from cxrfed.client.scoring.scores import BATCH, judge
 from cxrfed.client.scoring.unfamiliar import UNLIKE
 from cxrfed.client.state import StateFolder
-from cxrfed.common.models.population import Population, outside_all
 from cxrfed.common.models.predictor import SavedModel
+from cxrfed.common.records.population import Population, outside_all
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from scipy.special import expit, logit
 
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.calibration import base_rates
-from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.predictor import SavedModel
+from cxrfed.common.records.metadata import ModelRecord
 from cxrfed.common.task.task import Task
 
 log = logging.getLogger(__name__)

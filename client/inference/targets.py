@@ -10,7 +10,7 @@ import numpy as np
 from cxrfed.client.inference.prevalence import parse_shares
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import listed
-from cxrfed.common.metrics.intervals import proportion
+from cxrfed.common.intervals import proportion
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import one_each
 from cxrfed.common.models.predictor import SavedModel

@@ -69,6 +69,11 @@ class Inventory:
     unknown_words: Counter[str] = field(default_factory=Counter)  # with how many rows or files have each
     held_in_earlier_split: int = 0  # patients whom the labels would move
 
+    def causes(self) -> Counter[str]:
+        """The files that are not used, each under one cause."""
+        skipped = {each.file: each.why for each in self.skipped}
+        return Counter((skipped | {each.file: each.cause for each in self.problems}).values())
+
     def report(self, file: str, row: Row, cause: str, why: str, *, stops: bool = True) -> None:
         self.problems.append(Problem(file, f"{row.where}: {why}" if row.where not in ("", file) else why, stops, cause))
 

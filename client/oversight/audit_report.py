@@ -6,8 +6,8 @@ from typing import Any
 from cxrfed.client.oversight.audit import ChainCheck, read_numbers
 from cxrfed.client.oversight.studies import read_studies
 from cxrfed.client.state import OTHER_STATE, StateFolder
-from cxrfed.common.config.loading import flatten
 from cxrfed.common.errors import InputError
+from cxrfed.common.parsing.loading import flatten
 from cxrfed.common.protocol.messages import MEANINGS
 from cxrfed.common.terminal import one_line, print_table
 

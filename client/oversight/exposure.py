@@ -7,8 +7,8 @@ import numpy as np
 
 from cxrfed.client.config.policy import IN_POLICY, Policy
 from cxrfed.common.figures import listed
-from cxrfed.common.models.parts import Parts
 from cxrfed.common.protocol.messages import Code, Description, Plan
+from cxrfed.common.records.parts import Parts
 
 _REFUSALS = {
     Code.NEEDS_SECURE_SUM: "`min_contributors` and `require_secure_aggregation` both demand it.",

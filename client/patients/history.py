@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.patients.register import hashed_key, register
 from cxrfed.client.state import StateFolder
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.fields import SPLITS
 
 
 def patient_key(patient: str) -> int:

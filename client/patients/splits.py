@@ -9,7 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from cxrfed.client.images import dedup
 from cxrfed.client.labels.inventory import Film, Inventory
 from cxrfed.client.patients.history import film_keys, picture_key
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.task.task import UNKNOWN, Task
 
 _VALIDATION, _TEST = 0.15, 0.15

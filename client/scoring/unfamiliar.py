@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cxrfed.common.models.metadata import OUTLINE_SIDE, ModelMetadata
 from cxrfed.common.models.network import Classifier, Head
+from cxrfed.common.records.metadata import OUTLINE_SIDE, ModelMetadata
 
 # The correlation with the training films' mean outline.
 _LEAST_LIKENESS = 0.25

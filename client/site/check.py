@@ -16,8 +16,8 @@ from cxrfed.client.site.previews import write_previews
 from cxrfed.client.site.site import Site, open_site
 from cxrfed.client.site.tasks import task_options
 from cxrfed.client.state import StateFolder
-from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.task import UNKNOWN, Task
 

@@ -9,7 +9,7 @@ from cxrfed.client.labels.inventory import Problem, by_cause
 from cxrfed.client.labels.reading import UNKNOWN_LABEL
 from cxrfed.client.labels.words import quoted
 from cxrfed.client.site.site import WORDS_SHOWN
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.terminal import one_line, print_table
 
 _EXAMPLES = 10

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.patients.history import film_keys, picture_key
 from cxrfed.client.site.site import Site, Unfit
-from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.models.folder import ModelRecord
 from cxrfed.common.task.task import UNKNOWN
 

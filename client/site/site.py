@@ -18,7 +18,7 @@ from cxrfed.client.images.derived import skip_derived
 from cxrfed.client.images.file_tree import path_filter
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.labels.identifiers import normal_id
-from cxrfed.client.labels.inventory import Film, Inventory, Problem, by_cause
+from cxrfed.client.labels.inventory import Film, Inventory, Problem, Remark, by_cause
 from cxrfed.client.labels.labelling import Labeller, rows_from_folders
 from cxrfed.client.labels.matching import EXCLUDED, unread_entry
 from cxrfed.client.labels.reading import NOTHING_KNOWN, UNKNOWN_LABEL, LabelReader, Said
@@ -35,11 +35,11 @@ from cxrfed.client.site.folder import NOT_PULLED, SiteFolder, Withheld
 from cxrfed.client.site.lab_results import Pairing, ResultMatcher
 from cxrfed.client.site.older_runs import OlderRuns
 from cxrfed.client.site.tasks import task_options
-from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.metrics.subgroups import subgroups_of
-from cxrfed.common.models.population import Population
+from cxrfed.common.records.population import Population
 from cxrfed.common.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -85,12 +85,18 @@ class Site:
         """Patients got their splits in the whole site, so each has one in all data sets."""
         if not dataset:
             return self
-        films = [film for film, why in zip(self.inventory.films, self.why_outside(dataset)) if not why]
+        judged = list(zip(self.inventory.films, self.why_outside(dataset)))
+        films = [film for film, why in judged if not why]
+        skipped = self.inventory.skipped + [
+            Remark(film.entry.name, f"outside the data set: {why}") for film, why in judged if why
+        ]
         problems = self.inventory.problems
         if not films:
             why = f"has no labelled film in the data set {dataset}. Correct its filter in site.yaml."
             problems = [*problems, Problem(".", why, cause="no films")]
-        return replace(self, inventory=replace(self.inventory, films=films, problems=problems), dataset=dataset)
+        return replace(
+            self, inventory=replace(self.inventory, films=films, problems=problems, skipped=skipped), dataset=dataset
+        )
 
     @property
     def population(self) -> Population:
@@ -157,13 +163,14 @@ class Site:
         splits = cohort_splits((film, split) for split, group in zip(SPLITS, groups) for film in group)
         self.history.offer(division, splits, trains=not test_only)
         return SiteFilms(
-            dict(zip(SPLITS, map(self.film_set, groups))),
-            self.left_out,
-            test_only,
-            self.knows_patients,
-            division,
-            len(self.inventory.doubted),
-            self.population,
+            splits=dict(zip(SPLITS, map(self.film_set, groups))),
+            left_out=self.left_out,
+            test_only=test_only,
+            knows_patients=self.knows_patients,
+            division=division,
+            not_frontal=len(self.inventory.doubted),
+            causes=self.inventory.causes(),
+            dataset=self.population,
         )
 
     def film_set(self, films: list[Film]) -> FilmSet:

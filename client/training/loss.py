@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from cxrfed.client.refusal import Refuse
 from cxrfed.common import plugins
-from cxrfed.common.models.parts import attributed, output_answers, targets
 from cxrfed.common.protocol.messages import Code, Train
+from cxrfed.common.records.parts import attributed, output_answers, targets
 from cxrfed.common.task.task import Task
 
 # Stands for log 0. Its exponential is exactly 0, and unlike -inf it gives no NaN in a gradient.

@@ -11,9 +11,9 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, logsumexp
 from scipy.stats import norm
 
-from cxrfed.common.metrics.intervals import Estimate, Z
-from cxrfed.common.models.metadata import MAX_OFFSET, MAX_SLOPE, Judgement, OperatingPoint, Scaling, Verdict
-from cxrfed.common.models.parts import attributed
+from cxrfed.common.intervals import Estimate, Z
+from cxrfed.common.records.metadata import MAX_OFFSET, MAX_SLOPE, Judgement, OperatingPoint, Scaling, Verdict
+from cxrfed.common.records.parts import attributed
 from cxrfed.common.task.task import Task, having
 
 # A short run's logits may be a hundredth of their proper size, and a fitted one's ten times it.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cxrfed.common.config.fields import Checked
-from cxrfed.common.metrics.intervals import Estimate, Z
+from cxrfed.common.fields import Checked
+from cxrfed.common.intervals import Estimate, Z
 from cxrfed.common.metrics.summary import Figures
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import Task

@@ -9,8 +9,8 @@ from scipy.special import logit
 from torch import Tensor, nn
 
 from cxrfed.common.config.settings import ModelSpec
-from cxrfed.common.models.metadata import OperatingPoint
-from cxrfed.common.models.parts import class_answers
+from cxrfed.common.records.metadata import OperatingPoint
+from cxrfed.common.records.parts import class_answers
 from cxrfed.common.task.task import Task
 
 _FAR = 1e30

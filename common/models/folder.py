@@ -9,9 +9,9 @@ from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.models.card import render_card
-from cxrfed.common.models.metadata import ModelMetadata, ModelRecord, fields_of
-from cxrfed.common.models.migrations import MODEL_FORMAT, upgraded_model
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.records.metadata import ModelMetadata, ModelRecord, fields_of
+from cxrfed.common.records.migrations import MODEL_FORMAT, upgraded_model
 from cxrfed.common.storage import read_record, to_plain, whole_folder, write_record, write_whole
 
 

@@ -7,7 +7,7 @@ from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.errors import InputError
 from cxrfed.common.models import decisions
 from cxrfed.common.models.backbones import create_backbone
-from cxrfed.common.models.parts import output_answers
+from cxrfed.common.records.parts import output_answers
 
 
 class Head(nn.Module):

@@ -7,7 +7,7 @@ import safetensors
 import torch
 
 from cxrfed.common.models.network import Classifier, Head
-from cxrfed.common.models.parts import output_answers
+from cxrfed.common.records.parts import output_answers
 from cxrfed.common.task.catalogue import is_among
 from cxrfed.common.task.task import Question, Task
 

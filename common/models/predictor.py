@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.models import decisions
-from cxrfed.common.models.metadata import ModelRecord, OperatingPoint
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.records.metadata import ModelRecord, OperatingPoint
 from cxrfed.common.task.calls import Calls
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cxrfed.common.config.settings import Privacy
 from cxrfed.common.models.network import Classifier, Stage
-from cxrfed.common.models.parts import class_answers, output_answers
+from cxrfed.common.records.parts import class_answers, output_answers
 
 # All films' features point much the same way. Damping that direction leaves more of the clipping bound for the rest.
 # Centring each site on its own noisy mean ranked validation films no better, and misplaced the decision.

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol.messages import Change, Request, StartSum, Weights
+from cxrfed.common.protocol.vector import Layout
 
 T = TypeVar("T")
 # The model in training and its EMA, and the one that either is about to become.

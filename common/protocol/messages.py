@@ -2,7 +2,7 @@
 
 All that leaves a hospital is one of the types under "Replies". They hold numbers, and codes from a fixed list;
 the only text is what the hospital wrote under `datasets:` in its site.yaml.
-What travels to a hospital with the final model is in `common.models.metadata`.
+What travels to a hospital with the final model is in `common.records.metadata`.
 """
 
 import hashlib
@@ -13,15 +13,15 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from cxrfed.common.config.fields import MAX_DATASETS, Checked, DataSetName, Purpose, Rate, RoundCount, Seed, Title
 from cxrfed.common.config.settings import ModelSpec, Privacy
 from cxrfed.common.config.training import LocalTrainConfig
+from cxrfed.common.fields import MAX_DATASETS, Checked, DataSetName, Purpose, Rate, RoundCount, Seed, Title
 from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.metrics.noisy import NoisyTally
 from cxrfed.common.metrics.tally import Tally
-from cxrfed.common.models.lineage import MAX_ANCESTORS, RunName, Text
-from cxrfed.common.models.metadata import MAX_SLOPE, ModelMetadata, OperatingPoint
-from cxrfed.common.models.population import Population
+from cxrfed.common.records.lineage import MAX_ANCESTORS, RunName, Text
+from cxrfed.common.records.metadata import MAX_SLOPE, ModelMetadata, OperatingPoint
+from cxrfed.common.records.population import Population
 from cxrfed.common.task.task import MAX_LABELS, MAX_QUESTIONS
 
 VERSION = 6
@@ -36,7 +36,7 @@ LabelWeights = tuple[Annotated[float, Field(ge=0)], ...]  # for the loss
 ResampleRatio = Annotated[float, Field(ge=0, le=MAX_RESAMPLE_RATIO)]
 LabelIndex = Annotated[int, Field(ge=0, lt=MAX_LABELS)]
 Labels = Annotated[tuple[LabelIndex, ...], Field(max_length=MAX_LABELS)]
-ByPart = Annotated[tuple[int, ...], Field(max_length=MAX_LABELS)]  # see `models.parts`
+ByPart = Annotated[tuple[int, ...], Field(max_length=MAX_LABELS)]  # see `records.parts`
 PartWeights = Annotated[
     tuple[Annotated[int, Field(ge=0, le=MAX_QUESTIONS * MAX_FILMS)], ...], Field(max_length=MAX_LABELS)
 ]

@@ -1,15 +1,15 @@
 """The parts of the sums that are sent under differential privacy.
 
-Within sites, a gradient has the parts of `models.parts`: the probe's rows are answers, and the backbone a stage.
+Within sites, a gradient has the parts of `records.parts`: the probe's rows are answers, and the backbone a stage.
 """
 
 import numpy as np
 
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import class_answers
 from cxrfed.common.models.probe import parameters_of, trained_layers
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, NoisySum, Summed
+from cxrfed.common.records.parts import class_answers
 
 # The weight at which a site counts half. Weighting in proportion would give the least noise, but would let the
 # largest site drown out the next; with this, sites of some hundred patients count nearly alike.

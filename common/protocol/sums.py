@@ -8,8 +8,6 @@ import numpy as np
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import stage_answers
-from cxrfed.common.models.vector import Layout
 from cxrfed.common.protocol.messages import (
     BinScores,
     Description,
@@ -25,6 +23,8 @@ from cxrfed.common.protocol.messages import (
     Update,
 )
 from cxrfed.common.protocol.noisy_sums import noisy_part_weights, noisy_parts
+from cxrfed.common.protocol.vector import Layout
+from cxrfed.common.records.parts import stage_answers
 
 MIN_SECURE_SITES = 2
 # In weights and base rates, a group too small to be counted stands for this many films: about half of the usual limit.

@@ -11,11 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from cxrfed import configs
 from cxrfed.common.complaints import complaints
-from cxrfed.common.config.text_yaml import TextLoader, parse_yaml
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.calls import NO_FINDING, UNDECIDED
 from cxrfed.common.task.task import Question, Task, squash
+from cxrfed.common.text_yaml import TextLoader, parse_yaml
 
 PACKAGED = Path(configs.__file__).parent / "task"
 NO_HEALTHY_CLASS = "none"

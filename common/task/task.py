@@ -10,14 +10,14 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked, ClassName
+from cxrfed.common.fields import Checked, ClassName
 
 UNKNOWN = -1
 MAX_QUESTIONS = 32
@@ -27,6 +27,7 @@ MAX_LABELS = 128
 Words = Annotated[tuple[Annotated[str, Field(max_length=100)], ...], Field(max_length=100)]
 
 
+@lru_cache(maxsize=16_384)
 def squash(text: str) -> str:
     """Drop what varies between typists: case, spacing and joining marks."""
     return re.sub(r"(?<=\w)[\s_\-\u2010-\u2015]+(?=\w)", "", unicodedata.normalize("NFKC", text).casefold().strip())

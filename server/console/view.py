@@ -17,7 +17,7 @@ from cxrfed.common.storage import read_record
 from cxrfed.common.terminal import duration, explain
 from cxrfed.server.console.counts import Counts, read_counts
 from cxrfed.server.jobs.queue import JobEntry, JobQueue
-from cxrfed.server.jobs.rounds_file import read_rounds
+from cxrfed.server.report.rounds_file import read_rounds
 from cxrfed.server.status import SiteStatus, ago, read_status
 
 _PAST_JOBS = 50
@@ -68,9 +68,10 @@ def _urgency(item: tuple[str, SiteStatus]) -> tuple[bool, bool, str]:
 
 
 @lru_cache(maxsize=1)
-def _curves(rounds: str, kept: int | None) -> str | None:
+def _curves(rounds: str, kept: int | None) -> list[str]:
     """The page is asked for every few seconds, and drawing takes a good part of one."""
-    return plots.by_round({"": json.loads(rounds)}, plots.LEARNING, kept)
+    charts = (plots.by_round({"": json.loads(rounds)}, [series], kept) for series in plots.LEARNING)
+    return list(filter(None, charts))
 
 
 def _caption(rounds: Sequence[Mapping[str, Any]], kept: int | None) -> str:

@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.metrics.bins import BINS
 from cxrfed.common.metrics.calibration import SLOPES
 from cxrfed.common.metrics.subgroups import SUBGROUPS
 from cxrfed.common.metrics.tally import Tally
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import Parts
-from cxrfed.common.models.vector import Layout
-from cxrfed.common.privacy import masks, shamir
-from cxrfed.common.protocol import fixed_point
+from cxrfed.common.privacy import shamir
+from cxrfed.common.protocol import fixed_point, masks
 from cxrfed.common.protocol.messages import (
     MAX_FILMS,
     BinScores,
@@ -50,6 +48,8 @@ from cxrfed.common.protocol.messages import (
     Update,
 )
 from cxrfed.common.protocol.sums import SumFormat, drawn, sum_format, training_films, weighing_films
+from cxrfed.common.protocol.vector import Layout
+from cxrfed.common.records.parts import Parts
 from cxrfed.server.federation.replies import Cause
 
 # Far above any real weight or sum, and far enough below overflow for the arithmetic that follows.

@@ -7,9 +7,9 @@ import numpy as np
 
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import listed, which_sites
-from cxrfed.common.models.parts import Parts, holds_pairs
 from cxrfed.common.protocol.messages import Plan
 from cxrfed.common.protocol.sums import weighing_films
+from cxrfed.common.records.parts import Parts, holds_pairs
 from cxrfed.common.task.task import Task
 from cxrfed.server.federation.federation import Federation
 

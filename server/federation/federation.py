@@ -7,12 +7,12 @@ import numpy as np
 
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.vector import Layout
-from cxrfed.common.privacy.masks import withheld_parts
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.held_weights import apply_change, quantize
+from cxrfed.common.protocol.masks import withheld_parts
 from cxrfed.common.protocol.messages import Code, Describe, Plan, Request, Summed, Train, Weights
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format, summand
+from cxrfed.common.protocol.vector import Layout
 from cxrfed.server.federation.checks import ReplyChecks, declared_weights
 from cxrfed.server.federation.clock import Clock
 from cxrfed.server.federation.held_weights import HeldWeights

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cxrfed.common.config.fields import SPLITS
+from cxrfed.common.fields import SPLITS
 from cxrfed.common.protocol.messages import Description
 from cxrfed.common.protocol.sums import training_films
 from cxrfed.server.transport.grid import Member, SiteGrid

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cxrfed.common.privacy import masks, shamir
-from cxrfed.common.protocol import fixed_point
+from cxrfed.common.privacy import shamir
+from cxrfed.common.protocol import fixed_point, masks
 from cxrfed.common.protocol.messages import Code, Keys, KeyShare, Mask, Request, StartSum, Summed, Unmask
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat
 from cxrfed.server.federation.queries import Channel, Query, Sites

@@ -6,15 +6,15 @@ from typing import Literal
 
 import torch
 
-from cxrfed.common.config.loading import flatten
 from cxrfed.common.config.settings import ModelSpec, Settings
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.lineage import MAX_ANCESTORS, Ancestor
-from cxrfed.common.models.metadata import Judgement, ModelRecord, Verdict
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.probe import copy_backbone
+from cxrfed.common.parsing.loading import flatten
 from cxrfed.common.protocol.messages import Study
+from cxrfed.common.records.lineage import MAX_ANCESTORS, Ancestor
+from cxrfed.common.records.metadata import Judgement, ModelRecord, Verdict
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.catalogue import asks_the_same
 

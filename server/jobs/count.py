@@ -9,8 +9,8 @@ import numpy as np
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import holds_pairs
 from cxrfed.common.protocol.messages import Code, CountPatients, PatientCounts, Plan, Study
+from cxrfed.common.records.parts import holds_pairs
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason, explain
 from cxrfed.server.jobs.run_folder import RunFolder, new_run_id

@@ -3,8 +3,8 @@
 import logging
 
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import Code, Describe, Finish, Weights
+from cxrfed.common.protocol.vector import to_vector
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.jobs.run_folder import RunFolder
 
@@ -18,7 +18,7 @@ def hand_over(federation: Federation, folder: RunFolder) -> None:
     record, invited = folder.record(), federation.roster.members()
     if record.members is None:
         # A run that ended before its members were recorded names them in its results.
-        members = invited.keys() & folder.read_metrics()["data"].keys()
+        members = invited.keys() & folder.results().data.keys()
     else:
         members = {name for name, member in invited.items() if record.members.get(name) == member.node_id}
     model, stored = load_model(folder.model)

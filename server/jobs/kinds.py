@@ -9,9 +9,9 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from cxrfed.common.complaints import complaints
-from cxrfed.common.config.loading import TASK_WORDS, parse_settings
 from cxrfed.common.config.settings import OPERATIONAL, Deployment
 from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.parsing.loading import TASK_WORDS, parse_settings
 from cxrfed.common.storage import to_plain
 from cxrfed.server.jobs.migrations import upgrade_queued
 from cxrfed.server.jobs.queue import JobEntry, JobKind

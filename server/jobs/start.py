@@ -13,7 +13,7 @@ from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.server.federation.contributors import announce_contributors, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Cause, Reason, explain
-from cxrfed.server.jobs.checkpoint import Event, History
+from cxrfed.server.jobs.checkpoint import Event, RunHistory
 from cxrfed.server.jobs.thresholds import check_threshold
 
 log = logging.getLogger(__name__)
@@ -103,12 +103,14 @@ def check_start(federation: Federation, settings: Settings) -> None:
     gather_contributors(federation)
     check_threshold(settings, roster)
     held = "patients, give or take noise," if settings.privacy.on else "films"
-    log.info(f"Training on {settings.task.total(roster.films('train')):,} {held} at {', '.join(roster.trainers)}.")
+    if sites := sorted(contributors(federation).sites):
+        films = np.sum([roster.films_by_site("train")[name] for name in sites], axis=0)
+        log.info(f"Training on {settings.task.total(films):,} {held} at {', '.join(sites)}.")
     announce_contributors(federation)
     check_private_test(federation)
 
 
-def note_withdrawals(federation: Federation, history: History, failures: dict[str, Reason]) -> None:
+def note_withdrawals(federation: Federation, history: RunHistory, failures: dict[str, Reason]) -> None:
     invited = {name: member.node_id for name, member in federation.roster.members().items()}
     left: dict[str, Reason] = {
         name: Cause.REVOKED for name, node_id in history.invited.items() if invited.get(name) != node_id

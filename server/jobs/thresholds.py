@@ -16,8 +16,8 @@ from cxrfed.common.metrics.thresholds import (
     threshold_for_f1,
     thresholded_classes,
 )
-from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.protocol.messages import BinScores, Evaluate, Request, Weights
+from cxrfed.common.records.metadata import OperatingPoint
 from cxrfed.common.task.calls import Calls
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.roster import Roster

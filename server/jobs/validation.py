@@ -1,4 +1,4 @@
-"""Validating a round's model, and keeping it if it is the best so far."""
+"""Validating a round's model."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,14 +8,20 @@ import numpy as np
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.metrics.calibration import base_rates, with_base_rates
 from cxrfed.common.metrics.summary import Metrics
-from cxrfed.common.models.metadata import OperatingPoint
 from cxrfed.common.protocol.messages import Evaluate
+from cxrfed.common.records.metadata import OperatingPoint
 from cxrfed.common.task.calls import Calls
 from cxrfed.server.federation.contributors import contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason
 from cxrfed.server.jobs.checkpoint import SiteFigures
 from cxrfed.server.jobs.model_selection import within_sites
+
+UNMEASURED: dict[str, Any] = {
+    **dict.fromkeys(("val_films", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_auprc")),
+    **dict.fromkeys(("val_auroc", "val_healthy_against_sick", "val_among_sick")),
+    "val_by_site": {},
+}
 
 
 def raw_decision(federation: Federation) -> OperatingPoint:

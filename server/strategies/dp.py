@@ -9,7 +9,6 @@ import torch
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.packaged import load_packaged
-from cxrfed.common.models.parts import output_answers
 from cxrfed.common.models.probe import (
     LENGTH_SHARE,
     LOG_LENGTH_RANGE,
@@ -19,10 +18,11 @@ from cxrfed.common.models.probe import (
     probe_like,
     trained_layers,
 )
-from cxrfed.common.models.vector import load_vector, to_vector
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, FeatureMeanRequest, Weights
 from cxrfed.common.protocol.noisy_sums import noisy_parts, site_scales, strongest
+from cxrfed.common.protocol.vector import load_vector, to_vector
+from cxrfed.common.records.parts import output_answers
 from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Reason, Sum

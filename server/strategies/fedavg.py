@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cxrfed.common.config.settings import Settings
-from cxrfed.common.models.vector import Layout, to_vector
 from cxrfed.common.protocol.messages import PixelSumsRequest, Train
 from cxrfed.common.protocol.sums import drawn
+from cxrfed.common.protocol.vector import Layout, to_vector
 from cxrfed.server.federation.contributors import by_answer, contributors
 from cxrfed.server.federation.federation import Federation
 from cxrfed.server.federation.replies import Failed, Reason, Sum

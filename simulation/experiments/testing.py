@@ -1,7 +1,6 @@
 """Scoring a finished run's model again, for figures that need more than metrics.json holds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,10 +8,10 @@ import numpy as np
 from cxrfed.client.device import choose_device
 from cxrfed.client.images.film_set import FilmSet, pool
 from cxrfed.client.scoring.scores import score, scored_films
+from cxrfed.common import intervals
 from cxrfed.common.errors import InputError
-from cxrfed.common.metrics import intervals
+from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.histograms import ScoreHistograms
-from cxrfed.common.metrics.intervals import Estimate
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.folder import load_model
@@ -24,7 +23,7 @@ RECALL = 0.98
 
 
 @dataclass(frozen=True)
-class Tested:
+class ScoredTest:
     films: FilmSet
     scored: ScoredFilms
 
@@ -65,22 +64,10 @@ def held_out(env: SimulationEnv, run: RunFolder) -> dict[str, FilmSet]:
     return found
 
 
-def together(parts: Sequence[Tested]) -> Tested:
-    films = pool([part.films for part in parts])
-    scored = replace(
-        parts[0].scored,
-        labels=films.labels,
-        patients=films.patients,
-        log_probabilities=np.concatenate([part.scored.log_probabilities for part in parts]),
-        predictions=np.concatenate([part.predictions for part in parts]),
-    )
-    return Tested(films, scored)
-
-
-def score_run(env: SimulationEnv, run: RunFolder, places: dict[str, FilmSet] | None = None) -> dict[str, Tested]:
+def score_run(env: SimulationEnv, run: RunFolder, places: dict[str, FilmSet] | None = None) -> dict[str, ScoredTest]:
     """On the held-out films, unless others are given."""
     network, record = load_model(run.model)
     model, found = Predictor(network.to(choose_device(env.settings.device)), record), {}
     for name, films in (places or held_out(env, run)).items():
-        found[name] = Tested(films, scored_films(model, films, score(model, films)))
+        found[name] = ScoredTest(films, scored_films(model, films, score(model, films)))
     return found

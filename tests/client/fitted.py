@@ -11,8 +11,8 @@ from cxrfed.client.images.decode import prepare
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.metrics.calibration import base_rates, scaling
 from cxrfed.common.models.folder import save_model
-from cxrfed.common.models.metadata import Judgement, ModelMetadata, Verdict
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.records.metadata import Judgement, ModelMetadata, Verdict
 from cxrfed.common.task.catalogue import default_task, task_of_findings
 from tests.support import film
 

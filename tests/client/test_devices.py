@@ -17,8 +17,8 @@ from cxrfed.client.oversight.ledger import Ledger
 from cxrfed.client.training import accelerate
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.vector import to_vector
 from cxrfed.common.protocol.messages import DPGradientRequest
+from cxrfed.common.protocol.vector import to_vector
 from cxrfed.simulation.phantoms import PhantomSite, write_federation, write_site
 from cxrfed.simulation.sites import read_site
 from tests import stand_in

@@ -29,9 +29,9 @@ from cxrfed.client.inference.lung_crop import LungCrop, LungFinder
 from cxrfed.common.config.settings import PACKAGED_BACKBONE, ModelSpec, Preprocessing
 from cxrfed.common.errors import Failure
 from cxrfed.common.models.folder import load_model, save_model
-from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.packaged import load_packaged
+from cxrfed.common.records.metadata import ModelMetadata
 from cxrfed.common.task.catalogue import task_of_classes
 from tests.client.fitted import COVID, FINDINGS, fitted_model, phantom
 from tests.support import ROOT, command

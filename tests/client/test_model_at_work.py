@@ -21,7 +21,7 @@ from cxrfed.client.inference.loading import open_model
 from cxrfed.client.inference.predict import predict
 from cxrfed.client.state import StateFolder
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
-from cxrfed.common.metrics.intervals import Estimate
+from cxrfed.common.intervals import Estimate
 from cxrfed.common.models.folder import load_model, save_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.predictor import Predictor

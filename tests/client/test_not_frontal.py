@@ -15,8 +15,8 @@ from cxrfed.client.images.film import Skipped, why_not_frontal
 from cxrfed.client.inference.listing import written
 from cxrfed.client.inference.predict import predict
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
-from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.records.metadata import ModelMetadata
 from cxrfed.simulation.phantoms import EXTERNAL, SITES, draw
 from tests.dicoms import item, write_dicom
 from tests.support import SHARED, film, needs_shared

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from cxrfed.client.labels.identifiers import loose_id, normal_id
 from cxrfed.client.patients.history import patient_key
 from cxrfed.client.patients.splits import drawn_split
-from cxrfed.common.config.fields import SPLITS
 from cxrfed.common.errors import InputError
+from cxrfed.common.fields import SPLITS
 from tests.client.exports import causes, check, dicoms, hospital_of, labels, pictures, read, splits
 
 

@@ -27,13 +27,13 @@ from cxrfed.client.oversight.ledger import Ledger, LedgerError, Release, spent
 from cxrfed.client.refusal import Refuse
 from cxrfed.client.state import StateFolder
 from cxrfed.client.training.dp_sgd import clipped_sum, per_sample_gradients
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Privacy, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.noisy import SIZE_SCALE
 from cxrfed.common.models.decisions import class_scores, log_sums
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.probe import parameters_of, trained_layers
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.privacy import accounting
 from cxrfed.common.protocol.messages import (
     BinScores,

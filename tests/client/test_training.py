@@ -18,14 +18,14 @@ from cxrfed.client.training.augment import augment
 from cxrfed.client.training.depthwise import convolve
 from cxrfed.client.training.loop import make_optimizer, round_seed
 from cxrfed.client.training.loss import label_loss
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier, Stage
 from cxrfed.common.models.predictor import Predictor
-from cxrfed.common.models.vector import to_vector
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol.messages import Code, Describe, Evaluate, Weights
+from cxrfed.common.protocol.vector import to_vector
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from cxrfed.simulation.sites import SimulatedSite

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from cxrfed.common.config.settings import ModelSpec
 from cxrfed.common.metrics.calibration import scaling
 from cxrfed.common.models.decisions import choose
-from cxrfed.common.models.metadata import Judgement, OperatingPoint, Verdict
+from cxrfed.common.records.metadata import Judgement, OperatingPoint, Verdict
 from cxrfed.common.task.catalogue import default_task, task_of_classes
 from tests.scored import FINDINGS
 

@@ -7,7 +7,7 @@ from scipy.stats import binomtest, norm
 from sklearn import metrics as reference
 
 from benchmarks import verdicts
-from cxrfed.common.metrics import intervals
+from cxrfed.common import intervals
 from cxrfed.common.metrics.bins import merged_edges, position_of
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.summary import Metrics

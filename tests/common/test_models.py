@@ -7,15 +7,15 @@ import safetensors.torch
 import timm
 import torch
 
-from cxrfed.common.config.loading import CONFIGS, named_backbone, parse_settings
 from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import targets
 from cxrfed.common.models.predictor import Predictor
-from cxrfed.common.models.vector import load_vector, to_vector
+from cxrfed.common.parsing.loading import CONFIGS, named_backbone, parse_settings
+from cxrfed.common.protocol.vector import load_vector, to_vector
+from cxrfed.common.records.parts import targets
 from cxrfed.server.jobs.pretrained import starting_model
 from tests.support import command
 

@@ -5,10 +5,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cxrfed.client.inference.heatmaps import grad_cam
 from cxrfed.client.training.loop import freeze
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.predictor import Predictor
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.simulation.experiments.papers.experiments import read_paper, row_settings
 

@@ -12,17 +12,18 @@ from sklearn.metrics import f1_score, precision_recall_curve
 from benchmarks import verdicts
 from cxrfed.client.inference.adapt import calibrated_layers
 from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence
+from cxrfed.common import intervals
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.figures import describe_limits
-from cxrfed.common.metrics import calibration, intervals
+from cxrfed.common.metrics import calibration
 from cxrfed.common.metrics.histograms import ScoreHistograms
 from cxrfed.common.metrics.tally import exact_auroc
 from cxrfed.common.metrics.thresholds import threshold_for_f1, thresholded_classes
 from cxrfed.common.models.decisions import class_scores
-from cxrfed.common.models.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Scaling, Verdict
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.predictor import Predictor, SavedModel
+from cxrfed.common.records.metadata import Adaptation, Judgement, ModelRecord, OperatingPoint, Scaling, Verdict
 from cxrfed.common.task.catalogue import task_of_classes
 from tests.scored import FINDINGS, guessed, scored
 

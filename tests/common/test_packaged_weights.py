@@ -9,14 +9,14 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from cxrfed.client.images.decode import prepare, read_film
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models import packaged
 from cxrfed.common.models.decisions import log_odds
 from cxrfed.common.models.folder import load_model, save_model
-from cxrfed.common.models.metadata import ModelMetadata
 from cxrfed.common.models.probe import Probe, probe_like
+from cxrfed.common.parsing.loading import parse_settings
+from cxrfed.common.records.metadata import ModelMetadata
 from cxrfed.server.jobs.pretrained import starting_model
 from tests.support import SHARED, command, film, needs_shared, simulate
 

@@ -4,10 +4,10 @@ import json
 import hydra
 import pytest
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
 from cxrfed.common.config.training import Recipe
 from cxrfed.common.errors import InputError
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Describe, Request
 from cxrfed.common.spreadsheet import as_text

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
-from cxrfed.common.config.user_folder import as_word
 from cxrfed.common.errors import InputError
+from cxrfed.common.parsing.loading import parse_settings
+from cxrfed.common.parsing.user_folder import as_word
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Describe, Request
 from cxrfed.common.task.catalogue import default_task, packaged_tasks, read_task, task_of_classes, task_of_findings

@@ -22,8 +22,8 @@ from PIL import Image
 
 import cxrfed
 from cxrfed.client.cli import app as client
-from cxrfed.client.privacy.studies import decide, read_studies
-from cxrfed.client.state import State, site_key
+from cxrfed.client.oversight.studies import read_studies, record_decision
+from cxrfed.client.state import StateFolder, path_key
 from cxrfed.server.cli import app as server
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.simulation.cli import app as sim
@@ -74,12 +74,12 @@ def write_sites():
 
 
 def approving_until_it_ends(process, status):
-    state = State("states/north")
+    state = StateFolder("states/north")
     while process.is_alive():
         time.sleep(0.5)
         for study in read_studies(state):
             if study.status == "waiting":
-                decide(state, study.id, approve=True)
+                record_decision(state, study.id, approve=True)
     assert process.exitcode == status
 
 
@@ -122,7 +122,7 @@ def make():
         shutil.rmtree(folder, ignore_errors=True)
     # Optimiser files are large and all alike, so one stands for them.
     for file in Path("states").rglob("*.optimizer"):
-        if not file.match(f"simulation/runs/*-{site_key(Path('sites/east'))[:8]}/0-00001.optimizer"):
+        if not file.match(f"simulation/runs/*-{path_key(Path('sites/east'))[:8]}/0-00001.optimizer"):
             file.unlink()
     for run in ("tb", "no-covid"):
         Path("runs", run, "report.html").unlink()
@@ -133,7 +133,7 @@ def make():
             file.write_bytes(file.read_bytes().replace(bytes(Path.cwd()), b"@ROOT@"))
     # A run's folder in a state is named after a hash of its site's path, which the tests put back for theirs.
     for name in SITES:
-        for folder in list(Path("states").rglob(f"*-{site_key(Path('sites', name))[:8]}")):
+        for folder in list(Path("states").rglob(f"*-{path_key(Path('sites', name))[:8]}")):
             folder.rename(folder.with_name(f"{folder.name[:-8]}SITE-{name}"))
 
 

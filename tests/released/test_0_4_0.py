@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.folder import load_model
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.storage import to_plain
 from tests.released.archives import answer, assert_holds, decompressed, expected, predicted_again, unpacked
 from tests.support import metrics, rounds, simulate

@@ -8,13 +8,13 @@ from flwr.serverapp import strategy as flower
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import ModelSpec, Preprocessing, Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.vector import Layout, load_vector, to_vector
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol.messages import Description, Done, Train, Update, Weights
 from cxrfed.common.protocol.sums import summand
+from cxrfed.common.protocol.vector import Layout, load_vector, to_vector
 from cxrfed.server.federation.checks import ReplyChecks
 from cxrfed.server.federation.replies import Cause
 from cxrfed.server.jobs.model_selection import learning_rate

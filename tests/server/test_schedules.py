@@ -23,10 +23,10 @@ from cxrfed.client.answers.responder import Responder
 from cxrfed.client.config.policy import Policy
 from cxrfed.client.images import lungs
 from cxrfed.common import plugins
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Deployment, Simulation
 from cxrfed.common.metrics.calibration import SiteContrast
 from cxrfed.common.models.folder import load_model
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.messages import Done
 from cxrfed.server.app import Coordinator

@@ -9,12 +9,12 @@ import pytest
 import torch
 import yaml
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.probe import Probe
-from cxrfed.common.models.vector import Layout, load_vector, to_vector
+from cxrfed.common.parsing.loading import parse_settings
+from cxrfed.common.protocol.vector import Layout, load_vector, to_vector
 from cxrfed.server.jobs.continuation import initial_model
 from cxrfed.server.jobs.migrations import upgrade_checkpoint
 from cxrfed.server.jobs.run_folder import RunFolder

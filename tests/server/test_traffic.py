@@ -15,12 +15,12 @@ from cxrfed.client.hospital import Hospital
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.vector import Layout, to_vector
-from cxrfed.common.privacy import masks, shamir
-from cxrfed.common.protocol import fixed_point, wire
+from cxrfed.common.privacy import shamir
+from cxrfed.common.protocol import fixed_point, masks, wire
 from cxrfed.common.protocol.held_weights import Recent, apply_change, expand, quantize, weights_of
 from cxrfed.common.protocol.messages import Evaluate, Mask, Revealed, StartSum, Train, Weights
 from cxrfed.common.protocol.sums import SumFormat, Summand, sum_format
+from cxrfed.common.protocol.vector import Layout, to_vector
 from cxrfed.server.federation.replies import Cause
 from tests.scripted import Hospitals, plan_for
 from tests.server.test_secure_sum import LAYOUT, START, Members

@@ -10,12 +10,12 @@ from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.labels.sheets import read_sheet
 from cxrfed.client.training.selection import training_set
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.catalogue import default_task
 from cxrfed.server.strategies.balancing import resample_ratios_for
@@ -93,9 +93,11 @@ def test_every_table_runs(sites, tmp_path, open_page, table, rows, first_row):
     accuracy = metrics(tmp_path / "out" / first_row / "seed-0")["test"]["external"]["abroad"]["accuracy"]
     assert float(first["low"]) <= float(first["ours"]) == pytest.approx(100 * accuracy)
     assert float(first["difference"]) == pytest.approx(100 * accuracy - float(first["paper"]))
+    text = open_page(tmp_path / "out/report.html")
     for departure in ("smaller training set", "rounds is 1, not 20", "model.side is 32", "The test set"):
         assert departure in first["departures"]
-        assert departure in open_page(tmp_path / "out/report.html")
+        assert departure in text
+    assert (tmp_path / "out/figures/flow.svg").exists() and (tmp_path / "out/tables/results.csv").exists()
 
 
 def test_a_table_runs_federated_with_seeds_and_skips_what_is_done(sites, tmp_path, capsys):

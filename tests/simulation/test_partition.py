@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cxrfed.common.config.loading import parse_settings
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.simulation.finding import find_sites
 from cxrfed.simulation.phantoms import PhantomSite, write_site
 from tests.support import SHARED, TINY, metrics, needs_shared, simulate

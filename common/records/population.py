@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked
+from cxrfed.common.fields import Checked
 
 View = Literal["PA", "AP"]
 VIEWS: tuple[View, ...] = ("PA", "AP")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked, Start
+from cxrfed.common.fields import Checked, Start
 
 MAX_ANCESTORS = 100
 START_NAMES: dict[Start | None, str] = {

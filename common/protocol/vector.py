@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.parts import output_answers
 from cxrfed.common.protocol.messages import Weights
+from cxrfed.common.records.parts import output_answers
 
 
 def to_vector(model: Classifier) -> np.ndarray:
@@ -40,7 +40,7 @@ class Layout:
         self.is_parameter = where(lambda name, _: name in parameters)
         self.is_integer = where(lambda _, tensor: not tensor.is_floating_point())
         self.is_variance = where(lambda name, _: name.endswith("running_var"))
-        # See `models.parts`.
+        # See `records.parts`.
         answers = len(model.spec.task.answers)
         self.part_of = np.repeat(answers + np.arange(len(ends), dtype=np.int8), np.diff(ends, prepend=0))
         starts = dict(zip(state, np.cumsum([0, *(tensor.numel() for tensor in state.values())])))

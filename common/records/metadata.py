@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from cxrfed.common.config.fields import Checked, ClassName, Start, Threshold
 from cxrfed.common.config.settings import ModelSpec
-from cxrfed.common.metrics.intervals import Estimate
-from cxrfed.common.models.lineage import MAX_ANCESTORS, Ancestor
-from cxrfed.common.models.population import Population
+from cxrfed.common.fields import Checked, ClassName, Start, Threshold
+from cxrfed.common.intervals import Estimate
+from cxrfed.common.records.lineage import MAX_ANCESTORS, Ancestor
+from cxrfed.common.records.population import Population
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import MAX_LABELS, Task
 

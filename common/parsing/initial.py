@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cxrfed.common.errors import InputError
-from cxrfed.common.models.migrations import upgraded_model
+from cxrfed.common.records.migrations import upgraded_model
 
 
 def settings_of_model(folder: Path) -> dict[str, Any]:
