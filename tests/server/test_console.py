@@ -105,7 +105,7 @@ def test_the_console_is_live_offline_and_keeps_text_as_text(count, tmp_path, bro
     with staged.served(port) as address:
         page.goto(address)
         assert page.locator("#sites tbody tr").count() == count
-        assert page.locator("img").count() == page.locator("img[src^='data:image/']").count() == 1  # the chart
+        assert page.locator("img").count() == page.locator("img[src^='data:image/']").count() == 2  # the charts
         assert page.inner_text("#sites tbody tr >> nth=0").split()[:4] == ["zurich", "offline,", "awaited", "absent"]
         assert MARKUP in page.inner_text("#sites") and MARKUP in page.inner_text("#jobs")
         assert "Waiting for zurich, until" in page.inner_text("#wait") and "(10 min)" in page.inner_text("#wait")

@@ -13,7 +13,7 @@ import cxrfed
 from cxrfed.client.answers.responder import Responder
 from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.oversight.studies import decide, read_studies
+from cxrfed.client.oversight.studies import read_studies
 from cxrfed.client.refusal import Refuse
 from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
