@@ -13,7 +13,7 @@ import cxrfed
 from cxrfed.client.answers.responder import Responder
 from cxrfed.client.answers.site_context import HospitalContext
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.oversight.studies import read_studies
+from cxrfed.client.oversight.studies import read_studies, record_decision
 from cxrfed.client.refusal import Refuse
 from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
@@ -218,7 +218,7 @@ def test_the_card_says_why_an_early_round_was_kept(teachers, tmp_path):
 def test_no_weights_go_to_a_site_that_refused_or_never_approved(teachers, tmp_path, refuses):
     def decides(name, request):
         for study in read_studies(grid.state("west")) if refuses else ():
-            decide(grid.state("west"), study.id, approve=False)
+            record_decision(grid.state("west"), study.id, approve=False)
 
     west = with_policy(teachers / "west", tmp_path, "approve_studies: true")
     grid = Hospitals(tmp_path, [teachers / "east", teachers / "north", west], decides)
