@@ -61,6 +61,16 @@ def loopback_only():
                 raise OSError(ctypes.get_errno(), "cannot return to the first network namespace")
 
 
+def namespace():
+    """This thread's, for `enter` in another process."""
+    return f"/proc/{os.getpid()}/task/{threading.get_native_id()}/ns/net"
+
+
+def enter(path):
+    with open(path) as file:
+        assert not ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) and _has_only_loopback()
+
+
 def instance(pixels, patient, day, study, series=1, number=1, **tags):
     """With what a hospital's header holds of a person. `study` is a number, and also gives the accession number."""
     dataset = pydicom.Dataset()
@@ -140,6 +150,15 @@ class Orthanc:
         file = BytesIO()
         pydicom.dcmwrite(file, dataset, enforce_file_format=True)
         return self.rest("POST", "instances", data=file.getvalue())
+
+    def send(self, *stored):
+        """To this machine's AE title and port, as a PACS forwards what it gets."""
+        return self.rest("POST", "modalities/cxrfed/store", json=[each["ID"] for each in stored])
+
+    def instances(self, **query):
+        found = self.rest("POST", "tools/find", json={"Level": "Instance", "Query": query})
+        files = (self._rest.get(f"http://127.0.0.1:{HTTP_PORT}/instances/{each}/file", timeout=120) for each in found)
+        return [pydicom.dcmread(BytesIO(file.content)) for file in files]
 
     def stored_file(self, stored):
         """Where an instance that `store` returned lies on Orthanc's disk."""

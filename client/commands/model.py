@@ -52,6 +52,7 @@ def predict(
     from cxrfed.client.inference.known_sites import with_their_films
     from cxrfed.client.inference.listing import check_csv_target, printed, written
     from cxrfed.client.inference.loading import open_model
+    from cxrfed.client.inference.predict import model_identity
     from cxrfed.client.inference.predict import predict as classify
     from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence
     from cxrfed.client.inference.targets import at_thresholds
@@ -67,7 +68,8 @@ def predict(
     places, record = with_their_films(paths, StateFolder(state)), saved.record
     maps = HeatmapFolder(saved, heatmaps, places) if heatmaps else None
     rows = classify(saved, places, maps, StateFolder(state))
-    rows = written(rows, record.task.names, csv, maps.names if maps else ()) if csv else printed(rows, saved.calls)
+    mapped = maps.names if maps else ()
+    rows = written(rows, record.task.names, csv, mapped, model_identity(record)) if csv else printed(rows, saved.calls)
     problems, films, unfamiliar = Problems(), 0, 0
     for row in rows:
         films += bool(row.prediction)

@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, TypeAdapter, ValidationError
 
 from cxrfed.client.config.datasets import DataSet
+from cxrfed.client.config.listen_settings import ListenSettings, ResultsSettings
 from cxrfed.client.config.pacs_settings import Names, PacsSettings
 from cxrfed.client.config.policy import Policy
 from cxrfed.common.complaints import complaints
@@ -35,6 +36,8 @@ class SiteFile(Checked):
     format: Annotated[int, Field(ge=1, le=1)] = 1
     films: str = "."
     pacs: PacsSettings | None = None
+    listen: ListenSettings | None = None
+    results: ResultsSettings | None = None
     exclude: Names = ()
     keep: Names = ()
     judge_pictures: bool = True
@@ -124,7 +127,8 @@ def read_site_file(site: Path) -> SiteFile:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
     except ValidationError as error:
         groups = {"": SiteFile, "policy.": Policy, "pacs.": PacsSettings}
-        known = [group + each.name for group, kind in groups.items() for each in fields(kind)]
+        groups |= {"listen.": ListenSettings, "results.": ResultsSettings}
+        known = [group + each.name.rstrip("_") for group, kind in groups.items() for each in fields(kind)]
         raise InputError(*(f"{path}: {line}" for line in complaints(error, known))) from error
 
 

@@ -24,10 +24,11 @@ from cxrfed.common.models.decisions import log_odds
 from cxrfed.common.models.network import Stage
 from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.storage import private_folder, write_whole
+from cxrfed.common.task.calls import Calls
 
 Point = tuple[float, float]  # as shares of the film's width and height
 _PEAK_GRID = 256
-_FAINTEST = 0.2  # the heat below which there is no colour; a peak has it at half the cut-off's odds
+FAINTEST = 0.2  # the heat below which there is no colour; a peak has it at half the cut-off's odds
 
 
 def _maps(stage: Stage, film: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,7 +111,7 @@ def strength(model: Predictor, scores: np.ndarray, classes: np.ndarray) -> float
 def overlay(grey: Image.Image, heat: np.ndarray) -> Image.Image:
     colours = Image.fromarray((heat * 255).astype(np.uint8))
     colours.putpalette(matplotlib.colormaps["autumn"](np.arange(256), bytes=True)[:, :3].tobytes())
-    opacity = Image.fromarray((np.interp(heat, [_FAINTEST, 0.6], [0, 130])).astype(np.uint8))
+    opacity = Image.fromarray((np.interp(heat, [FAINTEST, 0.6], [0, 130])).astype(np.uint8))
     return Image.composite(colours.convert("RGB"), grey.convert("RGB"), opacity)
 
 
@@ -121,10 +122,29 @@ def _without_heatmap(grey: Image.Image) -> Image.Image:
     return picture
 
 
+def has_feature_map(model: Predictor) -> bool:
+    side = model.spec.preprocessing.side
+    return _maps(model.network.stages[0], torch.zeros(1, 1, side, side, device=model.device))[0].ndim == 4
+
+
+def flagged(calls: Calls, chosen: np.ndarray) -> list[int]:
+    """The diseases and findings that a film is called."""
+    return [index for index in calls.asserted(chosen) if index != calls.task.healthy]
+
+
+def heatmap(
+    model: Predictor, grey: Image.Image, evidence: np.ndarray | None, peak: float, *, is_called: bool
+) -> Image.Image:
+    """`peak` is the film's `strength`."""
+    if evidence is None or (is_called and not evidence.any()):
+        return _without_heatmap(grey)
+    # A call shows, even if it won among several classes with under half of the probability.
+    return overlay(grey, on_film(evidence, grey, model.spec.preprocessing) * (max(peak, 0.5) if is_called else peak))
+
+
 class HeatmapFolder:
     def __init__(self, model: Predictor, folder: Path, paths: list[str]) -> None:
-        side = model.spec.preprocessing.side
-        if _maps(model.network.stages[0], torch.zeros(1, 1, side, side, device=model.device))[0].ndim != 4:
+        if not has_feature_map(model):
             raise InputError(f"--heatmaps: {model.spec.backbone} has no feature map for Grad-CAM. Leave it out.")
         places = [Path(os.path.abspath(path)) for path in paths]
         if any(folder.resolve().is_relative_to(place.resolve()) for place in places):
@@ -161,18 +181,14 @@ class HeatmapFolder:
         task, sets = calls.task, calls.covers[self._mapped]
         evidence = dict(zip(self._mapped, grad_cam(model, pixels, sets))) if self._mapped else {}
         strengths = {index: strength(model, scores, calls.covers[index]) for index in evidence}
-        called = [index for index in calls.asserted(chosen) if index in evidence]
+        called = flagged(calls, chosen)
         maps = {"": max(called or evidence, key=strengths.__getitem__, default=None)}
         maps |= {f".{task.classes[index]}": index for index in called if len(task.topics) > 1}
         pictures: dict[int | None, io.BytesIO] = {}
         for ending, index in maps.items():
             if index not in pictures:
-                if index is None or (index in called and not evidence[index].any()):
-                    picture = _without_heatmap(grey)
-                else:
-                    # A call shows, even if it won among several classes with under half of the probability.
-                    peak = max(strengths[index], 0.5) if index in called else strengths[index]
-                    picture = overlay(grey, on_film(evidence[index], grey, preprocessing) * peak)
+                own, peak = (None, 0.0) if index is None else (evidence[index], strengths[index])
+                picture = heatmap(model, grey, own, peak, is_called=index in called)
                 picture.save(pictures.setdefault(index, io.BytesIO()), "PNG", compress_level=1)
             write_whole(Path(f"{target}{ending}.png"), pictures[index].getvalue(), private=True)
         found = peaks(np.array(list(evidence.values())), grey, preprocessing)

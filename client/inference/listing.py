@@ -4,7 +4,7 @@ import codecs
 import csv
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,16 +50,22 @@ def check_csv_target(path: Path, films: Sequence[str]) -> None:
 
 
 def _write(
-    rows: Iterable[Prediction], classes: tuple[str, ...], mapped: Sequence[str], file: BinaryIO
+    rows: Iterable[Prediction],
+    classes: tuple[str, ...],
+    mapped: Sequence[str],
+    model: Mapping[str, str],
+    file: BinaryIO,
 ) -> Iterator[Prediction]:
     writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
     places = [f"{name}_{axis}" for name in mapped for axis in "xy"]
-    writer.writerow(["file", "prediction", *classes, "warning", "error", "accession", "instance_uid", *places])
+    writer.writerow(["file", "prediction", *classes, "warning", "error", "accession", "instance_uid", *places, *model])
     for row in rows:
         shares = [row.probabilities[name] if row.probabilities else "" for name in classes]
         texts = (row.warning, row.error, row.accession, row.instance_uid)
         peaks = [share for name in mapped for share in (row.peaks or {}).get(name, ("", ""))]
-        writer.writerow([as_text(row.file), row.prediction, *shares, *map(as_text, texts), *peaks])
+        writer.writerow(
+            [as_text(row.file), row.prediction, *shares, *map(as_text, texts), *peaks, *map(as_text, model.values())]
+        )
         yield row
 
 
@@ -68,9 +74,13 @@ class _NothingClassified(Exception):
 
 
 def written(
-    rows: Iterable[Prediction], classes: tuple[str, ...], path: Path, mapped: Sequence[str] = ()
+    rows: Iterable[Prediction],
+    classes: tuple[str, ...],
+    path: Path,
+    mapped: Sequence[str] = (),
+    model: Mapping[str, str] | None = None,
 ) -> Iterator[Prediction]:
-    """Write each row as it passes, with the peaks of the `mapped` classes' heatmaps.
+    """Write each row as it passes, with the peaks of the `mapped` classes' heatmaps, and then the `model`'s columns.
 
     An earlier file stays until the new one is whole and holds a prediction.
     """
@@ -78,7 +88,7 @@ def written(
     try:
         with whole_file(target, private=True) as file:  # it holds ids and accession numbers
             classified = False
-            for row in _write(rows, classes, mapped, file):
+            for row in _write(rows, classes, mapped, model or {}, file):
                 classified |= bool(row.prediction)
                 yield row
             if not classified and _holds_something(path):

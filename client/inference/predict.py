@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -20,11 +20,14 @@ from cxrfed.client.images.file_tree import list_files
 from cxrfed.client.images.film import OPTED_OUT, PAINTED, Header, Skipped, frontal_view
 from cxrfed.client.inference.heatmaps import HeatmapFolder, Point
 from cxrfed.client.inference.known_sites import KnownSites
+from cxrfed.client.labels.sheets import Row
 from cxrfed.client.scoring.scores import BATCH, judge
 from cxrfed.client.scoring.unfamiliar import UNLIKE
 from cxrfed.client.state import StateFolder
+from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.population import Population, outside_all
 from cxrfed.common.models.predictor import SavedModel
+from cxrfed.common.task.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -64,14 +67,40 @@ class _Film:
     grey: Image.Image | None  # only for a heatmap, since it is large
 
 
-def _outside_training(model: SavedModel, header: Header, file: str, sites: KnownSites) -> list[str]:
+def _outside_training(model: SavedModel, header: Header, sheet_row: Callable[[], Row | None]) -> list[str]:
     """By the header's age and view, or else the sheet's."""
     populations = model.record.provenance.populations.values() if model.record.provenance else ()
     if all((each.ages, each.views) == (Population().ages, Population().views) for each in populations):
         return []
-    row = None if header.age and header.view else sites.rows.get(file)
+    row = None if header.age and header.view else sheet_row()
     age, view = header.age or (row.age if row else ""), header.view or (row.view if row else "")
     return outside_all(populations, read_age(age), frontal_view(view))
+
+
+def examine(
+    model: SavedModel,
+    header: Header,
+    grey: Image.Image,
+    sheet_row: Callable[[], Row | None] = lambda: None,
+    *,
+    judge_pictures: bool = True,
+) -> tuple[np.ndarray, str]:
+    """The model's input, and a warning if the film is known to be unlike those that the model was trained on."""
+    small = lungs.shrink(grey)
+    pixels = prepare(grey, model.spec.preprocessing, small)
+    if judge_pictures and (doubt := PAINTED if grey.info.get(PAINTED) else frontal.doubts(small[None])[0]):
+        return pixels, f"{UNLIKE}: it {doubt}"
+    outside = _outside_training(model, header, sheet_row)
+    return pixels, f"{UNLIKE}: {', and '.join(outside)}" if outside else ""
+
+
+def named_probabilities(task: Task, scores: np.ndarray) -> dict[str, float]:
+    return dict(zip(task.names, np.exp(scores[list(task.named)]).tolist()))
+
+
+def model_identity(record: ModelRecord) -> dict[str, str]:
+    """How a result names the model that gave it: by its run, and the hash of model.safetensors."""
+    return {"model": record.run or "unnamed", "model_sha256": record.sha256}
 
 
 def predict(
@@ -90,12 +119,8 @@ def predict(
             return Prediction(file, error="is of a patient who opted out. Leave it out.") if named else None
         row = Prediction(file, accession=header.accession, instance_uid=header.instance_uid)
         if isinstance(grey, Image.Image):
-            small = lungs.shrink(grey)
-            if doubt := PAINTED if grey.info.get(PAINTED) else frontal.doubts(small[None])[0]:
-                row = replace(row, warning=f"{UNLIKE}: it {doubt}")
-            elif outside := _outside_training(model, header, file, sites):
-                row = replace(row, warning=f"{UNLIKE}: {', and '.join(outside)}")
-            return _Film(row, prepare(grey, model.spec.preprocessing, small), grey if heatmaps else None)
+            pixels, warning = examine(model, header, grey, lambda: sites.rows.get(file))
+            return _Film(replace(row, warning=warning), pixels, grey if heatmaps else None)
         if isinstance(grey, Skipped) and not named:
             return None if str(grey) == STRAY else replace(row, warning=f"skipped: {grey}")
         return replace(row, error=f"is not a frontal chest film: {grey}" if isinstance(grey, Skipped) else str(grey))
@@ -105,7 +130,7 @@ def predict(
         row = film.row
         if heatmaps and film.grey:
             row = replace(row, peaks=heatmaps.write(row.file, film.grey, film.pixels, scores, chosen))
-        probabilities = dict(zip(calls.task.names, np.exp(scores[list(calls.task.named)]).tolist()))
+        probabilities = named_probabilities(calls.task, scores)
         return replace(
             row, prediction=calls.spoken(chosen), probabilities=probabilities, warning=warning or row.warning
         )

@@ -9,6 +9,7 @@ from typing import Literal, Protocol, Self
 
 from pydicom import Dataset, uid
 
+from cxrfed.client.config.listen_settings import key_of
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.config.site_file import named_path
 from cxrfed.client.images.film import MAX_FILE_BYTES
@@ -102,6 +103,7 @@ def is_uid(text: str) -> bool:
 
 def tls_context(site: Path, settings: PacsSettings, *, listening: bool = False) -> ssl.SSLContext:
     """Trusts `ca` alone if it is given, and otherwise the machine's authorities."""
+    key = key_of(settings)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if listening else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.verify_mode = ssl.CERT_REQUIRED
@@ -110,7 +112,7 @@ def tls_context(site: Path, settings: PacsSettings, *, listening: bool = False) 
         try:
             context.load_verify_locations(path)
         except OSError as error:
-            raise InputError(f"{path}: is not a readable PEM certificate. Correct `pacs.ca` in site.yaml.") from error
+            raise InputError(f"{path}: is not a readable PEM certificate. Correct `{key}.ca` in site.yaml.") from error
     else:
         context.load_default_certs(ssl.Purpose.CLIENT_AUTH if listening else ssl.Purpose.SERVER_AUTH)
     if settings.certificate:
@@ -119,7 +121,7 @@ def tls_context(site: Path, settings: PacsSettings, *, listening: bool = False) 
             context.load_cert_chain(path, named_path(site, settings.key) if settings.key else None, password="")
         except OSError as error:
             raise InputError(
-                f"{path}: cannot be used. `pacs.certificate` and `pacs.key` in site.yaml must name a PEM certificate "
-                "and its key, without a passphrase."
+                f"{path}: cannot be used. `{key}.certificate` and `{key}.key` in site.yaml must name a PEM "
+                "certificate and its key, without a passphrase."
             ) from error
     return context

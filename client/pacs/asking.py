@@ -11,7 +11,7 @@ from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.film import OPTED_OUT
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.pacs.archive import Match, NotServed, Unavailable
-from cxrfed.client.pacs.fetching import Fetcher
+from cxrfed.client.pacs.fetching import Fetcher, is_ours
 from cxrfed.client.pacs.questions import PacsQuery
 from cxrfed.client.pacs.search import FoundStudies
 from cxrfed.client.pacs.summary import FAILED, FILMS, NO_FILM, NO_STUDY, UNKNOWN, NotPulled
@@ -160,7 +160,7 @@ class Asker:
     def _own_studies(self, question: PacsQuery, studies: FoundStudies) -> dict[str, Match]:
         """Raises NotServed unless it is certain whose they are."""
         own = {
-            uid: study for uid, study in studies.matches.items() if self._fetcher.is_ours(study["IssuerOfPatientID"])
+            uid: study for uid, study in studies.matches.items() if is_ours(study["IssuerOfPatientID"], self._settings)
         }
         self._erase(studies.matches.keys() - own.keys())  # pulled before `issuer` was set
         if question.uid in own:

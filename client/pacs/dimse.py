@@ -1,17 +1,20 @@
 """A PACS by DIMSE, in the Study Root model: C-FIND (PS3.4 C.4.1), and C-GET (C.4.3) or C-MOVE (C.4.2)."""
 
 import socket
-from collections.abc import Callable, Iterator
+import ssl
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydicom import Dataset
-from pynetdicom import AE, _config, build_context, build_role, evt, sop_class
+from pynetdicom import AE, build_context, build_role, evt, sop_class
 from pynetdicom.association import Association
 from pynetdicom.pdu_primitives import SOPClassExtendedNegotiation
+from pynetdicom.presentation import PresentationContext
 from pynetdicom.status import QR_FIND_SERVICE_CLASS_STATUS, QR_MOVE_SERVICE_CLASS_STATUS
 
+from cxrfed.client.config.listen_settings import key_of
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.pacs.archive import (
     MAX_MATCHES,
@@ -29,7 +32,7 @@ from cxrfed.client.pacs.archive import (
     Unavailable,
     tls_context,
 )
-from cxrfed.client.pacs.receiving import MAX_PDU, STORAGE_CLASSES, SYNTAXES, Inbox, MovePort, tune
+from cxrfed.client.pacs.receiving import MAX_PDU, STORAGE_CLASSES, SYNTAXES, Inbox, MovePort, new_entity, tune
 from cxrfed.client.pacs.stripping import joined
 from cxrfed.common.errors import InputError
 
@@ -50,13 +53,9 @@ _CUT = "the connection was cut, or it did not answer in time"
 
 class DimseArchive:
     def __init__(self, site: Path, settings: PacsSettings, pace: Callable[[], None]) -> None:
-        # pynetdicom would format every message for its log, patients' ids included.
-        _config.LOG_HANDLER_LEVEL = "none"
-        _config.LOG_REQUEST_IDENTIFIERS = _config.LOG_RESPONSE_IDENTIFIERS = False
         self._site, self._settings, self._pace = site, settings, pace
         self._tls = tls_context(site, settings) if settings.tls else None
-        self._entity = AE(str(settings.our_aet))
-        self._entity.acse_timeout = self._entity.dimse_timeout = self._entity.connection_timeout = settings.timeout
+        self._entity = new_entity(str(settings.our_aet), settings.timeout)
         self._entity.network_timeout = None
         self._inbox = Inbox()
         self._association: Association | None = None
@@ -79,46 +78,21 @@ class DimseArchive:
         relational.service_class_application_information = b"\x01"
         contexts = [build_context(FIND), build_context(MOVE if settings.move_port else GET)]
         negotiation: list[Any] = [relational]
-        handlers: list[Any] = [(evt.EVT_CONN_OPEN, tune, [settings.timeout]), (evt.EVT_DATA_RECV, self._inbox.count)]
+        handlers: list[Any] = [(evt.EVT_DATA_RECV, self._inbox.count)]
         if not settings.move_port:
             # A context for each syntax lets the PACS send a film as it is stored.
             contexts += [build_context(kind, syntax) for kind in STORAGE_CLASSES for syntax in SYNTAXES]
             negotiation += [build_role(kind, scp_role=True) for kind in STORAGE_CLASSES]
             handlers.append((evt.EVT_C_STORE, self._inbox.store))
         self._inbox.reset()
-        try:
-            association = self._entity.associate(
-                str(settings.host),
-                settings.port or 0,
-                contexts,
-                str(settings.aet),
-                MAX_PDU,
-                negotiation,
-                tls_args=(self._tls, str(settings.host)) if self._tls else None,
-                evt_handlers=handlers,
-            )
-        except (socket.gaierror, UnicodeError):
-            raise Unavailable("its host name is unknown") from None
-        self._association = association
-        _keep_replies_for_requests(association)
+        self._association = association = associate(self._entity, settings, self._tls, contexts, negotiation, handlers)
         self._check(association)
         if settings.move_port and not self._port:
             self._port = MovePort(self._site, settings, association.requestor.address, self._inbox)
         return association
 
     def _check(self, association: Association) -> None:
-        settings, answer = self._settings, association.acceptor.primitive
-        if association.is_rejected and answer and answer.result == _REJECTED_FOR_GOOD:
-            raise InputError(
-                f"{settings.name}: rejects {settings.our_aet} ({answer.reason_str}). Check `aet` and `our_aet` under "
-                "`pacs:` in site.yaml, and that the PACS knows this machine by that title."
-            )
-        if association.is_rejected:
-            raise Unavailable("it takes no more associations")
-        if not association.is_established and not association.rejected_contexts:
-            if settings.tls:
-                raise Unavailable("no TLS connection was made; see `host`, `ca` and `certificate` under `pacs:`")
-            raise Unavailable("no connection was made")
+        settings = self._settings
         offered = {context.abstract_syntax for context in association.accepted_contexts}
         if FIND not in offered:
             raise InputError(
@@ -208,6 +182,45 @@ class DimseArchive:
         if operation == "C-MOVE" and self._port and not self._inbox.received:
             why += f", and no film has ever arrived. {self._port.last_refusal or self._registration}".rstrip(".")
         return Faulted(why) if code in _MAY_PASS else Declined(why)
+
+
+def associate(
+    entity: AE,
+    settings: PacsSettings,
+    tls: ssl.SSLContext | None,
+    contexts: list[PresentationContext],
+    negotiation: Sequence[Any] = (),
+    handlers: Sequence[Any] = (),
+) -> Association:
+    """One that is established, unless every context was rejected."""
+    host, key = str(settings.host), key_of(settings)
+    try:
+        association = entity.associate(
+            host,
+            settings.port or 0,
+            contexts,
+            str(settings.aet),
+            MAX_PDU,
+            list(negotiation),
+            tls_args=(tls, host) if tls else None,
+            evt_handlers=[(evt.EVT_CONN_OPEN, tune, [settings.timeout]), *handlers],
+        )
+    except (socket.gaierror, UnicodeError):
+        raise Unavailable("its host name is unknown") from None
+    _keep_replies_for_requests(association)
+    answer = association.acceptor.primitive
+    if association.is_rejected and answer and answer.result == _REJECTED_FOR_GOOD:
+        raise InputError(
+            f"{settings.name}: rejects {settings.our_aet} ({answer.reason_str}). Check `aet` and `our_aet` under "
+            f"`{key}:` in site.yaml, and that the PACS knows this machine by that title."
+        )
+    if association.is_rejected:
+        raise Unavailable("it takes no more associations")
+    if not association.is_established and not association.rejected_contexts:
+        if settings.tls:
+            raise Unavailable(f"no TLS connection was made; see `host`, `ca` and `certificate` under `{key}:`")
+        raise Unavailable("no connection was made")
+    return association
 
 
 def _keep_replies_for_requests(association: Association) -> None:

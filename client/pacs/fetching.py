@@ -59,15 +59,6 @@ class Fetcher:
     issuers: set[str] = field(default_factory=set)  # in the headers of films kept for the present question
     _faults: int = 0
 
-    def is_ours(self, issuer: str) -> bool:
-        """Many hospitals' own films name no issuer."""
-        return not issuer or is_same(issuer, self.settings.issuer or issuer)
-
-    @property
-    def _issuer_mark(self) -> str:
-        """A study's signature, which says against which issuer its headers were checked."""
-        return f"{hashed(self.settings.issuer)}:" if self.settings.issuer else ""
-
     def fetch(self, study: Match, key: str, only: str = "") -> Fetched:
         """`only` is the UID of one series or instance.
 
@@ -89,14 +80,13 @@ class Fetcher:
         return fetched
 
     def _record(self, study: Match) -> PulledStudy:
-        uid, patient = study["StudyInstanceUID"], patient_folder(study["PatientID"])
-        record = self.store.study(uid)
-        if record and record.patient == patient and "".join(record.signature.rpartition(":")[:2]) == self._issuer_mark:
+        new = _new_record(study["StudyInstanceUID"], study["PatientID"], self.settings.name, self.settings)
+        if (record := self.store.study(new.uid)) and _still_holds(record, new):
             record.source = self.settings.name
             return record
-        if record:  # the PACS has since given the study to another patient, or `issuer` has changed
+        if record:
             self.withdraw(record)
-        return PulledStudy(uid, patient, self.settings.name, self._issuer_mark, {})
+        return new
 
     def withdraw(self, record: PulledStudy) -> None:
         if not self.dry_run:
@@ -171,7 +161,7 @@ class Fetcher:
             own = tuple(joined(dataset, keyword) for keyword in UNIQUE_KEYS.values())
             try:
                 if is_note(dataset):
-                    fetched.rejected.update(_rejected_by(dataset))
+                    fetched.rejected.update(rejected_by(dataset))
                     arrived.add(own[2])
                     return
                 if not is_same(joined(dataset, "PatientID"), patient):
@@ -196,12 +186,7 @@ class Fetcher:
 
     def _keep(self, record: PulledStudy, patient: str, uid: str, dataset: Dataset) -> str:
         """Returns why it was not stored, if it was not."""
-        if not self.is_ours(joined(dataset, "IssuerOfPatientID")):
-            return OTHER_ISSUER
-        modality = tags.text(dataset, "Modality").upper()
-        if modality and modality not in self.settings.modalities:
-            return OTHER_MODALITY
-        if why := tags.why_skipped(dataset):
+        if why := why_unwanted(dataset, self.settings):
             return why
         if self.has_opted_out(patient):
             return OPTED_OUT
@@ -214,6 +199,48 @@ class Fetcher:
         return ""
 
 
+def is_ours(issuer: str, settings: PacsSettings) -> bool:
+    """Many hospitals' own films name no issuer."""
+    return not issuer or is_same(issuer, settings.issuer or issuer)
+
+
+def why_unwanted(dataset: Dataset, settings: PacsSettings | None) -> str:
+    """Empty if, by its header, it is a frontal chest film of this hospital."""
+    if settings and not is_ours(joined(dataset, "IssuerOfPatientID"), settings):
+        return OTHER_ISSUER
+    modality = tags.text(dataset, "Modality").upper()
+    if modality and modality not in (settings or PacsSettings).modalities:
+        return OTHER_MODALITY
+    return tags.why_skipped(dataset)
+
+
+def _new_record(uid: str, patient_id: str, source: str, settings: PacsSettings) -> PulledStudy:
+    signature = f"{hashed(settings.issuer)}:" if settings.issuer else ""
+    return PulledStudy(uid, patient_folder(patient_id), source, signature, {})
+
+
+def _still_holds(record: PulledStudy, new: PulledStudy) -> bool:
+    """Not if the PACS has since given the study to another patient, or `issuer` has changed."""
+    return record.patient == new.patient and "".join(record.signature.rpartition(":")[:2]) == new.signature
+
+
+def keep_as_pulled(dataset: Dataset, store: PulledFilms, settings: PacsSettings) -> None:
+    """For a wanted film that came unasked. A pull finds it there, and neither fetches it nor takes it for withdrawn.
+
+    Its study has no source, since the PACS may not hold it. Changes `dataset`.
+    """
+    study, patient, uid = (joined(dataset, key) for key in ("StudyInstanceUID", "PatientID", "SOPInstanceUID"))
+    new = _new_record(study, patient, "", settings)
+    if not _still_holds(record := store.study(study) or new, new):
+        store.drop_study(record)
+        record = new
+    if record.instances.get(uid) != REJECTED and not store.has_film(record, uid):
+        content = stripped(dataset)
+        record.instances[uid] = ""
+        store.note_study(record, "")
+        store.save_film(record, uid, content, unasked=True)
+
+
 def _narrowed(contents: Contents, only: str) -> Contents:
     if not only:
         return contents
@@ -224,7 +251,7 @@ def _narrowed(contents: Contents, only: str) -> Contents:
     return Contents(films, unlisted, notes=contents.notes) if films or unlisted else replace(contents, films=[])
 
 
-def _rejected_by(note: Dataset) -> set[str]:
+def rejected_by(note: Dataset) -> set[str]:
     titles = tags.items(note, "ConceptNameCodeSequence")
     if _REJECTIONS.isdisjoint(
         (joined(title, "CodingSchemeDesignator"), joined(title, "CodeValue")) for title in titles

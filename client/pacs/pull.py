@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.film import OPTED_OUT
@@ -43,7 +45,7 @@ def pull(hospital: Hospital, *, dry_run: bool = False) -> PullSummary:
         return patient_id in hospital.opt_outs()
 
     hospital.note_folder()
-    with held(store.lock_file, _already_running(site)), _quiet():
+    with held(store.lock_file, _already_running(site)), quiet_libraries():
         wanted = find_wanted(hospital)
         if not (questions := questions_for(wanted, settings)) and not wanted.opted_out:
             raise InputError(
@@ -55,7 +57,7 @@ def pull(hospital: Hospital, *, dry_run: bool = False) -> PullSummary:
             f"Asking {settings.name} about {len(questions):,} patients or studies, at up to {settings.rate:g} requests "
             "a second."
         )
-        with closing(_connect(site, settings, pacer)) as archive:
+        with connected(hospital, settings, pacer) as archive:
             search = Search(archive, pacer, settings.modalities, store.some_studies(settings.name, _CONTROLS))
             fetcher = Fetcher(archive, pacer, search, store, settings, has_opted_out, dry_run)
             asker = Asker(site_file, settings, fetcher)
@@ -93,6 +95,20 @@ def _already_running(site: Path) -> str:
     return f"{site}: is being pulled already. Wait for that pull, or stop it."
 
 
+@contextmanager
+def connected(hospital: Hospital, settings: PacsSettings, pacer: Pacer) -> Iterator[Archive]:
+    """A pull and `listen` take turns at C-MOVE's port."""
+    with ExitStack() as stack:
+        if settings.move_port:
+            port = FileLock(hospital.store.pulled.port_lock_file)
+            try:
+                stack.enter_context(port.acquire(timeout=1))
+            except Timeout:
+                log.info(f"Waiting until another `pull` or `listen` has finished with port {settings.move_port}.")
+                stack.enter_context(port)
+        yield stack.enter_context(closing(_connect(hospital.folder, settings, pacer)))
+
+
 def _connect(site: Path, settings: PacsSettings, pacer: Pacer) -> Archive:
     if settings.url:
         from cxrfed.client.pacs.dicomweb import WebArchive
@@ -104,10 +120,10 @@ def _connect(site: Path, settings: PacsSettings, pacer: Pacer) -> Archive:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_libraries() -> Iterator[None]:
     """The libraries log URLs, header values and whatever a server writes."""
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"), quiet_decoders():
-        for logger in map(logging.getLogger, ("dicomweb_client", "retrying", "pynetdicom", "urllib3")):
+        for logger in map(logging.getLogger, ("dicomweb_client", "retrying", "pynetdicom", "urllib3", "highdicom")):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield

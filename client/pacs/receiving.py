@@ -1,9 +1,10 @@
-"""The C-STORE sub-operations by which a C-GET or C-MOVE delivers films, and the port that C-MOVE needs."""
+"""Taking films by C-STORE: those that a C-GET or C-MOVE delivers, and a port that only named hosts can reach."""
 
 import socket
 import socketserver
+import ssl
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import pydicom
 from pydicom import Dataset, uid
-from pynetdicom import AE, evt
+from pynetdicom import AE, _config, evt
 from pynetdicom.events import Event
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.transport import ThreadedAssociationServer
@@ -32,7 +33,7 @@ STORAGE_CLASSES = (
 SYNTAXES = (*LOSSLESS, *LOSSY)
 MAX_PDU = 1 << 17  # the most that DCMTK, on which many archives are built, sends at once
 # PS3.4 table B.2-1, and PS3.7 C.5.
-_STORED, _NOT_AUTHORISED, _OUT_OF_RESOURCES, _CANNOT_UNDERSTAND = 0x0000, 0x0124, 0xA700, 0xC000
+STORED, _NOT_AUTHORISED, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0x0124, 0xA700, 0xC000
 
 
 def _socket_of(event: Event) -> Any:
@@ -46,15 +47,20 @@ def tune(event: Event, timeout: float) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-class Inbox:
-    """Takes films only while one of our own requests is open. pynetdicom calls it from its threads."""
+def new_entity(title: str, timeout: float) -> AE:
+    # pynetdicom would format every message for its log, patients' ids included.
+    _config.LOG_HANDLER_LEVEL = "none"
+    _config.LOG_REQUEST_IDENTIFIERS = _config.LOG_RESPONSE_IDENTIFIERS = False
+    entity = AE(title)
+    entity.acse_timeout = entity.dimse_timeout = entity.connection_timeout = entity.network_timeout = timeout
+    entity.maximum_pdu_size = MAX_PDU
+    return entity
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._take: Callable[[Dataset], None] | None = None
-        self._error: Exception | None = None
-        self._bytes = 0
-        self.received = 0
+
+class ByteLimit:
+    """Cuts a connection on which one message grows larger than any film."""
+
+    _bytes = 0
 
     def reset(self) -> None:
         self._bytes = 0
@@ -72,6 +78,16 @@ class Inbox:
             # A PACS that writes a PDU in two parts holds back the second until the first is acknowledged.
             with suppress(OSError, AttributeError):
                 _socket_of(event).setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+
+
+class Inbox(ByteLimit):
+    """Takes films only while one of our own requests is open. pynetdicom calls it from its threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._take: Callable[[Dataset], None] | None = None
+        self._error: Exception | None = None
+        self.received = 0
 
     @contextmanager
     def expecting(self, take: Callable[[Dataset], None]) -> Iterator[None]:
@@ -93,26 +109,26 @@ class Inbox:
             try:
                 dataset = pydicom.dcmread(BytesIO(event.encoded_dataset()))
             except Exception:  # pydicom raises many kinds
-                return _CANNOT_UNDERSTAND
+                return CANNOT_UNDERSTAND
             try:
                 self._take(dataset)
             except Exception as error:
                 self._error = error
-                return _OUT_OF_RESOURCES
+                return OUT_OF_RESOURCES
             self.received += 1
-            return _STORED
+            return STORED
 
 
 class _Server(ThreadedAssociationServer):
-    peers: frozenset[str] = frozenset()
-    stranger = ""
+    peers: frozenset[str]
+    note_stranger: Callable[[str], None]
 
     def get_request(self) -> tuple[socket.socket, tuple[str, int]]:
         """Another address is cut off before a byte is read from it, even of a TLS handshake."""
         assert self.socket
         connection, address = self.socket.accept()
-        if address[0] not in self.peers:
-            self.stranger = address[0]
+        if (host := address[0].removeprefix("::ffff:")) not in self.peers:
+            self.note_stranger(host)
             connection.close()
             raise ConnectionRefusedError
         connection.settimeout(self.ae.acse_timeout)
@@ -121,41 +137,71 @@ class _Server(ThreadedAssociationServer):
         return connection, address
 
 
+def open_port(
+    entity: AE,
+    address: tuple[str, int],
+    peers: frozenset[str],
+    handlers: list[Any],
+    note_stranger: Callable[[str], None],
+    tls: ssl.SSLContext | None = None,
+) -> Callable[[], None]:
+    """Serves the `peers` alone, and only if they call `entity` by its title. Returns the function that closes it."""
+    entity.require_called_aet = True
+    entity.add_supported_context(Verification)  # C-ECHO, by which a PACS administrator tests the port
+    handlers = [(evt.EVT_CONN_OPEN, tune, [entity.acse_timeout]), *handlers]
+    server = entity.make_server(address, ssl_context=tls, evt_handlers=handlers, server_class=_Server)
+    assert isinstance(server, _Server)
+    server.peers, server.note_stranger = peers, note_stranger
+    threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+
+    def close() -> None:
+        # pynetdicom's own shutdown serves only the servers that it started itself.
+        socketserver.BaseServer.shutdown(server)
+        server.server_close()
+        entity.shutdown()
+
+    return close
+
+
+def addresses(site: Path, key: str, hosts: Iterable[str]) -> frozenset[str]:
+    """Of the hosts under that key of site.yaml."""
+    found = set()
+    for host in hosts:
+        try:
+            found |= {str(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
+        except (socket.gaierror, UnicodeError):
+            raise InputError(f"{site / 'site.yaml'}: the host {host} under `{key}:` is unknown. Correct it.") from None
+    return frozenset(found)
+
+
 class MovePort:
     """Listens on the one address by which this machine reaches the PACS, and to the PACS alone."""
 
     def __init__(self, site: Path, settings: PacsSettings, own_address: str, inbox: Inbox) -> None:
         self.address = f"{own_address} port {settings.move_port}"
-        self._rejected_title = ""
-        peers = frozenset(peer for host in (str(settings.host), *settings.move_from) for peer in _addresses(site, host))
-        self._entity = AE(str(settings.our_aet))
-        self._entity.require_called_aet = True
-        self._entity.require_calling_aet = [str(settings.move_aet or settings.aet)]
-        self._entity.maximum_pdu_size = MAX_PDU
-        self._entity.acse_timeout = self._entity.dimse_timeout = self._entity.network_timeout = settings.timeout
-        self._entity.add_supported_context(Verification)  # C-ECHO, by which a PACS administrator tests the port
+        self._rejected_title = self._stranger = ""
+        peers = addresses(site, "pacs", (str(settings.host), *settings.move_from))
+        entity = new_entity(str(settings.our_aet), settings.timeout)
+        entity.require_calling_aet = [str(settings.move_aet or settings.aet)]
         for kind in STORAGE_CLASSES:
-            self._entity.add_supported_context(kind, list(SYNTAXES))
+            entity.add_supported_context(kind, list(SYNTAXES))
         handlers: list[Any] = [
-            (evt.EVT_CONN_OPEN, tune, [settings.timeout]),
             (evt.EVT_DATA_RECV, inbox.count),
             (evt.EVT_C_STORE, inbox.store),
             (evt.EVT_REJECTED, self._note_rejection),
         ]
-        context = tls_context(site, settings, listening=True) if settings.tls else None
+        tls = tls_context(site, settings, listening=True) if settings.tls else None
         try:
-            server = self._entity.make_server(
-                (own_address, settings.move_port or 0), ssl_context=context, evt_handlers=handlers, server_class=_Server
-            )
+            address = (own_address, settings.move_port or 0)
+            self.close = open_port(entity, address, peers, handlers, self._note_stranger, tls)
         except OSError as error:
             raise Failure(
                 f"Cannot listen on {self.address} ({error.strerror}). Free it, or give another `pacs.move_port` in "
                 "site.yaml and at the PACS."
             ) from error
-        assert isinstance(server, _Server)
-        server.peers = peers
-        self._server = server
-        threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+
+    def _note_stranger(self, address: str) -> None:
+        self._stranger = address
 
     def _note_rejection(self, event: Event) -> None:
         self._rejected_title = event.assoc.requestor.ae_title
@@ -164,19 +210,6 @@ class MovePort:
     def last_refusal(self) -> str:
         if self._rejected_title:
             return f"{self._rejected_title} was turned away: if that is the PACS, give it as `pacs.move_aet`."
-        if self._server.stranger:
-            return f"{self._server.stranger} was turned away: if that is the PACS, list it under `pacs.move_from`."
+        if self._stranger:
+            return f"{self._stranger} was turned away: if that is the PACS, list it under `pacs.move_from`."
         return ""
-
-    def close(self) -> None:
-        # pynetdicom's own shutdown serves only the servers that it started itself.
-        socketserver.BaseServer.shutdown(self._server)
-        self._server.server_close()
-        self._entity.shutdown()
-
-
-def _addresses(site: Path, host: str) -> set[str]:
-    try:
-        return {str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
-    except (socket.gaierror, UnicodeError):
-        raise InputError(f"{site / 'site.yaml'}: the host {host} under `pacs:` is unknown. Correct it.") from None

@@ -35,7 +35,7 @@ from cxrfed.client.pacs.questions import PacsQuery, as_pattern, is_same
 _PROBE = 25
 _ANY_DAY, _ANY_SECOND = (date(1800, 1, 1).toordinal(), date(2999, 12, 31).toordinal()), (0, 24 * 3600 - 1)
 # These keys only narrow a reply, which is sifted here in any case. Those that archives refuse most come first.
-_NARROWING = ("StudyTime", "StudyDate", "Modality")
+_NARROWING = ("StudyTime", "ModalitiesInStudy", "StudyDate", "Modality")
 
 
 @dataclass
@@ -146,6 +146,19 @@ class Search:
             for uid, match in some.matches.items():
                 if is_same(match[question.keyword], value) and question.covers(read_date(match["StudyDate"])):
                     found.matches[uid] = match
+        return found
+
+    def studies_between(self, first: date, last: date) -> FoundStudies:
+        """Every patient's that may hold a radiograph."""
+        found = FoundStudies()
+        for modality in self._modalities:
+            some = self._between({"ModalitiesInStudy": modality}, "StudyDate", first.toordinal(), last.toordinal())
+            found.may_be_more |= some.may_be_more
+            for uid, match in some.matches.items():
+                if (day := read_date(match["StudyDate"])) and first <= day <= last:
+                    found.matches[uid] = match
+            if "ModalitiesInStudy" in self._refused:
+                break
         return found
 
     def stop_asking_by_date(self) -> None:

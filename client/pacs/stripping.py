@@ -70,11 +70,16 @@ def _is_cut_short(dataset: Dataset, syntax: uid.UID) -> bool:
 
 def stripped(dataset: Dataset) -> bytes:
     """The file to store. Changes `dataset`."""
+    return as_file(dataset, strip=True)
+
+
+def as_file(dataset: Dataset, *, strip: bool = False) -> bytes:
     try:
         syntax = uid.UID(dataset.file_meta.TransferSyntaxUID)
         if _is_cut_short(dataset, syntax):
             raise NotServed("the film came without all of its pixels")
-        _strip(dataset)
+        if strip:
+            _strip(dataset)
         dataset.preamble = bytes(128)
         dataset.file_meta = FileMetaDataset()
         dataset.file_meta.TransferSyntaxUID = syntax

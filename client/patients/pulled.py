@@ -75,6 +75,7 @@ class PulledFilms:
         self.report_file = self.folder / "not-pulled.csv"
         self._films = self.folder / "films"
         self._incoming = self.folder / "incoming"
+        self._unasked = self.folder / "incoming-unasked"  # `listen` writes while a pull does
         self._journal = self.folder / "journal.sqlite"
 
     def _make_folders(self) -> None:
@@ -90,6 +91,11 @@ class PulledFilms:
     @property
     def lock_file(self) -> Path:
         return self.root.parent.with_suffix(".lock")
+
+    @property
+    def port_lock_file(self) -> Path:
+        """Held by whoever has C-MOVE's port open."""
+        return self.root.parent.with_suffix(".port.lock")
 
     def _open(self) -> AbstractContextManager[sqlite3.Connection]:
         if not self._journal.exists():
@@ -109,9 +115,11 @@ class PulledFilms:
     def has_film(self, study: PulledStudy, instance: str) -> bool:
         return self._path(study, instance).exists()
 
-    def save_film(self, study: PulledStudy, instance: str, content: bytes) -> None:
+    def save_film(self, study: PulledStudy, instance: str, content: bytes, *, unasked: bool = False) -> None:
         """Written elsewhere first, so that a client that reads the films meanwhile never meets part of one."""
-        path, arriving = self._path(study, instance), private_folder(self._incoming) / "film"
+        self._make_folders()
+        path = self._path(study, instance)
+        arriving = private_folder(self._unasked if unasked else self._incoming) / "film"
         write_whole(arriving, content, private=True)
         private_folder(path.parent)
         arriving.replace(path)
@@ -215,6 +223,7 @@ class PulledFilms:
         # A killed pull may have left a film on its way in, and nothing says whose.
         with suppress(Timeout), FileLock(self.lock_file, timeout=0):
             _remove(self._incoming)
+        _remove(self._unasked)
         erased = sum(_remove(self._films / patient) for patient in patients.intersection(os.listdir(self.root)))
         held = patients.intersection(patient for (patient,) in self._rows("SELECT DISTINCT patient FROM studies"))
         for patient in held:

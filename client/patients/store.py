@@ -16,6 +16,7 @@ from cxrfed.client.patients.opt_out import OptOutList
 from cxrfed.client.patients.opted_out import OptedOut, OptOuts, find_opted_out, listed_key
 from cxrfed.client.patients.pulled import PulledFilms
 from cxrfed.client.patients.register import KnownFolder, identify, known_folders, register
+from cxrfed.client.patients.spool import Spool
 from cxrfed.client.state import StateFolder
 from cxrfed.common.config.settings import Preprocessing
 
@@ -38,6 +39,7 @@ class PatientStore:
         self.hospital_id: str = self.folder_id if simulated else own_id
         self.history = History(state, self.folder_id, simulated=simulated)
         self.pulled = PulledFilms(state, self.folder_id)
+        self.spool = Spool(state, self.folder_id)
         self.scores = KeptScores(state, self.folder_id)
         self.erased_films = 0  # of those pulled for this site
 
@@ -163,6 +165,9 @@ class PatientStore:
             return patient_id in ids or patient_id in opt_outs
 
         self._erase_pages()
+        studies = {owners[file].study for file in theirs.files & owners.keys()}
+        for folder in self._own(self._state.folder.glob("listen/*/")):
+            Spool(self._state, folder).forget(is_theirs, studies)
         self.scores.forget(is_theirs, names, pictures, everywhere=not self._simulated)
         for folder, films in pulled.items():
             erased = films.forget(ids | opt_outs.ids, names[folder], is_theirs)

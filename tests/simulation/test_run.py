@@ -109,6 +109,8 @@ def test_predict_and_evaluate_agree_with_the_run(teachers_run, teachers, externa
         "error",
         "accession",
         "instance_uid",
+        "model",
+        "model_sha256",
     ]
     assert (bad["file"], "empty" in bad["error"], "empty" in done.stderr) == ("'=bad.png", True, True)
     auroc = roc_auc_score(["/p2" in row["file"] for row in rows], [float(row["covid-19"]) for row in rows])

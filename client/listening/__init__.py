@@ -1,0 +1,1 @@
+"""`flwr-client listen`: scoring films as they arrive, and returning results to the viewer."""
