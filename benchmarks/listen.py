@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,6 +73,9 @@ class Service:
     def wait_for_results(self, pause: float = 0.02) -> None:
         wait_until(lambda: self.hospital.store.spool.count_waiting() == (0, 0), pause)
 
+    def count_instances(self) -> int:
+        return self.pacs.rest("GET", "statistics")["CountInstances"]
+
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -86,16 +90,18 @@ def speed(service: Service, source: Iterator[Dataset], count: int) -> None:
     stored = [pacs.store(next(source)) for _ in range(2 * count + 2)]
     pacs.send(*stored[:2])  # the first film also loads highdicom's tables
     service.wait_for_results()
-    times, cpu = [], service.cpu_seconds()
+    times, costs = [], defaultdict(list)
     for each in stored[2 : count + 2]:
-        started = time.monotonic()
+        held, cpu, started = service.count_instances(), service.cpu_seconds(), time.monotonic()
         pacs.send(each)
         arrived = time.monotonic()
         service.wait_for_results()
         times.append((arrived - started, time.monotonic() - arrived, time.monotonic() - started))
+        costs["flagged" if service.count_instances() > held + 1 else "not flagged"].append(service.cpu_seconds() - cpu)
     for title, own in zip(("transfer", "from arrival to stored result", "both"), np.transpose(times)):
         print(f"{title}: median {np.median(own):.2f} s, 95th percentile {np.quantile(own, 0.95):.2f} s")
-    print(f"{count} films one by one: {(service.cpu_seconds() - cpu) / count:.2f} CPU s a film")
+    for title, own in costs.items():
+        print(f"{len(own)} {title}: {np.mean(own):.2f} CPU s a film")
     started, cpu = time.monotonic(), service.cpu_seconds()
     pacs.send(*stored[count + 2 :])
     service.wait_for_results(0.1)

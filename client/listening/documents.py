@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from io import BytesIO
 from typing import Any
+from uuid import NAMESPACE_OID, uuid5
 
 import numpy as np
 from highdicom import sc, sr
@@ -96,17 +97,21 @@ def report(result: Result, film: Dataset, hospital_id: str) -> bytes:
         whole[0].ContentSequence.append(sr.TextContentItem(concept, text, sr.RelationshipTypeValues.CONTAINS))
     # A group names no finding by a code, which a viewer would show as present whatever the call.
     groups = [_group(each.name, each.call, evidence, measurements=_measurements(each)) for each in result.findings]
-    device = sr.DeviceObserverIdentifyingAttributes(f"2.25.{int(hospital_id, 16)}", _MAKER)
+    device = sr.DeviceObserverIdentifyingAttributes(f"2.25.{uuid5(NAMESPACE_OID, hospital_id).int}", _MAKER)
     observer = sr.ObservationContext(observer_device_context=sr.ObserverContext(_DEVICE, device))  # type: ignore[arg-type]
+    root = sr.MeasurementReport(observer, _CHEST_X_RAY, [whole, *groups])[0]
+    # The document would copy its content and search it three times, which takes as long as all the rest.
+    content, root.ContentSequence = root.ContentSequence, []
     document = sr.EnhancedSR(
         [evidence],
-        sr.MeasurementReport(observer, _CHEST_X_RAY, [whole, *groups])[0],
+        root,
         sop_instance_uid=_uid(),
         instance_number=1,
         is_complete=True,
         coding_schemes=[CodingSchemeIdentificationItem(_SCHEME, name=_MAKER)],
         **_series(_REPORT_SERIES, "result"),
     )
+    document.ContentSequence = content
     return _file(document, film)
 
 

@@ -42,7 +42,7 @@ def with_legend(picture: Image.Image, record: ModelRecord, call: str, figures: s
     page.paste(picture, ((SIDE - picture.width) // 2, 0))
     pen, heat = ImageDraw.Draw(page), np.tile(np.linspace(FAINTEST, 1, _BAR[0]), (_BAR[1], 1))
     start = _MARGIN + 80
-    page.paste(overlay(Image.new("L", _BAR, 110), heat), (start, top))
+    page.paste(overlay(Image.new("L", _BAR, 190), heat), (start, top))
     pen.text((_MARGIN, top), "weaker", "silver", _font(_SMALL))
     pen.text((start + _BAR[0] + 10, top), "stronger", "silver", _font(_SMALL))
     top += _BAR[1] + _MARGIN // 2

@@ -1,5 +1,7 @@
 """The port to which a PACS or an X-ray device sends films: a Storage SCP (PS3.4 annex B)."""
 
+import socket
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from cxrfed.client.listening.intake import Intake
 from cxrfed.client.pacs.archive import NotServed
 from cxrfed.client.pacs.receiving import (
     CANNOT_UNDERSTAND,
+    MAX_PDU,
     OUT_OF_RESOURCES,
     STORED,
     SYNTAXES,
@@ -58,7 +61,9 @@ class StorePort:
             self._progress.trouble(event.assoc.requestor.address, why)
 
     def _opened(self, event: Event) -> None:
-        limit = ByteLimit()
+        limit, link = ByteLimit(), event.assoc.dul.socket
+        assert link and link.socket
+        link.recv = partial(_receive, link.socket)  # type: ignore[method-assign]
         event.assoc.bind(evt.EVT_DATA_RECV, limit.count)
         event.assoc.bind(evt.EVT_C_STORE, self._store, [limit])
 
@@ -78,6 +83,14 @@ class StorePort:
             return CANNOT_UNDERSTAND if isinstance(fault, NotServed) else OUT_OF_RESOURCES
         self._progress.well(_WORK)
         return STORED
+
+
+def _receive(connection: socket.socket, count: int) -> bytearray:
+    """pynetdicom reads 4 kB at a time, and would wait for the scoring threads to yield after each read."""
+    received = bytearray()
+    while len(received) < count and (block := connection.recv(min(count - len(received), MAX_PDU))):
+        received += block
+    return received
 
 
 def _accept_storage(event: Event) -> None:

@@ -68,7 +68,8 @@ class Result:
     @property
     def limits(self) -> list[str]:
         record = self.record
-        lines = [f"The model looks for {listed([each.name for each in targets(record.task)])}, and for nothing else."]
+        names = [f'"{each.name}"' for each in targets(record.task)]
+        lines = [f"The model knows only of {listed(names)}."]
         if not record.calibrated:
             lines.append("Its probabilities are not calibrated.")
         if record.synthetic:

@@ -27,7 +27,7 @@ from cxrfed.common.terminal import NOT_A_DEVICE
 log = logging.getLogger(__name__)
 
 FIRST_WAIT = 1.0  # seconds after a fault, doubled each time
-_LONGEST_WAIT, _LONGEST_AFTER_REFUSAL = 30, 3600
+_LONGEST_WAIT, _LONGEST_AFTER_REFUSAL = 30, 900
 _IDLE_SECONDS = 2.0  # and so the longest that an opt-out goes unnoticed
 _SUMMARY_SECONDS = 60
 _FINISH_SECONDS = 20
@@ -61,6 +61,7 @@ class Listener:
             self._destinations["notify"] = Worklist(notify)
         self._scored = {recipient: threading.Event() for recipient in self._destinations}
         self._stop = threading.Event()
+        self._threads: dict[threading.Thread, threading.Event] = {}  # with what wakes each
         self._crashes: SimpleQueue[BaseException] = SimpleQueue()
         self._taken: set[int] = set()  # films that a thread is scoring, or that failed until the next start
         self._taking = threading.Lock()
@@ -76,8 +77,9 @@ class Listener:
             stack.enter_context(quiet_libraries())
             self._spool.resume()
             stack.callback(self._summarise)
-            threads: list[threading.Thread] = []
-            stack.callback(self._finish, threads)
+            for destination in self._destinations.values():
+                stack.callback(destination.close)
+            stack.callback(self._finish)
             if settings.from_:
                 stack.callback(StorePort(site, settings, self._intake).close)
                 log.info(f"Taking films as {settings.aet} on port {settings.port}, from {', '.join(settings.from_)}.")
@@ -85,10 +87,10 @@ class Listener:
                 poller = Poller(self._hospital, pacs, self._intake, self._stop)
                 self._start(poller.work, poller.poll, threading.Event(), settings.every, pause=settings.every)
                 log.info(f"Asking {pacs.name} for new films every {settings.every:g} s.")
-            threads += [self._start("Scoring", self._score, self._intake.arrived) for _ in range(_SCORERS)]
+            for _ in range(_SCORERS):
+                self._start("Scoring", self._score, self._intake.arrived)
             for recipient, destination in self._destinations.items():
-                work = f"Sending to {destination.name}"
-                threads.append(self._start(work, partial(self._send, recipient), self._scored[recipient]))
+                self._start(f"Sending to {destination.name}", partial(self._send, recipient), self._scored[recipient])
             results = self._site_file.results
             log.info(f"Results go to {results.name}." if results else "This is a silent trial: no viewer gets results.")
             log.info(NOT_A_DEVICE)
@@ -110,13 +112,13 @@ class Listener:
                 waiting = ""
             log.info(f"Since the last count: {counts}. {waiting}")
 
-    def _finish(self, threads: list[threading.Thread]) -> None:
+    def _finish(self) -> None:
         """A result that is on its way is noted as sent first."""
         self._stop.set()
-        for event in (self._intake.arrived, *self._scored.values()):
-            event.set()
+        for wake in self._threads.values():
+            wake.set()
         deadline = time.monotonic() + _FINISH_SECONDS
-        for thread in threads:
+        for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _start(
@@ -126,7 +128,7 @@ class Listener:
         wake: threading.Event,
         idle: float = _IDLE_SECONDS,
         pause: float = 0,
-    ) -> threading.Thread:
+    ) -> None:
         """Repeats `step`, which says whether it found work. After a fault it waits `pause`, or else ever longer."""
 
         def repeat() -> None:
@@ -147,7 +149,7 @@ class Listener:
 
         thread = threading.Thread(target=repeat, daemon=True)
         thread.start()
-        return thread
+        self._threads[thread] = wake
 
     def _score(self) -> bool:
         self._intake.has_opted_out("")  # erases whoever has opted out, even while no film comes
