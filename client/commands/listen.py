@@ -1,6 +1,7 @@
 """Scoring films as they arrive."""
 
 import logging
+import os
 
 import typer
 
@@ -20,6 +21,8 @@ def listen(
     Say under `listen:` in site.yaml how films come, and under `results:` where results go. Without `results:` it is
     a silent trial. With --notify, your command runs for each flagged film.
     """
+    # Films are scored side by side, and PyTorch's and NumPy's own threads would only wait for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
         from cxrfed.client.hospital import Hospital
         from cxrfed.client.listening.service import Listener
