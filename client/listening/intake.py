@@ -32,7 +32,7 @@ class Intake:
             return patient_id in self._hospital.opt_outs()
 
     def erase_if_opted_out(self, patient_id: str) -> bool:
-        """For what waits in the spool, which a run that was killed may have written after the last erasure."""
+        """For a patient of whom something may have been written since the last erasure."""
         if has_opted_out := self.has_opted_out(patient_id):
             with self._lock:
                 self._hospital.forget(OptedOut(ids=frozenset({normal_id(patient_id)})))

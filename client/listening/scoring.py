@@ -84,6 +84,9 @@ class Scorer:
             if pacs := self._site_file.pacs:
                 with self._keeping, suppress(NotServed):  # a pull does not keep a film without its pixels either
                     keep_as_pulled(dataset, self._hospital.store.pulled, pacs)
+        if intake.erase_if_opted_out(film.patient):  # meanwhile, and the film may have been kept since that erasure
+            intake.pass_over(OPTED_OUT)
+            return
         spool.settle(film, results, score, called=bool(result.prediction))
         intake.progress.count(result.call)
 

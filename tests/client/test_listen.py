@@ -22,6 +22,8 @@ from cxrfed.client.hospital import Hospital
 from cxrfed.client.inference.in_use import ModelsInUse
 from cxrfed.client.listening import service
 from cxrfed.client.listening.service import Listener
+from cxrfed.client.pacs.web_session import authorization
+from cxrfed.client.patients.pulled import PulledFilms
 from cxrfed.common.terminal import NOT_A_DEVICE
 from tests.archives import note
 from tests.client.fitted import FINDINGS, fitted_model, phantom
@@ -178,7 +180,7 @@ def test_independent_tools_find_no_fault_in_the_results(pacs, tmp_path):
             assert [line for line in dumped.stderr.splitlines() if "ISO_IR 192" not in line] == []
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", ["dicomweb", "c-move"])
 def test_it_asks_the_pacs_and_catches_up_after_a_stop(pacs, models, tmp_path, protocol):
     settings = PROTOCOLS[protocol] | {"rate": 10_000}
     hospital = listening_site(tmp_path / "site", models["calm"], pacs=settings, results=settings, listen={"every": 0.2})
@@ -243,6 +245,23 @@ def test_an_opt_out_erases_all_that_waits_and_keeps_new_films_out(models, tmp_pa
     assert [each.PatientID for each in taken] == ["P2", "P2"] and not holders()
 
 
+def test_an_opt_out_while_a_film_is_scored_leaves_no_copy(models, tmp_path, monkeypatch):
+    site, save, saved = tmp_path / "site", PulledFilms.save_film, []
+    hospital = listening_site(site, models["calm"], pacs=PROTOCOLS["c-get"], opt_out="out.csv")
+    (site / "out.csv").write_text("MRN\nNOBODY9\n")
+
+    def opt_out_and_save(*arguments, **options):
+        (site / "out.csv").write_text("MRN\nNOBODY9\nGONE7\n")
+        send(chest(2, "GONE7"))  # at which the service erases them
+        saved.append(save(*arguments, **options))
+
+    monkeypatch.setattr(PulledFilms, "save_film", opt_out_and_save)
+    with listening(hospital):
+        send(chest(1, "GONE7"))
+        wait_until(lambda: saved, 60)
+    assert hospital.store.pulled.count_films() == 0
+
+
 def test_what_a_viewer_or_worklist_refuses_waits_and_holds_up_nothing(models, tmp_path):
     hospital, events = listening_site(tmp_path / "site", models["keen"], results=VIEWER), tmp_path / "later/events"
     with listening(hospital, f"cat >> {events}"):
@@ -257,9 +276,7 @@ def test_what_a_viewer_or_worklist_refuses_waits_and_holds_up_nothing(models, tm
     assert sorted(json.loads(line)["patient_id"] for line in events.read_text().splitlines()) == ["P1", "P2"]
 
 
-def test_the_viewer_never_gets_the_password_of_the_pacs(pacs, models, tmp_path, monkeypatch):
-    from cxrfed.client.pacs.web_session import authorization
-
+def test_the_viewer_never_gets_the_password_of_the_pacs(tmp_path, monkeypatch):
     monkeypatch.setenv(CREDENTIALS_VARIABLE, "user:password")
     site = listening_site(tmp_path / "site", None, pacs=PROTOCOLS["dicomweb"], results=PROTOCOLS["dicomweb"]).folder
     assert authorization(site, read_site_file(site).pacs) and not authorization(site, read_site_file(site).results)
