@@ -45,7 +45,8 @@ def _uid() -> str:
 def _evidence(film: Dataset) -> Dataset:
     """highdicom refuses dates and sexes that real headers have, so it sees none. `_file` copies them as they are."""
     evidence = Dataset()
-    evidence.update(dict.fromkeys(_REQUIRED) | {keyword: joined(film, keyword) for keyword in UIDS})
+    for keyword in (*_REQUIRED, *UIDS):
+        setattr(evidence, keyword, joined(film, keyword) if keyword in UIDS else None)
     return evidence
 
 
@@ -132,7 +133,7 @@ def captures(pictures: Sequence[Image.Image], film: Dataset) -> list[bytes]:
             patient_orientation=("L", "F"),
             **series,
         )
-        document.PatientOrientation = None  # a mirrored film cannot be told by its look
+        document.PatientOrientation = []  # a mirrored film cannot be told by its look
         document.ConversionType, document.BodyPartExamined = "WSD", "CHEST"
         document.SourceImageSequence, document.ImageComments = [source], NOT_A_DEVICE
         files.append(_file(document, film))

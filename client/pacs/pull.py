@@ -5,6 +5,7 @@ Its only inputs are site.yaml, the sheet and the opt-out list. No code that talk
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -61,7 +62,7 @@ def pull(hospital: Hospital, *, dry_run: bool = False) -> PullSummary:
             search = Search(archive, pacer, settings.modalities, store.some_studies(settings.name, _CONTROLS))
             fetcher = Fetcher(archive, pacer, search, store, settings, has_opted_out, dry_run)
             asker = Asker(site_file, settings, fetcher)
-            asker.outcomes[OPTED_OUT] += wanted.opted_out
+            asker.outcomes += Counter({OPTED_OUT: wanted.opted_out})
             asker.not_pulled += [NotPulled(FAILED, line) for line in wanted.unusable]
             try:
                 asker.run(questions)

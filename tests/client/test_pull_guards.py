@@ -301,15 +301,22 @@ def test_the_reactor_thread_cannot_take_a_reply():
     assert association.dimse.get_msg(block=True) == (1, "reply")
 
 
-def test_only_the_command_can_reach_a_pacs():
-    """So nothing that a coordinator sends can start or shape a pull."""
-    importers = {
-        file.relative_to(ROOT)
-        for package in ("client", "common", "server", "simulation")
-        for file in (ROOT / package).rglob("*.py")
-        if re.search(r"client\.pacs(?!\.store )|commands\.pull|pynetdicom|dicomweb_client", file.read_text())
-    }
-    assert {file for file in importers if file.parent.name != "pacs"} == {Path("client/commands/pull.py")}
+def sources_with(pattern):
+    packages = ("client", "common", "server", "simulation")
+    files = (file for package in packages for file in (ROOT / package).rglob("*.py"))
+    return {file.relative_to(ROOT) for file in files if re.search(pattern, file.read_text())}
+
+
+def test_only_the_commands_can_reach_a_pacs():
+    """So nothing that a coordinator sends can start or shape a pull, or a result."""
+    importers = sources_with(r"client\.(pacs|listening)|commands\.(pull|listen)|pynetdicom|dicomweb_client")
+    outside = {file for file in importers if file.parent.name not in ("pacs", "listening")}
+    assert outside == {Path("client/commands/pull.py"), Path("client/commands/listen.py")}
+
+
+def test_only_results_are_stored_at_a_pacs():
+    assert sources_with(r'send_c_store|store_instances|request\("POST"') == {Path("client/listening/recipients.py")}
+    assert not {file for file in sources_with(r"client\.listening") if file.parent.name == "pacs"}
 
 
 def test_a_pull_loads_neither_torch_nor_flower():
