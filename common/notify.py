@@ -47,7 +47,7 @@ class Notifier:
     def _deliver(self) -> None:
         while True:
             try:
-                status = self._run(self._events.get())
+                status = run_command(self._command, self._events.get())
             except subprocess.TimeoutExpired:
                 log.info(f"--notify: the command was stopped after {_TIMEOUT_SECONDS} s. The work goes on.")
             except OSError as error:
@@ -56,16 +56,17 @@ class Notifier:
                 if status:
                     log.info(f"--notify: the command failed with status {status}. The work goes on.")
 
-    def _run(self, event: str) -> int:
-        with subprocess.Popen(
-            self._command, shell=True, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-        ) as process:
-            try:
-                process.communicate(event.encode(), _TIMEOUT_SECONDS)
-            except subprocess.TimeoutExpired:
-                if os.name == "posix":
-                    with contextlib.suppress(OSError):
-                        os.killpg(process.pid, signal.SIGKILL)  # also what the shell has started
-                process.kill()
-                raise
-        return process.returncode
+
+def run_command(command: str, event: str) -> int:
+    with subprocess.Popen(
+        command, shell=True, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as process:
+        try:
+            process.communicate(event.encode(), _TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            if os.name == "posix":
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)  # also what the shell has started
+            process.kill()
+            raise
+    return process.returncode

@@ -18,7 +18,7 @@ from cxrfed.client.pacs.dimse import associate
 from cxrfed.client.pacs.pacing import Pacer
 from cxrfed.client.pacs.receiving import new_entity
 from cxrfed.client.pacs.web_session import WebSession
-from cxrfed.common.notify import Notifier
+from cxrfed.common.notify import run_command
 
 _CLASSES = (uid.EnhancedSRStorage, uid.SecondaryCaptureImageStorage)
 _SYNTAXES = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
@@ -100,7 +100,7 @@ class WebViewer:
         self._session.close()
 
 
-class Worklist(Notifier):
+class Worklist:
     """The command of `--notify`, for events that wait on disk until it has taken them."""
 
     name = "the command of --notify"
@@ -108,9 +108,9 @@ class Worklist(Notifier):
     def __init__(self, command: str) -> None:
         self._command = command
 
-    def send(self, content: bytes) -> None:  # type: ignore[override]
+    def send(self, content: bytes) -> None:
         try:
-            if status := self._run(content.decode()):
+            if status := run_command(self._command, content.decode()):
                 raise Declined(f"it failed with status {status}")
         except subprocess.TimeoutExpired as error:
             raise Declined(f"it was stopped after {error.timeout:.0f} s") from None
