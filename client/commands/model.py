@@ -23,6 +23,7 @@ Thresholds = Annotated[
 IncludeTrained = Annotated[
     bool, Option("--include-trained", help="Also use patients that the model has, or may have, seen.")
 ]
+Split = Annotated[str, Option(help="The patients to test on: auto, all, train, val or test.")]
 IncludeTest = Annotated[
     bool, Option("--include-test", help="Also use test patients, whom evaluate must then leave out.")
 ]
@@ -91,7 +92,10 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="Write the report here, not in the state folder.")
     ] = None,
     prevalence: Annotated[str | None, Option(metavar="SHARE", help="How common the disease is here, as in 3%.")] = None,
-    split: Annotated[str, Option(help="auto, all, train, val or test.")] = "auto",
+    against: Annotated[
+        Path | None, Option(metavar="OTHER_MODEL", help="Compare the two on the same patients, in place of the report.")
+    ] = None,
+    split: Split = "auto",
     dataset: DataSetOption = None,
     threshold: Thresholds = None,
     state: StateOption = None,
@@ -102,6 +106,7 @@ def evaluate(
     Leaves out patients that the model has seen, unless --split asks for them.
     """
     from cxrfed.client.hospital import Hospital
+    from cxrfed.client.inference.comparison import compare
     from cxrfed.client.inference.evaluate import evaluate_site
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.prevalence import parse_one_prevalence
@@ -110,11 +115,22 @@ def evaluate(
     from cxrfed.common.figures import print_findings, print_results
     from cxrfed.common.verdict import of_hospital, print_verdict
 
+    if against and (report or prevalence):
+        raise InputError("--against writes no report. Leave out --report and --prevalence, or run evaluate without it.")
     share = None if prevalence is None else parse_one_prevalence(prevalence)
     saved = open_model(model, device)
     if threshold is not None:
         saved = at_thresholds(saved, threshold)
     hospital, record = Hospital(StateFolder(state), site), saved.record
+    if against:
+        models, names = (saved, open_model(against, device)), (str(model), str(against))
+        comparison = hospital.heeding_opt_outs(lambda: compare(models, names, hospital, split, dataset))
+        if as_json:
+            print(json.dumps(comparison.summary(), indent=2))
+        else:
+            comparison.print()
+        log.info(NOT_A_DEVICE)
+        return
     report = report or hospital.store.report_file(record.run)
     check_report_path(report)
 
@@ -166,7 +182,8 @@ def calibrate(
     from cxrfed.client.inference.calibrate import calibrate as set_cutoff
     from cxrfed.client.inference.calibrate import describe_cutoff
     from cxrfed.client.inference.cutoffs import RatePromise
-    from cxrfed.client.inference.loading import open_model
+    from cxrfed.client.inference.loading import check_new_folder, open_model
+    from cxrfed.common.models.folder import save_model
     from cxrfed.common.models.metadata import Rate
 
     rates: dict[Rate, float | None] = {"sensitivity": sensitivity, "specificity": specificity, "flag rate": flag_rate}
@@ -174,16 +191,17 @@ def calibrate(
     if len(promises) != 1:
         raise InputError("Give exactly one of --sensitivity, --specificity and --flag-rate, as in --sensitivity 0.9.")
     saved = open_model(model, device)
-    found = set_cutoff(
+    check_new_folder(out)
+    calibrated, found = set_cutoff(
         saved,
         Hospital(StateFolder(state), site),
-        out,
         promises[0],
         finding,
         include_trained=include_trained,
         include_test=include_test,
         dataset=dataset,
     )
+    save_model(calibrated.network, out, calibrated.record.facts, replace=False)
     lines = [json.dumps(found, indent=2)] if as_json else map(one_line, [*describe_cutoff(found), f"Wrote {out}."])
     print(*lines, sep="\n")
 
@@ -245,39 +263,41 @@ def adapt(
 
 @app.command()
 def monitor(
-    model: ModelFolder,
-    site: SiteArgument,
+    folders: Annotated[
+        list[Path], Argument(metavar="[MODEL] SITE", help="A model's folder, unless it is the one in use; the site.")
+    ],
     report: Annotated[
         Path | None, Option(metavar="FILE.html", help="Write the page here, not in the state folder.")
     ] = None,
-    accept: Annotated[
-        bool, Option("--accept", help="The change is understood: compare only with films that come from now on.")
-    ] = False,
+    accept: Annotated[bool, Option("--accept", help="The alarms of earlier runs are understood: end them.")] = False,
     as_json: AsJson = False,
     state: StateOption = None,
     device: Device = "auto",
 ) -> None:
     """Score the films that are new, and watch for change. Needs no labels, and sends nothing.
 
-    Exits with 1 if a scanner is new, or if the scores or the pictures have shifted.
+    Exits with 1 while an alarm has not been accepted.
     """
     from cxrfed.client.hospital import Hospital
+    from cxrfed.client.inference.in_use import model_in_use
     from cxrfed.client.inference.loading import open_model
     from cxrfed.client.inference.monitor import monitor as watch
-    from cxrfed.client.inference.monitor_report import TITLE, describe_trial, write_page
+    from cxrfed.client.inference.monitor_report import HOW_TO_ACCEPT, TITLE, describe_alarms, describe_trial, write_page
     from cxrfed.client.inference.site_report import check_report_path
 
-    saved = open_model(model, device)
+    *given, site = folders
+    if len(given) > 1:
+        raise InputError("Give one site, after at most one model.")
     hospital = Hospital(StateFolder(state), site)
+    saved = open_model(given[0] if given else model_in_use(hospital), device)
     report = report or hospital.store.report_file("monitor")
     check_report_path(report, TITLE)
-    trial = hospital.heeding_opt_outs(lambda: watch(saved, hospital, accept=accept))
-    summary: dict[str, Any] = trial.summary() | {"report": str(report)}
+    summary = watch(saved, hospital, accept=accept) | {"report": str(report)}
     write_page(summary, saved.record, site, report)
     print(*([json.dumps(summary, indent=2)] if as_json else map(one_line, describe_trial(summary))), sep="\n")
     log.info(NOT_A_DEVICE)
     if summary["alarms"]:
-        raise Failure(*(alarm["text"] for alarm in summary["alarms"]))
+        raise Failure(*describe_alarms(summary), HOW_TO_ACCEPT)
 
 
 @app.command()

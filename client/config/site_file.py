@@ -40,6 +40,7 @@ class SiteFile(Checked):
     judge_pictures: bool = True
 
     sheet: Names = ()
+    corrections: str | None = None
     encoding: str | None = None
     columns: dict[Column, str | tuple[str, ...]] = field(default_factory=dict)
     only: dict[str, Names] = field(default_factory=dict)

@@ -210,29 +210,15 @@ def _promised(model: SavedModel, site: Site, films: FilmSet, scores: np.ndarray,
     return dataclasses.replace(record, cutoffs=(*record.cutoffs, *cutoffs))
 
 
-def adapt(
-    model: SavedModel,
-    hospital: Hospital,
-    out: Path,
-    rule: str | float,
-    *,
-    include_trained: bool = False,
-    include_test: bool = False,
-    dataset: str | None = None,
-) -> tuple[Adaptation, ModelRecord | None]:
-    """What cross-validation found, and the model that was written to `out`, if any.
+def fit_last_layer(
+    model: SavedModel, site: Site, films: FilmSet, rule: str | float
+) -> tuple[Adaptation, SavedModel | None]:
+    """What cross-validation found, and the new model, if there is one.
 
     The last layer changes only with a clear gain. A sensitivity as the `rule` gets its thresholds either way.
     """
-    network, record, folder = model.network, model.record, hospital.folder
-    promise = None if isinstance(rule, str) else RatePromise("sensitivity", rule, CONFIDENCE)
-    check_new_folder(out)
-    if record.adaptation:
-        raise InputError("MODEL: has been adapted before, and may have seen these films. Start from the run's model.")
-    site = open_site(hospital, record.task, record.preprocessing).within(dataset)
-    site.require_usable()
-    chosen = films_to_fit(site, record, include_trained=include_trained, include_test=include_test)
-    films = _with_enough_patients(site.film_set(chosen), record.task, folder)
+    network, record, promise = model.network, model.record, _promise_of(rule)
+    films = _with_enough_patients(films, record.task, site.folder)
     last, everything = _LastLayers(model, films), np.ones(len(films), bool)
     trials = {restraint: _cross_validate(last, films, restraint) for restraint in (_FIRM, _LOOSE)}
     restraint = _LOOSE if paired_difference(trials[_LOOSE][0], trials[_FIRM][0])[2].low > 0 else _FIRM
@@ -254,10 +240,38 @@ def adapt(
         record = dataclasses.replace(record, **vars(decision), run=run, adaptation=found, cutoffs=cutoffs)
     elif not promise:
         return found, None
-    earlier = record.cutoffs
     if promise:
         record = _promised(SavedModel(network, decision=record), site, films, unseen.log_probabilities, promise)
+    return found, SavedModel(network, decision=record)
+
+
+def _promise_of(rule: str | float) -> RatePromise | None:
+    return None if isinstance(rule, str) else RatePromise("sensitivity", rule, CONFIDENCE)
+
+
+def adapt(
+    model: SavedModel,
+    hospital: Hospital,
+    out: Path,
+    rule: str | float,
+    *,
+    include_trained: bool = False,
+    include_test: bool = False,
+    dataset: str | None = None,
+) -> tuple[Adaptation, ModelRecord | None]:
+    """What cross-validation found, and the model that was written to `out`, if any."""
+    _promise_of(rule)  # before the slow part
+    check_new_folder(out)
+    if model.record.adaptation:
+        raise InputError("MODEL: has been adapted before, and may have seen these films. Start from the run's model.")
+    site = open_site(hospital, model.record.task, model.record.preprocessing).within(dataset)
+    site.require_usable()
+    chosen = films_to_fit(site, model.record, include_trained=include_trained, include_test=include_test)
+    found, new = fit_last_layer(model, site, site.film_set(chosen), rule)
+    if not new:
+        return found, None
+    record, earlier = new.record, model.record.cutoffs
     for name in [record.run] if record.adaptation else [each.id for each in record.cutoffs if each not in earlier]:
         site.history.note_adaptation(name, chosen)
-    save_model(network, out, record.facts, replace=False)
+    save_model(new.network, out, record.facts, replace=False)
     return found, record

@@ -10,8 +10,8 @@ import numpy as np
 
 from cxrfed.client.config.policy import MIN_PATIENTS
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.cutoffs import RatePromise, films_to_fit, trained_patients, with_cut
-from cxrfed.client.inference.loading import check_new_folder
 from cxrfed.client.inference.targets import Target, describe_rates, find_target
 from cxrfed.client.inference.unlabelled import with_unlabelled
 from cxrfed.client.labels.inventory import Film
@@ -23,7 +23,6 @@ from cxrfed.common.metrics.calibration import scaling, verdict_on
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.metrics.thresholds import one_each
-from cxrfed.common.models.folder import save_model
 from cxrfed.common.models.metadata import Judgement, ModelRecord, Verdict
 from cxrfed.common.models.predictor import SavedModel
 from cxrfed.common.storage import to_plain
@@ -104,46 +103,51 @@ def _odds(site: Site, target: Target, promise: RatePromise, films: ScoredFilms) 
     return odds
 
 
-def calibrate(
-    model: SavedModel,
-    hospital: Hospital,
-    out: Path,
-    promise: RatePromise,
-    finding: str | None = None,
-    *,
-    include_trained: bool = False,
-    include_test: bool = False,
-    dataset: str | None = None,
-) -> dict[str, Any]:
-    """Writes the model to `out`, and returns what `--json` prints."""
-    record, folder = model.record, hospital.folder
-    target = find_target(record.task, finding, "--finding")
-    check_new_folder(out)
-    site = open_site(hospital, record.task, record.preprocessing)
-    site, chosen = _films(site, dataset, record, promise, include_trained=include_trained, include_test=include_test)
-    films = site.film_set(chosen)
-    used = promise.patients(target, films.labels)
-    promise.rank(site, target, films[used].patient_count)  # before the slow part
+def fit_cutoff(
+    model: SavedModel, site: Site, films: FilmSet, promise: RatePromise, target: Target
+) -> tuple[SavedModel, dict[str, Any]]:
+    """The model with its new cut-off, and what `--json` prints."""
+    record = model.record
+    promise.rank(site, target, films[promise.patients(target, films.labels)].patient_count)  # before the slow part
     scores = judge_all(model, films)[0]
     before = scored_films(model, films, scores)
 
     is_untold = bool(target.untold(model.calls))
     confirmed = is_untold or any(each.confirmed for each in record.cutoffs if each.finding == target.name)
     if is_untold:
-        record = _confirmed(record, target, before, folder)
+        record = _confirmed(record, target, before, site.folder)
     (threshold,) = promise.thresholds(site, target, _odds(site, target, promise, before)[:, None])
     record = with_cut(record, target, threshold)
     after = scored_films(model.with_record(record), films, scores)
     cutoff = dataclasses.replace(promise.cutoff(site, target, [target.answer], after), confirmed=confirmed)
-
-    if is_untold or promise.kind != "flag rate":
-        site.history.note_adaptation(cutoff.id, [film for film, own in zip(chosen, used) if own or is_untold])
-    save_model(model.network, out, dataclasses.replace(record.facts, cutoffs=(*record.cutoffs, cutoff)), replace=False)
-    return to_plain(cutoff) | {
+    return model.with_record(dataclasses.replace(record, cutoffs=(*record.cutoffs, cutoff))), to_plain(cutoff) | {
         "threshold": threshold,
         "before": None if is_untold else target.rates(before),
         "after": target.rates(after),
     }
+
+
+def calibrate(
+    model: SavedModel,
+    hospital: Hospital,
+    promise: RatePromise,
+    finding: str | None = None,
+    *,
+    include_trained: bool = False,
+    include_test: bool = False,
+    dataset: str | None = None,
+) -> tuple[SavedModel, dict[str, Any]]:
+    """`fit_cutoff` on the patients whom the model has not seen. Those whose labels chose it are recorded."""
+    record = model.record
+    target = find_target(record.task, finding, "--finding")
+    site = open_site(hospital, record.task, record.preprocessing)
+    site, chosen = _films(site, dataset, record, promise, include_trained=include_trained, include_test=include_test)
+    films, is_untold = site.film_set(chosen), bool(target.untold(model.calls))
+    calibrated, found = fit_cutoff(model, site, films, promise, target)
+    if is_untold or promise.kind != "flag rate":
+        used = promise.patients(target, films.labels)
+        site.history.note_adaptation(found["id"], [film for film, own in zip(chosen, used) if own or is_untold])
+    return calibrated, found
 
 
 def describe_cutoff(found: dict[str, Any]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.inference.cutoffs import cutoff_patients
+from cxrfed.client.inference.scanners import scanner_names
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.scoring.scores import judge_all, scored_films
 from cxrfed.client.site.held_out_patients import films_to_score
@@ -32,12 +33,15 @@ _AGE_BANDS = SUBGROUPS["age"]
 _PREVALENCES = (0.01, 0.05, 0.2)
 
 
-_GROUPS: dict[str, Callable[[Film], str]] = {
-    "view": lambda film: film.view,
-    "sex": lambda film: film.sex,
-    "age": lambda film: "" if film.age is None else _AGE_BANDS[bisect_right(AGE_LIMITS, film.age)],
-    "scanner": lambda film: film.entry.header.scanner,
-}
+def _groups(films: list[Film]) -> dict[str, list[str]]:
+    """By attribute: each film's group."""
+    scanners = scanner_names(sorted({film.entry.header.scanner for film in films}, key=lambda name: (len(name), name)))
+    return {
+        "view": [film.view for film in films],
+        "sex": [film.sex for film in films],
+        "age": ["" if film.age is None else _AGE_BANDS[bisect_right(AGE_LIMITS, film.age)] for film in films],
+        "scanner": [scanners[film.entry.header.scanner] for film in films],
+    }
 
 
 def ppv_at(prevalence: float, sensitivity: Estimate, specificity: Estimate) -> Estimate | None:
@@ -88,8 +92,7 @@ class Evaluation:
     def metrics(self, which: np.ndarray | slice = slice(None)) -> Metrics:
         return Metrics(self.scored[which].tally(), self.model.calls)
 
-    def _by(self, group_of: Callable[[Film], str]) -> dict[str, Any]:
-        groups = np.array([group_of(film) for film in self.films])
+    def _by(self, groups: np.ndarray) -> dict[str, Any]:
         names = sorted(set(groups.tolist()), key=lambda name: (not name, name != _AGE_BANDS[0], name))
         return {name or "unknown": self.metrics(groups == name).summary() for name in names} if any(names) else {}
 
@@ -121,7 +124,7 @@ class Evaluation:
             "synthetic": self.record.synthetic,
             "thresholds": self.record.thresholds,
             "limits": describe_limits(self.record.task, self.record),
-            "by": {name: rows for name, group_of in _GROUPS.items() if (rows := self._by(group_of))},
+            "by": {name: rows for name, each in _groups(self.films).items() if (rows := self._by(np.array(each)))},
             "ppv_by_prevalence": [
                 row for index in self.model.calls.focus for row in self._ppv_by_prevalence(index, prevalence)
             ],

@@ -4,11 +4,15 @@ import datetime
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from cxrfed.client.hospital import Hospital
-from cxrfed.common.storage import read_record, whole_folder, write_record
+from cxrfed.common.errors import InputError
+from cxrfed.common.models.metadata import ModelRecord
+from cxrfed.common.models.migrations import MODEL_FORMAT, upgraded_model
+from cxrfed.common.storage import read_record, to_plain, whole_folder, write_record
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class ModelsInUse:
     def __init__(self, hospital: Hospital) -> None:
         self._folder = hospital.state.subfolder("models")
         self._file = self._folder / f"in-use-{hospital.store.folder_id[:8]}.json"
+        self._lock = FileLock(self._file.with_suffix(".lock"))
 
     def history(self) -> UseHistory:
         remedy = "Restore it, or remove it and run `flwr-client use` again."
@@ -57,8 +62,39 @@ class ModelsInUse:
             shutil.copytree(model, draft, dirs_exist_ok=True)
         self._note(Switch(now.isoformat(timespec="seconds"), name))
 
+    def go_back(self) -> None:
+        from cxrfed.common.models.folder import load_model  # slow to load
+
+        with self._lock:
+            if len(models := self.history().models) < 2:
+                raise InputError("--back: no model was in use before this one. Name the MODEL to use.")
+            load_model(self.folder_of(models[-2]))
+            self._note(Switch(datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), models[-2], back=True))
+
     def _note(self, switch: Switch) -> None:
-        with FileLock(self._file.with_suffix(".lock")):
+        with self._lock:
             history = self.history()
             history.switches.append(switch)
             write_record(self._file, history, private=True)
+
+    def _described(self, model: str) -> dict[str, Any]:
+        folder = self.folder_of(model)
+        try:
+            record = read_record(folder / "model.json", ModelRecord, "", version=MODEL_FORMAT, upgrade=upgraded_model)
+        except InputError:  # an old copy may have been deleted to free the disk
+            return {"folder": str(folder), "run": None, "sha256": "", "cutoffs": []}
+        cutoffs = list(map(to_plain, record.cutoffs))
+        return {"folder": str(folder), "run": record.run, "sha256": record.sha256, "cutoffs": cutoffs}
+
+    def summary(self) -> dict[str, Any]:
+        """`earlier` is in the order in which `--back` returns; `history` has the oldest first."""
+        history = self.history()
+        now, *earlier = [self._described(model) for model in reversed(history.models)] or [{}]
+        switches = [{"time": each.time, "back": each.back, **self._described(each.model)} for each in history.switches]
+        return {"in_use": now or None, "earlier": earlier, "history": switches}
+
+
+def model_in_use(hospital: Hospital) -> Path:
+    if not (folder := ModelsInUse(hospital).current()):
+        raise InputError(f"{hospital.folder}: has no model in use. Choose one with `flwr-client use SITE MODEL`.")
+    return folder

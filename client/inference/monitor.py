@@ -1,53 +1,38 @@
 """`flwr-client monitor`: a silent trial, which scores a site's new films and watches for change."""
 
-import dataclasses
 import datetime
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from scipy.special import expit
-
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.inference.arrivals import Arrivals
+from cxrfed.client.inference.changes import Changes
 from cxrfed.client.inference.cutoffs import cutoff_patients, trained_patients
-from cxrfed.client.inference.shift import Series, Shift, find_shifts, looks_of
-from cxrfed.client.inference.targets import Target, targets
-from cxrfed.client.inference.unlabelled import with_unlabelled
+from cxrfed.client.inference.scanners import UNNAMED, scanner_names
+from cxrfed.client.inference.shift import looks_of
+from cxrfed.client.inference.trial import KeptFilms, Trial, watched
+from cxrfed.client.inference.unlabelled import unscored, with_unlabelled
 from cxrfed.client.labels.dates import read_date
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film
 from cxrfed.client.patients.history import name_key, patient_key
 from cxrfed.client.patients.identity import Headers
-from cxrfed.client.patients.kept_scores import KeptScore
+from cxrfed.client.patients.kept_scores import NO_MODEL, Alarm, KeptScore
 from cxrfed.client.scoring.scores import BATCH, judge
 from cxrfed.client.site.site import Site, open_site
 from cxrfed.common.errors import InputError
-from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.models.predictor import SavedModel
-from cxrfed.common.task.calls import Calls
+from cxrfed.common.storage import held
 from cxrfed.common.task.task import UNKNOWN
 
-UNNAMED = "unnamed scanner"
-_REMEDY = "Find the cause, and calibrate again if need be. Then run monitor once with --accept."
-
-
-def watched(calls: Calls) -> list[Target]:
-    """What the model can flag. A question's positive answer speaks for it."""
-    return [
-        each
-        for each in targets(calls.task)
-        if calls.task.questions[each.question].positive in (None, each.name) and not each.untold(calls)
-    ]
+Rows = dict[bytes, KeptScore]  # by picture
 
 
 def _model_key(record: ModelRecord) -> str:
-    """Of all that the scores depend on. A new cut-off changes none, so the trial goes on."""
+    """Of all that the scores depend on. A new cut-off changes none."""
     scale = [(each.slope, each.offsets) for each in record.scalings], record.calibration, record.task.classes
     return hashlib.sha256(f"{record.sha256} {scale}".encode()).hexdigest()[:16]
 
@@ -61,150 +46,123 @@ def _day(site: Site, film: Film) -> tuple[str, bool]:
     return datetime.date.fromtimestamp(stored.stat().st_mtime).isoformat(), False
 
 
-def _score(model: SavedModel, site: Site, films: list[Film], batch: int) -> Iterator[KeptScore]:
-    """Whatever is known of their patients is filled in later."""
-    for start in range(0, len(films), BATCH):
-        some = films[start : start + BATCH]
-        pixels = site.film_set(some).pixels()
-        scores, looks = judge(model, pixels)[0], looks_of(pixels, [film.entry.size for film in some])
-        for film, own_scores, own_looks in zip(some, scores.tolist(), looks.tolist()):
-            scanner = film.entry.header.scanner or UNNAMED
-            yield KeptScore(film.entry.digest, batch, *_day(site, film), scanner, own_scores, own_looks)
+class _Reading:
+    """The rows of the files that are here, with their patients and labels as they are known now."""
 
+    def __init__(self, site: Site, batch: int) -> None:
+        self._site, self._batch, self._headers = site, batch, Headers(site.entries)
 
-def _described(site: Site, record: ModelRecord, kept: dict[bytes, KeptScore]) -> Iterator[KeptScore]:
-    """The rows of the films that are here, with their patients and labels as they are known now."""
-    trained, chose, headers = trained_patients(site, record), cutoff_patients(site, record), Headers(site.entries)
-    for film in site.inventory.films:
-        row, is_seen = kept[film.entry.digest], film.person in trained or film.person in chose
-        yield dataclasses.replace(
+    def _row(self, film: Film, met: Rows) -> KeptScore:
+        entry, today = film.entry, datetime.date.today().isoformat()
+        picture = entry.digest or hashlib.sha256(ascii((entry.name, entry.header.instance_uid)).encode()).digest()[:16]
+        row = met.get(picture) or KeptScore(
+            picture, self._batch, today, *_day(self._site, film), entry.header.scanner or UNNAMED
+        )
+        return replace(
             row,
-            name=name_key(film.entry.name),
-            patient=patient_key(film.person.hex()),
-            trained=film.person in trained,
-            ids=sorted({*row.ids, film.patient, normal_id(headers.patient(film.entry))} - {""}),
-            labels=[UNKNOWN if is_seen else int(label) for label in film.labels],
+            name=name_key(entry.name),
+            patient=patient_key((film.person if film.patient or film.study or entry.digest else picture).hex()),
+            ids=sorted({*row.ids, film.patient, normal_id(self._headers.patient(entry))} - {""}),
         )
 
+    def scored(self, model: SavedModel, stored: Rows, met: Rows) -> Iterator[KeptScore]:
+        """A picture that another model has `met` keeps its place in time."""
+        site, rows = self._site, {film.entry.digest: self._row(film, met) for film in self._site.inventory.films}
+        measured = {picture: (row.scores, row.looks) for picture, row in stored.items()}
+        new = [film for film in site.films() if film.entry.digest not in stored]
+        for some in (new[start : start + BATCH] for start in range(0, len(new), BATCH)):
+            pixels = site.film_set(some).pixels()
+            scores, looks = judge(model, pixels)[0], looks_of(pixels, [film.entry.size for film in some])
+            measured |= zip((film.entry.digest for film in some), zip(scores.tolist(), looks.tolist()))
+        trained, chose = trained_patients(site, model.record), cutoff_patients(site, model.record)
+        for film in site.inventory.films:
+            picture, is_seen = film.entry.digest, film.person in trained or film.person in chose
+            labels = [UNKNOWN if is_seen else int(label) for label in film.labels]
+            own_scores, own_looks = measured[picture]
+            yield replace(
+                rows[picture], scores=own_scores, looks=own_looks, trained=film.person in trained, labels=labels
+            )
 
-@dataclass(frozen=True)
-class Trial:
-    model: SavedModel
-    rows: list[KeptScore]  # the oldest first
-    new: int
-    new_scanners: list[str]
-    unreadable: int
+    def _study(self, film: Film) -> object:
+        day = film.entry.header.study_date
+        return self._headers.study(film.entry) or (film.patient and day and (film.patient, day))
 
-    @cached_property
-    def _films(self) -> ScoredFilms:
-        labels, patients, scores = (self._column(name) for name in ("labels", "patient", "scores"))
-        return ScoredFilms(self.model.calls, labels, patients, scores, self.model.decide(scores))
-
-    def _column(self, name: str) -> np.ndarray:
-        return np.array([getattr(row, name) for row in self.rows])
-
-    def _series(self, scanner: str, cause: str) -> np.ndarray:
-        """The places of the rows to test. Patients that the model has seen get surer scores than new ones will."""
-        return np.flatnonzero(
-            [
-                each.scanner == scanner and not (each.accepted or (each.trained and cause == "scores"))
-                for each in self.rows
-            ]
-        )
-
-    @cached_property
-    def _shifts(self) -> dict[tuple[str, str, str], Shift | None]:
-        """By scanner, cause and measure."""
-        batches, shifted, series = self._column("batch"), self._column("shifted"), {}
-        measures = {
-            "scores": {each.name: self._films.odds_of(each.classes) for each in watched(self.model.calls)},
-            "pictures": {"": self._column("looks")},
-        }
-        for scanner, cause in product(sorted({row.scanner for row in self.rows}), measures):
-            if len(own := self._series(scanner, cause)):
-                latest = int((batches[own] == batches[own][-1]).sum())
-                steady = int(shifted[own].argmax()) if shifted[own].any() else None
-                for name, values in measures[cause].items():
-                    series[scanner, cause, name] = Series(values[own], self._films.patients[own], latest, steady)
-        return find_shifts(series)
-
-    def shifted_rows(self) -> list[KeptScore]:
-        """For each scanner with a shift: the films that show it most clearly."""
-        found = sorted((shift.chance, shift.films, *key[:2]) for key, shift in self._shifts.items() if shift)
-        clearest = {scanner: self._series(scanner, cause)[-films:] for _, films, scanner, cause in reversed(found)}
-        return [self.rows[place] for places in clearest.values() for place in places]
-
-    def _alarms(self) -> Iterator[dict[str, str]]:
-        for scanner in self.new_scanners:
-            text = f"A scanner is new: {scanner}. Check the model on its films with `flwr-client evaluate`."
-            yield {"cause": "new scanner", "scanner": scanner, "text": text}
-        for (scanner, cause, name), shift in self._shifts.items():
-            if not shift:
-                continue
-            where = "" if scanner == UNNAMED else f" of {scanner}"
-            if cause == "scores":
-                before, now = (
-                    "{:.2f} to {:.2f}".format(*expit(np.quantile(each, [0.25, 0.75])))
-                    for each in (shift.earlier, shift.recent)
-                )
-                how = f"the middle half of the probabilities of {name} was {before}, and is now {now}"
-            else:
-                how = f"the latest differ most in their {shift.look}"
-            text = f"The {cause}{where} have shifted: {how}. {_REMEDY}"
-            yield {"cause": f"{cause} shifted", "scanner": scanner, "text": text}
-
-    def _figures(self, which: np.ndarray) -> dict[str, Any]:
-        films, findings = self._films[which], {}
-        for target in watched(self.model.calls):
-            quartiles = expit(np.quantile(films.odds_of(target.classes), [0.25, 0.5, 0.75]))
-            findings[target.name] = target.rates(films) | {"quartiles": quartiles.tolist()}
-        return {"films": len(films.patients), "findings": findings}
-
-    def summary(self) -> dict[str, Any]:
-        days, groups = self._column("day").astype("datetime64[D]"), defaultdict(list)
-        mondays = np.busday_offset(days, 0, roll="backward", weekmask="Mon").astype(str).tolist()
-        for place, (week, row) in enumerate(zip(mondays, self.rows)):
-            groups[week, row.scanner].append(place)
-        scanners, tested = self._column("scanner"), {scanner for scanner, _, _ in self._shifts}
-        return {
-            "run": self.model.record.run,
-            "thresholds": self.model.record.thresholds,
-            "new": self.new,
-            "unreadable": self.unreadable,
-            "alarms": list(self._alarms()),
-            **self._figures(np.arange(len(self.rows))),
-            "scanners": {
-                name: self._figures(scanners == name) | {"tested": name in tested}
-                for name in np.unique(scanners).tolist()
-            },
-            "weeks": [
-                {"week": week, "scanner": scanner, **self._figures(np.array(places))}
-                for (week, scanner), places in sorted(groups.items())
-            ],
-        }
+    def left_out(self, stored: Rows) -> Iterator[KeptScore]:
+        studies = set(filter(None, map(self._study, self._site.inventory.films)))
+        for film, why in unscored(self._site):
+            row = self._row(film, stored)
+            yield replace(row, scores=[], looks=[], labels=[], left_out=why, spare=self._study(film) in studies)
 
 
-def monitor(model: SavedModel, hospital: Hospital, *, accept: bool = False) -> Trial:
-    record = model.record
-    site = open_site(hospital, record.task, record.preprocessing)
+def _still_left_out(rows: Iterable[KeptScore], scored: Rows) -> list[KeptScore]:
+    """A file may have been exported again since, or have been only half written."""
+    batches = {row.name: row.batch for row in sorted(scored.values(), key=lambda row: row.batch)}
+    return [row for row in rows if row.picture not in scored and batches.get(row.name, 0) <= row.batch]
+
+
+def _updated(earlier: Sequence[Alarm], found: Iterable[Alarm], to_accept: Collection[Alarm], batch: int) -> list[Alarm]:
+    """An alarm that is found again gets the latest words, and keeps its days."""
+    today, standing = datetime.date.today().isoformat(), {each.key: each for each in earlier if not each.accepted}
+    for alarm in found:
+        first = standing.get(alarm.key) or replace(alarm, raised=today)
+        standing[alarm.key] = replace(first, text=alarm.text, since=min(first.since, alarm.since))
+    for key in standing.keys() & {each.key for each in to_accept}:
+        standing[key] = replace(standing[key], accepted=today, batch=batch)
+    return [*(each for each in earlier if each.accepted), *standing.values()]
+
+
+def _shown(alarm: Alarm) -> dict[str, str]:
+    return {name: getattr(alarm, name) for name in ("cause", "scanner", "since", "raised", "text")}
+
+
+def _run(model: SavedModel, hospital: Hospital, to_accept: Sequence[Alarm]) -> dict[str, Any]:
+    record, store, key = model.record, hospital.store.scores, _model_key(model.record)
+    site = with_unlabelled(open_site(hospital, record.task, record.preprocessing))
+    stored, alarms = store.read(), store.alarms()
+    batch = 1 + max(
+        [0, *(each.batch for each in alarms), *(row.batch for own in stored.values() for row in own.values())]
+    )
+    met = {picture: row for name, rows in stored.items() if name != NO_MODEL for picture, row in rows.items()}
+    reading, met = _Reading(site, batch), met | stored[key]
+    kept = {
+        key: stored[key] | {row.picture: row for row in reading.scored(model, stored[key], met)},
+        NO_MODEL: stored[NO_MODEL] | {row.picture: row for row in reading.left_out(stored[NO_MODEL])},
+    }
+    if not (met := met | kept[key]):
+        raise InputError(f"{site.root}: holds no frontal chest film. `flwr-client check` says what it holds.")
+
+    left_out = _still_left_out(kept[NO_MODEL].values(), met)
+    by_age = sorted([*met.values(), *left_out], key=lambda row: (row.batch, row.day, row.scanner))
+    names = scanner_names([*(each.scanner for each in alarms), *(row.scanner for row in by_age)])
+
+    def named(rows: Iterable[KeptScore]) -> list[KeptScore]:
+        return [replace(row, scanner=names[row.scanner]) for row in rows]
+
+    trial = Trial(model, KeptFilms(named(kept[key].values())), named(left_out), batch)
+    accepted = [each for each in alarms if each.accepted]
+    changes = Changes(trial, accepted)
+    found = [*Arrivals(named(by_age), batch, accepted).alarms(), *changes.alarms()]
+    alarms = _updated(alarms, found, to_accept, by_age[-1].batch)
+    changed = [(name, row) for name in kept for row in kept[name].values() if row != stored[name].get(row.picture)]
+    store.write(changed, alarms)
+    return {
+        "run": record.run,
+        "thresholds": record.thresholds,
+        "new": len(kept[key]) - len(stored[key]),
+        "last_new": max(row.seen for row in met.values()),
+        "unreadable": sum(bool(entry.refused) for entry in site.entries),
+        "opted_out": len(site.opted_out.files),
+        "alarms": [_shown(each) for each in alarms if not each.accepted],
+        "accepted": list(map(_shown, to_accept)),
+        **trial.summary(changes.tested),
+    }
+
+
+def monitor(model: SavedModel, hospital: Hospital, *, accept: bool = False) -> dict[str, Any]:
+    """What `--json` prints. Only earlier runs' alarms are accepted, since nobody has seen one that this run raises."""
     if not watched(model.calls):
         raise InputError('MODEL: answers "undecided" for every film, so there is nothing to watch. Give another.')
-    site, store, key = with_unlabelled(site), hospital.store.scores, _model_key(record)
-
-    stored, known = {row.picture: row for row in store.read(key)}, store.scanners()
-    batch = 1 + max((row.batch for row in stored.values()), default=0)
-    new = list(_score(model, site, [each for each in site.films() if each.entry.digest not in stored], batch))
-    kept = stored | {row.picture: row for row in new}
-    kept |= {row.picture: row for row in _described(site, record, kept)}
-    if not kept:
-        raise InputError(f"{site.root}: holds no frontal chest film. `flwr-client check` says what it holds.")
-    if accept:
-        kept = {picture: dataclasses.replace(row, accepted=True) for picture, row in kept.items()}
-    store.write(key, (row for picture, row in kept.items() if row != stored.get(picture)))
-
-    # A file's own date may only tell in which order folders were copied, so it orders nothing.
-    rows = sorted(kept.values(), key=lambda row: (row.batch, row.day * row.is_study_date, row.picture))
-    new_scanners = sorted({row.scanner for row in new} - known) if known and not accept else []
-    trial = Trial(model, rows, len(new), new_scanners, sum(bool(entry.refused) for entry in site.entries))
-    store.write(key, (dataclasses.replace(row, shifted=True) for row in trial.shifted_rows()))
-    return trial
+    lock = hospital.state.file(f"monitor-{hospital.store.folder_id[:8]}.lock")
+    with held(lock, f"{hospital.folder}: another `flwr-client monitor` is at work on it. Let that finish."):
+        to_accept = [each for each in hospital.store.scores.alarms() if accept and not each.accepted]
+        return hospital.heeding_opt_outs(lambda: _run(model, hospital, to_accept))

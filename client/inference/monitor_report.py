@@ -10,6 +10,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from cxrfed.client.inference.shift import FEWEST
 from cxrfed.client.inference.targets import describe_rates
+from cxrfed.client.inference.trial import spelt_day
 from cxrfed.common.figures import describe_limits
 from cxrfed.common.models.metadata import ModelRecord
 from cxrfed.common.pages import plots
@@ -18,18 +19,42 @@ from cxrfed.common.storage import write_whole
 
 TITLE = "The silent trial at"
 _WEEKS_SHOWN = 104
+HOW_TO_ACCEPT = "An alarm stays until you have understood it, and run monitor once with --accept."
+
+
+def describe_alarms(summary: dict[str, Any]) -> list[str]:
+    return [f"{alarm['text']} First reported on {spelt_day(alarm['raised'])}." for alarm in summary["alarms"]]
+
+
+def _verdict(summary: dict[str, Any]) -> str:
+    """That no change was found is said only of new films that could be tested."""
+    if count := len(summary["alarms"]):
+        return "There is an alarm." if count == 1 else f"There are {count} alarms."
+    if summary["accepted"]:
+        return "The alarms were accepted."
+    if not summary["new"]:
+        return f"No new film was scored. The last came on {spelt_day(summary['last_new'])}."
+    if not any(scanner["tested"] for scanner in summary["scanners"].values()):
+        return "There are too few films to look for a shift yet."
+    return "No change was found."
 
 
 def _notes(summary: dict[str, Any]) -> Iterator[str]:
+    yield from (f"Accepted: {alarm['text']}" for alarm in summary["accepted"])
     for name, scanner in summary["scanners"].items():
         if not scanner["tested"]:
             yield f"{name}: not tested for a shift yet. That needs {FEWEST} patients, and {FEWEST} more in a later run."
     if summary["unreadable"]:
         yield f"{summary['unreadable']:,} files cannot be read. `flwr-client check` lists them."
+    if summary["opted_out"]:
+        yield f"{summary['opted_out']:,} files of patients who opted out were left out."
 
 
 def describe_trial(summary: dict[str, Any]) -> Iterator[str]:
+    yield _verdict(summary)
     yield f"Scored {summary['new']:,} new films; {summary['films']:,} in all."
+    for row in summary["left_out"]:
+        yield "Left out of {scanner}: {new:,} new files, {files:,} in all ({cause}).".format_map(row)
     for name, rates in summary["findings"].items():
         yield f"{name}:"
         yield from describe_rates(rates)
@@ -73,6 +98,9 @@ def write_page(summary: dict[str, Any], record: ModelRecord, site: Path, path: P
         record=record,
         summary=summary,
         weeks=weeks,
+        verdict=_verdict(summary),
+        alarms=describe_alarms(summary),
+        how_to_accept=HOW_TO_ACCEPT,
         notes=[*_notes(summary), *describe_limits(record.task, record)],
         charts={finding: _by_week(weeks, finding) for finding in summary["findings"]},
     )

@@ -1,6 +1,6 @@
 """Whether one model does better than another on the same films."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -31,13 +31,22 @@ def _balanced_accuracy(side: Sequence[ScoredFilms], common: Calls) -> Callable[[
     return score
 
 
-def _resampled(patients: np.ndarray, difference: Callable[[np.ndarray], float]) -> Estimate:
-    """A 95% interval by resampling patients. `difference` takes how often each film counts, and may give NaN."""
+def resamples(patients: np.ndarray) -> Iterator[np.ndarray]:
+    """How often each film counts: first once, and then in each draw of the patients."""
     owners = np.unique(patients, return_inverse=True)[1]
     count, random = owners.max() + 1, np.random.default_rng(0)
-    draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
-    ends = np.nanquantile([difference(times[owners]) for times in draws], [0.025, 0.975])
-    return Estimate(difference(np.ones(len(owners))), *ends.tolist())
+    yield np.ones(len(owners))
+    for _ in range(_RESAMPLES):
+        yield np.bincount(random.integers(count, size=count), minlength=count)[owners]
+
+
+def estimate_from(values: np.ndarray) -> Estimate:
+    """With a 95% interval, from a figure for each of `resamples`, which may be NaN."""
+    return Estimate(float(values[0]), *np.nanquantile(values[1:], [0.025, 0.975]).tolist())
+
+
+def _resampled(patients: np.ndarray, difference: Callable[[np.ndarray], float]) -> Estimate:
+    return estimate_from(np.array([difference(weights) for weights in resamples(patients)]))
 
 
 def paired_difference(first: Sequence[ScoredFilms], second: Sequence[ScoredFilms]) -> tuple[float, float, Estimate]:
@@ -68,21 +77,29 @@ def _auroc_difference(
     contrasts = [(own & (places == site), rivals & (places == site)) for site in np.unique(places)]
     if not (contrasts := [sides for sides in contrasts if sides[0].any() and sides[1].any()]):
         return None
-    odds = (contrast_odds(each.log_probabilities, each.task.contrasts[index]) for each in (*first, *second))
-    ranks = [np.unique(each, return_inverse=True)[1] for each in odds]
+    odds = [contrast_odds(each.log_probabilities, each.task.contrasts[index]) for each in (*first, *second)]
+    aurocs = [[auroc_of(each, *sides) for each in odds] for sides in contrasts]
 
     def difference(weights: np.ndarray) -> float:
         total = size = 0.0
-        for sides in contrasts:
+        for sides, own in zip(contrasts, aurocs):
             positives, negatives = (weights[side].sum() for side in sides)
             if positives and negatives:
-                areas = [
-                    auroc_from_histograms(*(np.bincount(rank[side], weights[side], len(own)) for side in sides))
-                    for rank in ranks
-                ]
+                areas = [auroc(weights) for auroc in own]
                 weight = positives * negatives / (positives + negatives)
                 total += weight * (np.mean(areas[: len(first)]) - np.mean(areas[len(first) :]))
                 size += weight
         return float(total / size) if size else np.nan
 
     return difference
+
+
+def auroc_of(odds: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> Callable[[np.ndarray], float]:
+    """As a function of how often each film counts. NaN if a side then has none."""
+    ranks = np.unique(odds, return_inverse=True)[1]
+
+    def auroc(weights: np.ndarray) -> float:
+        counts = [np.bincount(ranks[side], weights[side], len(ranks)) for side in (positive, negative)]
+        return float(auroc_from_histograms(*counts)) if all(each.any() for each in counts) else np.nan
+
+    return auroc

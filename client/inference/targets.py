@@ -79,6 +79,11 @@ def targets(task: Task) -> list[Target]:
     return [Target(task, answer) for answer, side in enumerate(task.sides) if (side & wrong).any()]
 
 
+def leading_targets(task: Task) -> list[Target]:
+    """A question's positive answer speaks for it."""
+    return [each for each in targets(task) if task.questions[each.question].positive in (None, each.name)]
+
+
 def find_target(task: Task, name: str | None, option: str) -> Target:
     """Without a name, sick against healthy."""
     known, label = targets(task), task.find_label(name or "")

@@ -22,6 +22,7 @@ class Film:
     sex: str = ""
     age: float | None = None
     study: str = ""  # set where it is all that ties this film to another
+    corrected: bool = False  # by the `corrections:` sheet, which may also have confirmed its label
 
     @property
     def group(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cxrfed.client.config.site_file import SiteFile
@@ -10,21 +11,23 @@ from cxrfed.client.images.cache import Entry
 from cxrfed.client.images.decode import STRAY
 from cxrfed.client.images.demographics import read_age, read_sex
 from cxrfed.client.images.film import why_not_frontal
+from cxrfed.client.labels.corrections import Correction, CorrectionReader, is_filled_in
 from cxrfed.client.labels.headers import FILM_COLUMNS
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.inventory import Film, Inventory, Problem, Remark
 from cxrfed.client.labels.matching import Match, Matcher, tidy_path
-from cxrfed.client.labels.reading import MAPPED_TO_SKIP, LabelReader
-from cxrfed.client.labels.sheets import Row
+from cxrfed.client.labels.reading import MAPPED_TO_SKIP, NOTHING_KNOWN, LabelReader
+from cxrfed.client.labels.sheets import FILTERED, Row
 from cxrfed.client.labels.tables import read_text
 from cxrfed.client.labels.vocabulary import DRAW, Vocabulary
 from cxrfed.client.labels.words import Statement, word_key
+from cxrfed.common.task.task import UNKNOWN
 
 
 def rows_from_folders(entries: Iterable[Entry], site_file: SiteFile, vocabulary: Vocabulary) -> Iterator[Row]:
     meanings: dict[str, tuple[str, str, bool]] = {}
     for entry in entries:
-        parent = unpacked_name(entry.name).rpartition("/")[0]
+        parent = "" if site_file.pacs else unpacked_name(entry.name).rpartition("/")[0]  # those folders are hashes
         if parent not in meanings:
             folders = parent.split("/") if parent else []
             meanings[parent] = (*vocabulary.folder_meaning(folders), any(map(vocabulary.skips, folders)))
@@ -45,6 +48,29 @@ class Labeller:
         self._listed_splits: dict[str, set[str]] = defaultdict(set)
         self._patient_splits: dict[str, set[str]] = defaultdict(set)
         self.claimed: set[str] = set()
+        self._unknown = (UNKNOWN,) * len(reader.task.topics)
+        self._corrections: dict[bytes, list[Correction]] = defaultdict(list)  # by picture, so that copies agree
+        self._to_correct: dict[str, tuple[Entry, Row]] = {}  # the files that they name, until another sheet does
+
+    def take_corrections(self, rows: Sequence[Row]) -> None:
+        """Before any other sheet. A row that is not filled in changes nothing, and a later row outranks an earlier."""
+        rows = [row for row in rows if row.flaw or is_filled_in(row)]
+        reader = CorrectionReader(self._vocabulary, rows, self._reader.left_out)
+        for row, match in zip(rows, self._matcher.find_all(rows)[0]):
+            if row.skip and not match.entries:
+                continue
+            correction, name = reader.read(row), row.film or row.where
+            flaws = [("malformed row", row.flaw)] if row.flaw else [*self._match_flaws(row, match, set())]
+            if correction.reading.flaw:
+                flaws.append(("unusable correction", correction.reading.flaw))
+            for cause, why in flaws:
+                # A PACS's films are erased without anybody's touching the sheet.
+                is_gone = cause == "missing film" and self._site_file.pacs
+                self._inventory.report(name, row, cause, why, stops=not is_gone)
+            for entry in match.entries if not flaws else ():
+                if entry.digest and not entry.skipped:
+                    self._corrections[entry.digest].append(correction)
+                    self._to_correct[entry.name] = entry, row
 
     def take_split_list(self, path: Path, split: str) -> None:
         names = [line.strip(' \t"') for line in read_text(path, self._site_file.encoding).splitlines()]
@@ -96,8 +122,19 @@ class Labeller:
         if match.entries and not pictures:
             return
         reading = self._reader.read(row.said)
-        skip = row.skip or why_not_frontal(row.view, row.modality) or reading.skip
-        if skip:
+        ruled_out = FILTERED if row.skip == FILTERED else why_not_frontal(row.view, row.modality)
+        if corrected := [entry for entry in pictures if entry.digest in self._corrections]:
+            if not ruled_out and not any(self._match_flaws(row, match, contested)):
+                for entry in corrected:
+                    labels = reading.labels if reading.labels and not row.skip else self._unknown
+                    self.add(entry, row, labels, study=normal_id(row.file) if len(pictures) > 1 else "")
+                if len(corrected) == len(pictures):
+                    return
+                pictures = [entry for entry in pictures if entry not in corrected]
+            elif ruled_out and (row.skip or len(match.entries) == 1):
+                for entry in corrected:
+                    self._to_correct.pop(entry.name, None)
+        if skip := row.skip or ruled_out or reading.skip:
             # A study's frontal film may have a row of its own.
             names = [entry.name for entry in pictures] if len(match.entries) == 1 else []
             self._inventory.skipped += [Remark(name, skip) for name in names or [row.film]]
@@ -140,6 +177,15 @@ class Labeller:
     def add(self, entry: Entry, row: Row, labels: tuple[int, ...], study: str = "") -> None:
         """A file that has its label becomes a film, unless something else is wrong with it."""
         inventory, header = self._inventory, entry.header
+        self._to_correct.pop(entry.name, None)
+        if corrections := self._corrections.get(entry.digest):
+            for correction in corrections:
+                labels = correction.applied_to(labels)
+            last = corrections[-1]
+            row = replace(row, statements=last.row.said)
+            if skip := last.reading.skip or (NOTHING_KNOWN if labels == self._unknown else ""):
+                inventory.skipped.append(Remark(entry.name, skip))
+                return
         if entry.refused or entry.skipped:
             why = entry.refused or "is not a DICOM, PNG, JPEG or TIFF file. Export it again, or remove the row."
             inventory.report(entry.name, row, "unreadable film", why)
@@ -172,10 +218,15 @@ class Labeller:
             sex=read_sex(row.sex or header.sex),
             age=read_age(row.age or header.age),
             study=study,
+            corrected=bool(corrections),
         )
         inventory.films.append(film)
 
     def account_for_the_rest(self, *, labels_were_read: bool) -> None:
+        self._inventory.skipped = [each for each in self._inventory.skipped if each.file not in self._to_correct]
+        for entry, row in list(self._to_correct.values()):
+            self.claimed.add(entry.name)
+            self.add(entry, row, self._unknown)
         named = {finding.file for finding in self._inventory.skipped}
         for entry in self._entries:
             if entry.skipped or (entry.doubt and entry.name not in named):

@@ -87,10 +87,22 @@ class Matcher:
 
     def find_all(self, rows: Sequence[Row]) -> tuple[list[Match], str]:
         """Each row's match. If no row finds a film, one other way is tried for all, and the text says which."""
-        matches = [self.find(row) for row in rows]
-        if not rows or any(match.entries for match in matches):
-            return matches, ""
-        return self._moved(rows) or self._by_part_of_path(rows) or (matches, "")
+        plain = [row for row in rows if not row.is_correction]
+        matches, how = [self.find(row) for row in plain], ""
+        if plain and not any(match.entries for match in matches):
+            matches, how = self._moved(plain) or self._by_part_of_path(plain) or (matches, "")
+        in_order = iter(matches)
+        return [self._corrected(row) if row.is_correction else next(in_order) for row in rows], how
+
+    def _corrected(self, row: Row) -> Match:
+        """Files get other names, and names other files, while a correction stands. So its UID has the last word."""
+        match = self.find(row)
+        if not match.entries and row.file.startswith("'"):  # as `review` keeps a name from being a formula
+            match = self.find(dataclasses.replace(row, file=row.file[1:]))
+        if not (row.file and row.uid):
+            return match
+        own = [each for each in match.entries if row.uid.casefold() in _numbers(each) or not each.header.instance_uid]
+        return Match(own, match.is_study) if own else self._by_number(row.uid)
 
     def _by_part_of_path(self, rows: Sequence[Row]) -> tuple[list[Match], str] | None:
         """The part that finds most rows' films, unless another finds as many but other films."""

@@ -19,6 +19,7 @@ from cxrfed.client.labels.words import MARKS, Statement, word_key
 from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import default_task
 
+FILTERED = "left out by `only:`"
 _NO_CELLS: Mapping[str, str] = {}
 LIST_NAME = re.compile(r"(train|val|test)\w*\.txt", re.IGNORECASE)
 _COVIDX_ROW = re.compile(r"(.+?)\s+(\S+\.(?:png|jpe?g|dcm))\s+(\S+)(?:\s+\S+)?", re.IGNORECASE)
@@ -43,6 +44,7 @@ class Row:
     group: str = ""
     statements: tuple[Statement, ...] = ()  # in place of `label`, when they come from several columns or rows
     is_result: bool = False  # of a sheet by patient and date
+    is_correction: bool = False
     day: datetime.date | None = None
     other_days: tuple[datetime.date, ...] = ()  # see `Day.others`
     cells: Mapping[str, str] = field(default_factory=lambda: _NO_CELLS)  # by `column_key`: what data sets filter by
@@ -151,7 +153,7 @@ def _rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) ->
         if any(cells[max(header_width, len(header.cells)) :]):
             row.flaw = "has more cells than the header. Put quotation marks around a cell that holds the separator."
         elif not all(any(fits(cells[index]) for fits in choices) for index, choices in header.filters):
-            row.skip = "left out by `only:`"
+            row.skip = FILTERED
         yield row
 
 

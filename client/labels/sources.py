@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cxrfed.client.config.site_file import SiteFile, named_path
+from cxrfed.client.labels.corrections import corrections_sheet
 from cxrfed.client.labels.headers import find_header
 from cxrfed.client.labels.packed import is_table, plain_name, tables_in
 from cxrfed.client.labels.sheets import LIST_NAME, is_covidx_list, why_no_labels
@@ -51,11 +52,13 @@ def folders_name_labels(root: Path, vocabulary: Vocabulary) -> bool:
 
 
 def find_sheets(site: Path, site_file: SiteFile, vocabulary: Vocabulary) -> Sources:
+    corrections = corrections_sheet(site, site_file)
     if site_file.sheet:
-        return Sources(list(dict.fromkeys(path for name in site_file.sheet for path in _named(site, name))))
+        paths = dict.fromkeys(path for name in site_file.sheet for path in _named(site, name))
+        return Sources([path for path in paths if path != corrections])
     opt_out = site_file.opt_out and named_path(site, site_file.opt_out)
     children = _children(site)
-    files = [file for file in children if os.path.isfile(file) and file != opt_out]
+    files = [file for file in children if os.path.isfile(file) and file not in (opt_out, corrections)]
     if named := [file for file in files if re.fullmatch(r"labels\.(csv|tsv|txt|xlsx?)", plain_name(file).name.lower())]:
         return Sources(_only_one(site, named))
     if lists := [file for file in files if is_covidx_list(file)]:
@@ -123,7 +126,7 @@ def find_split_tables(site: Path, vocabulary: Vocabulary, sheets: list[Path]) ->
         return _named(site, vocabulary.site_file.split_table), []
     found = []
     for file in _children(site):
-        if is_table(file) and file not in sheets:
+        if is_table(file) and file not in (*sheets, corrections_sheet(site, vocabulary.site_file)):
             with contextlib.suppress(InputError):
                 find_header(file, vocabulary, of_splits=True)
                 found.append(file)

@@ -64,6 +64,9 @@ def remove_leaks(inventory: Inventory, task: Task, thumbnail: Callable[[int], by
     """
     dropped: set[int] = set()
     for group in _same_pictures(inventory.films, thumbnail):
+        if corrected := next((film for film in group if film.corrected), None):
+            for film in (film for film in group if not film.corrected):
+                film.labels, film.corrected = corrected.labels, True
         mixed = _report_two_labels(inventory, task, group)
         why = "is in {mine}, but the same picture is in {theirs} as {other}. Keep it in one split."
         mixed |= inventory.report_mixed(group, lambda film: film.split, "one picture in two splits", why)

@@ -173,6 +173,7 @@ def _summary(site: Site) -> dict[str, Any]:
         "policy": _policy(site.site_file.policy),
         "classes": {names[label]: counts[label] for label in labels},
         "sheets": site.inventory.sheets,
+        "corrected": sum(film.corrected for film in films),
         "findings": _findings(site),
         "not_recorded": _not_recorded(site),
         "unknown_labels": dict(site.inventory.unknown_words.most_common()),
@@ -203,7 +204,7 @@ def check_site(
     summary: dict[str, Any] = {
         "task": {"options": task_options(task, state), "from": source},
         "dataset": dataset,
-        **dict.fromkeys(("usable", "patients"), 0),
+        **dict.fromkeys(("usable", "patients", "corrected"), 0),
         **{key: {} for key in ("classes", "findings", "splits", "unknown_labels", "patterns", "datasets")},
         **{key: [] for key in ("sheets", "not_recorded", "fitting_tasks", "skipped", "problems", "warnings")},
         **dict.fromkeys(("policy", "advice", "not_frontal", "by_date", "opt_out")),

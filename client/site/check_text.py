@@ -71,6 +71,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["task"]["from"] == "the default":
         yield "  If the study has another task, add its --task, or the coordinator's --kit."
     yield from map(_sheet, summary["sheets"][:_EXAMPLES])
+    if summary["corrected"]:
+        yield f"{summary['corrected']:,} films have their labels from `corrections:`."
     for pattern, words in summary["patterns"].items():
         yield f"The pattern {pattern!r} took {_counted(words) or 'no word'}."
     for why, count in Counter(finding["why"] for finding in summary["skipped"]).items():

@@ -15,6 +15,7 @@ from cxrfed.client.images.cache import FilmCache, Owner
 from cxrfed.client.images.decode import READERS, peek
 from cxrfed.client.images.file_tree import list_files, path_filter
 from cxrfed.client.images.film import OPTED_OUT, Entry
+from cxrfed.client.labels.corrections import corrections_sheet, open_corrections
 from cxrfed.client.labels.inventory import Inventory, Problem, Remark
 from cxrfed.client.labels.matching import Matcher, tidy_path, unread_entry
 from cxrfed.client.labels.sheets import Row, open_sheet
@@ -72,16 +73,20 @@ class SiteFolder:
         return sources.sheets
 
     @cached_property
+    def _all_sheets(self) -> list[Path]:
+        return [*self.sheets, *filter(None, [corrections_sheet(self.path, self.site_file)])]
+
+    @cached_property
     def stamp(self) -> str:
         """Changes whenever the sheets or site.yaml may give a file to another patient."""
-        return repr((self.site_file, [archives.stamp(sheet) for sheet in self.sheets]))
+        return repr((self.site_file, [archives.stamp(sheet) for sheet in self._all_sheets]))
 
     @cached_property
     def rows(self) -> list[Row]:
         rows: list[Row] = []
-        for sheet in self.sheets:
+        for sheet in self._all_sheets:
             with self.unreadable:
-                own, header = open_sheet(sheet, self.vocabulary)
+                own, header = (open_sheet if sheet in self.sheets else open_corrections)(sheet, self.vocabulary)
                 rows += own
                 self.inventory.sheets.append(
                     {"file": sheet.name, "rows": len(own), **(header.summary() if header else {})}
@@ -116,7 +121,7 @@ class SiteFolder:
             if not self.is_excluded(folder)
         ]
         paths = {tidy_path(row.file) for row in self.rows if _LEAVES_FOLDER.match(row.file)}
-        own = {each.name for path in (*self.sheets, *self.split_files) for each in (path, receipt_of(path))}
+        own = {each.name for path in (*self._all_sheets, *self.split_files) for each in (path, receipt_of(path))}
         own |= {"site.yaml", os.path.basename(self.site_file.opt_out or "")}
         names = [name for name in tree.names if name.partition("/")[0] not in own]
         root, state = Path(os.path.abspath(self.root)), Path(os.path.abspath(self.hospital.state.folder))

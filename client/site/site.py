@@ -223,7 +223,9 @@ def load_site(
     entries = _entries(folder, films, withheld)
     rows = _rows(folder, entries, withheld.found)
     by_date = any(row.is_result for row in folder.rows)
-    reader = LabelReader(vocabulary, (row.said for row in rows if not row.skip), lists_all=private)
+    reader = LabelReader(
+        vocabulary, (row.said for row in rows if not (row.skip or row.is_correction)), lists_all=private
+    )
     headers = Headers(entries)
     pairing = _label(folder, entries, headers, rows, reader, by_date=by_date)
     identify_patients(inventory, headers, trust_sheet=site_file.trust_sheet_ids)
@@ -276,7 +278,7 @@ def _rows(folder: SiteFolder, entries: list[Entry], opted_out: OptedOut[str]) ->
     """Less those of patients who opted out."""
     rows, pulled = folder.rows, folder.hospital.store.pulled
     if not folder.sheets and not folder.unreadable.lines:
-        rows = list(rows_from_folders(entries, folder.site_file, folder.vocabulary))
+        rows = [*rows_from_folders(entries, folder.site_file, folder.vocabulary), *rows]
     if folder.site_file.pacs:
         folder.inventory.warnings += pulled.warnings()
         why_absent = pulled.why_absent()
@@ -303,7 +305,8 @@ def _label(
     with unreadable:
         if flaws := [f"{folder.path / 'site.yaml'}: {flaw}" for flaw in reader.settings_flaws()]:
             raise InputError(*flaws)
-        labeller.take_rows([row for row in rows if not row.is_result])
+        labeller.take_corrections([row for row in rows if row.is_correction])
+        labeller.take_rows([row for row in rows if not (row.is_result or row.is_correction)])
         if by_date:
             matcher = ResultMatcher(folder.path, inventory, labeller, reader)
             pairing = matcher.match([row for row in rows if row.is_result], entries, headers)
