@@ -1,6 +1,6 @@
 """How often `flwr-client monitor` raises a false alarm of a shift, and how soon it catches a switch between two sites.
 
-    python -m benchmarks.monitor MODEL FIRST_HOSPITAL SECOND_HOSPITAL [--films 500] [--weekly 50 200]
+    python -m benchmarks.monitor MODEL FIRST_HOSPITAL SECOND_HOSPITAL [--films 600 200] [--weekly 100]
 
 MODEL tells normal from abnormal, as those of benchmarks.left_out do. Each film is scored once. A half-year is drawn
 with replacement from the first hospital's films, as from a hospital whose patients are like them, and has a run a week.
@@ -100,13 +100,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("hospitals", type=Path, nargs=2)
-    parser.add_argument("--films", type=int, default=500, help="of each hospital")
-    parser.add_argument("--weekly", type=int, nargs="+", default=[50, 200], help="new patients a week")
-    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--films", type=int, nargs=2, default=[600, 200], help="of each hospital")
+    parser.add_argument("--weekly", type=int, nargs="+", default=[100], help="new patients a week")
+    parser.add_argument("--trials", type=int, default=50)
     given = parser.parse_args()
     model = open_model(given.model, "auto")
     with tempfile.TemporaryDirectory() as scratch:
-        sites = {each.name: sampled_site(model, each, given.films, Path(scratch)) for each in given.hospitals}
+        sites = {
+            each.name: sampled_site(model, each, n, Path(scratch)) for each, n in zip(given.hospitals, given.films)
+        }
         films = {name: measures(model, site) for name, site in sites.items()}
     print(", ".join(f"{name}: {len(each)} films" for name, each in films.items()))
     print_table(
@@ -114,7 +116,7 @@ def main() -> None:
         (
             [f"{one} to {other}", size, *caught(films[one], films[other], size, given.trials)]
             for one, other in (list(films), list(films)[::-1])
-            for size in (100, 300)
+            for size in (100, 200)
         ),
     )
     first = films[given.hospitals[0].name]

@@ -65,7 +65,7 @@ def test_the_walk_through_ends_with_a_calibrated_model_that_works_at_a_third_hos
     (tmp_path / "east-model").rename(tmp_path / "model")
     assert (weights(tmp_path) == weights(run)).all()
 
-    (report,) = tmp_path.glob("east-state/reports/*.html")
+    (report,) = tmp_path.glob("east-state/reports/[0-9]*.html")
     assert report.name in printed["evaluate"]
     assert re.search(r"^east +36 ", printed["evaluate"], re.M), printed["evaluate"]
 
@@ -73,3 +73,7 @@ def test_the_walk_through_ends_with_a_calibrated_model_that_works_at_a_third_hos
     called = {Path(row["file"]).name: row["prediction"] == "normal" for row in rows("predictions.csv")}
     assert called.keys() == healthy.keys()
     assert sum(called[name] == healthy[name] for name in healthy) >= 25  # of 30; "always sick" gets 20
+
+    assert "specificity 0.8" in printed["use"]
+    assert "Scored 180 new films" in printed["monitor"]
+    assert f"disagree on {len(rows('corrections.csv'))} of 180 films" in printed["review"]

@@ -155,7 +155,7 @@ class Labeller:
         elif not match.entries and is_rounded(row.film):
             yield "rounded number", "has lost digits in a spreadsheet. Export that column as text."
         elif not match.entries:
-            remedy = "Run `flwr-client pull`" if self._site_file.pacs else "Add the film"
+            remedy = "Run `flwr-client pull`" if self._site_file.pacs and not row.is_correction else "Add the film"
             why = f"is missing: no file matches the row. {remedy}, or correct or remove the row."
             if namesake := row.file and self._matcher.namesake(row):
                 why += f" {namesake.name} has the same name, but in another folder."
