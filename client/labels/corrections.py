@@ -4,8 +4,8 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cxrfed.client.config.site_file import SiteFile, named_path
-from cxrfed.client.labels.headers import SheetHeader
+from cxrfed.client.config.site_file import Pattern, SiteFile, named_path
+from cxrfed.client.labels.headers import FILM_COLUMNS, SheetHeader
 from cxrfed.client.labels.reading import NOTHING_KNOWN, LabelReader, Reading
 from cxrfed.client.labels.sheets import Row, open_sheet
 from cxrfed.client.labels.vocabulary import Sense, Vocabulary
@@ -21,8 +21,8 @@ def corrections_sheet(site: Path, site_file: SiteFile) -> Path | None:
 def open_corrections(path: Path, vocabulary: Vocabulary) -> tuple[list[Row], SheetHeader | None]:
     """Its columns have their usual names, or else those of the other sheet, whose filters are not for it."""
     own = replace(vocabulary.site_file, only={}, label=None, several_rows_per_film=False, datasets={})
-    columns = {key: name for key, name in own.columns.items() if key in ("file", "accession", "uid", "label")}
-    patterns = {key: each for key, each in own.patterns.items() if key != "film"}
+    columns = {key: own.columns[key] for key in own.columns.keys() & {*FILM_COLUMNS, "label"}}
+    patterns: dict[Pattern, str] = {key: each for key, each in own.patterns.items() if key != "film"}
     try:
         rows, header = open_sheet(path, Vocabulary(replace(own, columns={}, patterns=patterns), vocabulary.task))
     except InputError:
