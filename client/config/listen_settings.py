@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from cxrfed.client.config.pacs_settings import Names, PacsSettings, Port, _is_ae_title
+from cxrfed.client.config.pacs_settings import Names, PacsSettings, Port, is_ae_title
 from cxrfed.common.fields import Checked
 
 
@@ -23,7 +23,7 @@ class ListenSettings(Checked):
     def __post_init__(self) -> None:
         if not self.from_ and not self.every:
             raise ValueError("give `from: [HOST]` for the hosts that send films, or `every: 60` to ask the PACS")
-        if not _is_ae_title(self.aet):
+        if not is_ae_title(self.aet):
             raise ValueError("aet: an AE title has 1 to 16 ASCII characters, and no backslash")
         try:
             ipaddress.ip_address(self.bind)

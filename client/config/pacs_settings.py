@@ -72,7 +72,7 @@ class PacsSettings(Checked):
             raise ValueError("C-MOVE with `tls: true` needs `certificate`, which this machine shows to the PACS")
         for name in ("aet", "our_aet", "move_aet"):
             title = getattr(self, name)
-            if title and not _is_ae_title(title):
+            if title and not is_ae_title(title):
                 raise ValueError(f"{name}: an AE title has 1 to 16 ASCII characters, and no backslash")
 
     def _refuse(self, names: tuple[str, ...], why: str) -> None:
@@ -90,7 +90,7 @@ class PacsSettings(Checked):
         return self.url.rstrip("/") if self.url else f"{self.aet} at {self.host}:{self.port}"
 
 
-def _is_ae_title(title: str) -> bool:
+def is_ae_title(title: str) -> bool:
     return bool(title.strip()) and len(title) <= 16 and title.isascii() and title.isprintable() and "\\" not in title
 
 

@@ -63,6 +63,13 @@ class _Reading:
     doubt: str = ""
 
 
+def picture_digest(grey: Image.Image) -> bytes:
+    """By which a film is known again, whatever file holds it."""
+    digest = hashlib.sha256(repr(grey.size).encode())
+    digest.update(grey.tobytes())
+    return digest.digest()[:16]
+
+
 def _no_film(header: Header, why: Skipped | Refused) -> _Reading:
     return _Reading(header, skipped=str(why)) if isinstance(why, Skipped) else _Reading(header, refused=str(why))
 
@@ -198,12 +205,10 @@ class FilmCache:
         header, grey = read_film(path)
         if not isinstance(grey, Image.Image):
             return _no_film(header, grey)
-        digest = hashlib.sha256(repr(grey.size).encode())
-        digest.update(grey.tobytes())
         small = lungs.shrink(grey)
         pixels = prepare(grey, self.preprocessing, small).tobytes() if self.preprocessing else b""
         doubt = PAINTED if grey.info.get(PAINTED) else ""
-        return _Reading(header, size=grey.size, digest=digest.digest()[:16], small=small, pixels=pixels, doubt=doubt)
+        return _Reading(header, size=grey.size, digest=picture_digest(grey), small=small, pixels=pixels, doubt=doubt)
 
     def _store(self, readings: dict[str, _Reading], stamps: dict[str, str]) -> None:
         smalls = {name: reading.small for name, reading in readings.items() if reading.small is not None}

@@ -64,7 +64,7 @@ def _confirmed(record: ModelRecord, target: Target, films: ScoredFilms, folder: 
     """A cut-off would make the model assert an answer that it left open, so these films must show that it can tell."""
     task, judgements = record.task, record.judgements
     aurocs = Metrics(films.tally(), films.calls).pair_aurocs()
-    for pair in target.untold(films.calls):
+    for pair in target.indistinct(films.calls):
         fewest = min(len(one_each(films.patients, side)) for side in films.contrast_sides(pair))
         auroc = aurocs[pair] if fewest >= MIN_PATIENTS else None
         if verdict_on(auroc) is not Verdict.SUPPORTED:
@@ -112,9 +112,9 @@ def fit_cutoff(
     scores = judge_all(model, films)[0]
     before = scored_films(model, films, scores)
 
-    is_untold = bool(target.untold(model.calls))
-    confirmed = is_untold or any(each.confirmed for each in record.cutoffs if each.finding == target.name)
-    if is_untold:
+    is_indistinct = bool(target.indistinct(model.calls))
+    confirmed = is_indistinct or any(each.confirmed for each in record.cutoffs if each.finding == target.name)
+    if is_indistinct:
         record = _confirmed(record, target, before, site.folder)
     (threshold,) = promise.thresholds(site, target, _odds(site, target, promise, before)[:, None])
     record = with_cut(record, target, threshold)
@@ -122,7 +122,7 @@ def fit_cutoff(
     cutoff = dataclasses.replace(promise.cutoff(site, target, [target.answer], after), confirmed=confirmed)
     return model.with_record(dataclasses.replace(record, cutoffs=(*record.cutoffs, cutoff))), to_plain(cutoff) | {
         "threshold": threshold,
-        "before": None if is_untold else target.rates(before),
+        "before": None if is_indistinct else target.rates(before),
         "after": target.rates(after),
     }
 
@@ -142,11 +142,11 @@ def calibrate(
     target = find_target(record.task, finding, "--finding")
     site = open_site(hospital, record.task, record.preprocessing)
     site, chosen = _films(site, dataset, record, promise, include_trained=include_trained, include_test=include_test)
-    films, is_untold = site.film_set(chosen), bool(target.untold(model.calls))
+    films, is_indistinct = site.film_set(chosen), bool(target.indistinct(model.calls))
     calibrated, found = fit_cutoff(model, site, films, promise, target)
-    if is_untold or promise.kind != "flag rate":
+    if is_indistinct or promise.kind != "flag rate":
         used = promise.patients(target, films.labels)
-        site.history.note_adaptation(found["id"], [film for film, own in zip(chosen, used) if own or is_untold])
+        site.history.note_adaptation(found["id"], [film for film, own in zip(chosen, used) if own or is_indistinct])
     return calibrated, found
 
 

@@ -112,7 +112,7 @@ def _of_finding(both: list[tuple[Target, ScoredFilms]], counts_for_calls: np.nda
     if is_enough(positive) and is_enough(negative):
         areas = [auroc_of(films.odds_of(target.classes), positive, negative) for target, films in both]
         found.append((_AUROC, positive | negative, areas))
-    flags = [target.flagged(films) & (not target.untold(films.calls)) for target, films in both]
+    flags = [target.flagged(films) & (not target.indistinct(films.calls)) for target, films in both]
     for rate, side, right in (("sensitivity", positive, True), ("specificity", negative, False)):
         if is_enough(among := side & counts_for_calls):
             found.append((rate, among, [_share(each == right, among) for each in flags]))

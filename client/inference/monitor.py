@@ -31,7 +31,7 @@ from cxrfed.common.task.task import UNKNOWN
 Rows = dict[bytes, KeptScore]  # by picture
 
 
-def _model_key(record: ModelRecord) -> str:
+def model_key(record: ModelRecord) -> str:
     """Of all that the scores depend on. A new cut-off changes none."""
     scale = [(each.slope, each.offsets) for each in record.scalings], record.calibration, record.task.classes
     return hashlib.sha256(f"{record.sha256} {scale}".encode()).hexdigest()[:16]
@@ -83,6 +83,24 @@ class _Reading:
                 rows[picture], scores=own_scores, looks=own_looks, trained=film.person in trained, labels=labels
             )
 
+    def listened(self, key: str, met: Rows) -> Iterator[KeptScore]:
+        """Of the films that `listen` scored and did not keep."""
+        today, unknown = datetime.date.today().isoformat(), [UNKNOWN] * len(self._site.task.topics)
+        for patient_id, each in self._site.hospital.store.spool.scores(key):
+            picture, patient = bytes.fromhex(each.picture), normal_id(patient_id)
+            person = b"id " + patient.encode(errors="surrogatepass") if patient else picture
+            row = met.get(picture) or KeptScore(
+                picture,
+                self._batch,
+                today,
+                each.day,
+                each.is_study_date,
+                each.scanner or UNNAMED,
+                patient=patient_key(person.hex()),
+                ids=sorted({patient} - {""}),
+            )
+            yield replace(row, scores=each.scores, looks=each.looks, labels=unknown)
+
     def _study(self, film: Film) -> object:
         day = film.entry.header.study_date
         return self._headers.study(film.entry) or (film.patient and day and (film.patient, day))
@@ -116,7 +134,7 @@ def _shown(alarm: Alarm) -> dict[str, str]:
 
 
 def _run(model: SavedModel, hospital: Hospital, to_accept: Sequence[Alarm]) -> dict[str, Any]:
-    record, store, key = model.record, hospital.store.scores, _model_key(model.record)
+    record, store, key = model.record, hospital.store.scores, model_key(model.record)
     site = with_unlabelled(open_site(hospital, record.task, record.preprocessing))
     stored, alarms = store.read(), store.alarms()
     batch = 1 + max(
@@ -124,8 +142,9 @@ def _run(model: SavedModel, hospital: Hospital, to_accept: Sequence[Alarm]) -> d
     )
     met = {picture: row for name, rows in stored.items() if name != NO_MODEL for picture, row in rows.items()}
     reading, met = _Reading(site, batch), met | stored[key]
+    listened = {row.picture: row for row in reading.listened(key, met)}
     kept = {
-        key: stored[key] | {row.picture: row for row in reading.scored(model, stored[key], met)},
+        key: listened | stored[key] | {row.picture: row for row in reading.scored(model, stored[key], met)},
         NO_MODEL: stored[NO_MODEL] | {row.picture: row for row in reading.left_out(stored[NO_MODEL])},
     }
     if not (met := met | kept[key]):

@@ -1,7 +1,7 @@
 """The page and the lines that `monitor` writes. They show no film and no patient."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,27 +62,30 @@ def describe_trial(summary: dict[str, Any]) -> Iterator[str]:
     yield f"Report: {summary['report']}"
 
 
-def _by_week(weeks: list[dict[str, Any]], finding: str) -> str:
+def _by_week(weeks: list[dict[str, Any]], spans: list[Sequence[float]], title: str) -> str:
+    """`spans` has the low end, the middle and the high end for each row of `weeks`."""
     scanners, lines = sorted({row["scanner"] for row in weeks}), []
-    with plots.two_panels() as plot:
-        flagged, scores = plot.panels
+    days, (low, middle, high) = np.array([row["week"] for row in weeks], "datetime64[D]"), np.transpose(spans)
+    with plots.chart() as plot:
+        (panel,) = plot.panels
         for number, scanner in enumerate(scanners):
-            own = [row for row in weeks if row["scanner"] == scanner]
-            days = np.array([row["week"] for row in own], "datetime64[D]")
-            shares = [[row["findings"][finding]["flagged"][end] for end in ("low", "value", "high")] for row in own]
-            for panel, values in ((flagged, shares), (scores, [row["findings"][finding]["quartiles"] for row in own])):
-                low, middle, high = np.transpose(values)
-                panel.vlines(days, low, high, f"C{number}", alpha=0.3, linewidth=4)
-                (line,) = panel.plot(days, middle, marker="os^D"[number // 6 % 4], markersize=4, color=f"C{number}")
-            lines.append(line)
-        ends = np.array([weeks[0]["week"], weeks[-1]["week"]], "datetime64[D]") + np.array([-4, 4])
-        for panel, title in ((flagged, "share flagged"), (scores, f"probability of {finding}")):
-            panel.set(title=title, xlim=ends, ylim=(-0.03, 1.03))
-            panel.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=7))
-            panel.xaxis.set_major_formatter(ConciseDateFormatter(dates))
-        flagged.figure.set_figheight(3.2 + 0.12 * len(lines))
-        flagged.figure.legend(lines, [name[:50] for name in scanners], loc="outside lower center", ncols=2)
+            own = [row["scanner"] == scanner for row in weeks]
+            panel.vlines(days[own], low[own], high[own], f"C{number}", alpha=0.3, linewidth=4)
+            lines += panel.plot(days[own], middle[own], marker="o", markersize=4, **plots.line_style(number))
+        panel.set(title=title, xlim=days[[0, -1]] + np.array([-4, 4]), ylim=(-0.03, 1.03))
+        panel.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=6))
+        panel.xaxis.set_major_formatter(ConciseDateFormatter(dates))
+        plots.add_legend(plot, lines, scanners)
     return plot.address
+
+
+def _charts(weeks: list[dict[str, Any]], finding: str) -> dict[str, str]:
+    rows = [row["findings"][finding] for row in weeks]
+    spans = {
+        "Share flagged": [[row["flagged"][end] for end in ("low", "value", "high")] for row in rows],
+        f"Probability of {finding}": [row["quartiles"] for row in rows],
+    }
+    return {title: _by_week(weeks, own, title) for title, own in spans.items()}
 
 
 def write_page(summary: dict[str, Any], record: ModelRecord, site: Path, path: Path) -> None:
@@ -102,6 +105,6 @@ def write_page(summary: dict[str, Any], record: ModelRecord, site: Path, path: P
         alarms=describe_alarms(summary),
         how_to_accept=HOW_TO_ACCEPT,
         notes=[*_notes(summary), *describe_limits(record.task, record)],
-        charts={finding: _by_week(weeks, finding) for finding in summary["findings"]},
+        charts={finding: _charts(weeks, finding) for finding in summary["findings"]},
     )
     write_whole(path, page, private=True)

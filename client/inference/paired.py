@@ -6,7 +6,7 @@ import numpy as np
 
 from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.histograms import auroc_from_histograms
-from cxrfed.common.metrics.tally import ScoredFilms, contrast_odds
+from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import UNKNOWN
 
@@ -51,47 +51,10 @@ def _resampled(patients: np.ndarray, difference: Callable[[np.ndarray], float]) 
 
 def paired_difference(first: Sequence[ScoredFilms], second: Sequence[ScoredFilms]) -> tuple[float, float, Estimate]:
     """Each side's mean balanced accuracy, on all that either tells apart, and the first less the second."""
-    common = Calls(first[0].task, frozenset.intersection(*(each.calls.untold for each in (*first, *second))))
+    common = Calls(first[0].task, frozenset.intersection(*(each.calls.indistinct for each in (*first, *second))))
     one, other = (_balanced_accuracy(side, common) for side in (first, second))
     once = np.ones(len(first[0].patients))
     return one(once), other(once), _resampled(first[0].patients, lambda weights: one(weights) - other(weights))
-
-
-def paired_auroc_difference(
-    first: Sequence[ScoredFilms], second: Sequence[ScoredFilms], sites: np.ndarray | None = None
-) -> Estimate | None:
-    """Of the leading AUROC within `sites`, [film], averaged over each side's seeds. None if no site has both sides."""
-    films, task = first[0], first[0].task
-    places = np.zeros(len(films.patients), int) if sites is None else sites
-    leading = range(len(task.pairs)) if task.healthy is None else [task.class_contrast[task.healthy]]
-    differences = [each for index in leading if (each := _auroc_difference(first, second, index, places))]
-    if not differences:
-        return None
-    return _resampled(films.patients, lambda weights: float(np.mean([each(weights) for each in differences])))
-
-
-def _auroc_difference(
-    first: Sequence[ScoredFilms], second: Sequence[ScoredFilms], index: int, places: np.ndarray
-) -> Callable[[np.ndarray], float] | None:
-    own, rivals = first[0].contrast_sides(index)
-    contrasts = [(own & (places == site), rivals & (places == site)) for site in np.unique(places)]
-    if not (contrasts := [sides for sides in contrasts if sides[0].any() and sides[1].any()]):
-        return None
-    odds = [contrast_odds(each.log_probabilities, each.task.contrasts[index]) for each in (*first, *second)]
-    aurocs = [[auroc_of(each, *sides) for each in odds] for sides in contrasts]
-
-    def difference(weights: np.ndarray) -> float:
-        total = size = 0.0
-        for sides, own in zip(contrasts, aurocs):
-            positives, negatives = (weights[side].sum() for side in sides)
-            if positives and negatives:
-                areas = [auroc(weights) for auroc in own]
-                weight = positives * negatives / (positives + negatives)
-                total += weight * (np.mean(areas[: len(first)]) - np.mean(areas[len(first) :]))
-                size += weight
-        return float(total / size) if size else np.nan
-
-    return difference
 
 
 def auroc_of(odds: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> Callable[[np.ndarray], float]:

@@ -38,9 +38,9 @@ class Target:
     def question(self) -> int:
         return int(self.task.question_of[self.answer])
 
-    def untold(self, calls: Calls) -> list[int]:
+    def indistinct(self, calls: Calls) -> list[int]:
         """The pairs with this answer that the model does not tell apart."""
-        return [pair for pair in sorted(calls.untold) if self.answer in self.task.pairs[pair].answers]
+        return [pair for pair in sorted(calls.indistinct) if self.answer in self.task.pairs[pair].answers]
 
     def sides(self, labels: np.ndarray) -> list[np.ndarray]:
         """[film]: those known to have it, and those known not to."""
@@ -110,7 +110,7 @@ def at_thresholds(model: SavedModel, text: str) -> SavedModel:
         target = find_target(record.task, name, "--threshold")
         if not 0 < value < 1:
             raise InputError(f"--threshold: {value:g} is not a probability. Give one between 0 and 1, such as 0.3.")
-        if target.untold(model.calls):
+        if target.indistinct(model.calls):
             raise InputError(
                 f"--threshold: the model is not shown to recognise {target.name}, so it never calls that. "
                 "`flwr-client calibrate` can confirm it on your own labelled films."

@@ -19,7 +19,7 @@ from cxrfed.common.task.calls import Calls
 
 def watched(calls: Calls) -> list[Target]:
     """What the model can flag."""
-    return [each for each in leading_targets(calls.task) if not each.untold(calls)]
+    return [each for each in leading_targets(calls.task) if not each.indistinct(calls)]
 
 
 def spelt_day(day: str) -> str:

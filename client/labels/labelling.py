@@ -235,6 +235,8 @@ class Labeller:
                 continue
             elif entry.refused:
                 self._inventory.problems.append(Problem(entry.name, entry.refused, False, "unreadable file"))
+            elif self._site_file.listen and self._site_file.pacs:
+                self._inventory.skipped.append(Remark(entry.name, "no label yet"))  # most films that `listen` keeps
             elif labels_were_read:
                 why = "has no label, so it is not used. Label it, or list it under `exclude:` in site.yaml."
                 self._inventory.problems.append(Problem(entry.name, why, False, "film without a label"))

@@ -1,6 +1,5 @@
 """From a film that waits to its results, by the steps of `predict`."""
 
-import hashlib
 import logging
 import threading
 from contextlib import suppress
@@ -13,14 +12,15 @@ from pydicom import Dataset
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.images.cache import picture_digest
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.images.derived import DERIVED
 from cxrfed.client.images.dicom import open_dicom
 from cxrfed.client.images.film import OPTED_OUT, Header, Skipped
 from cxrfed.client.inference.heatmaps import flagged, grad_cam, has_feature_map, heatmap, strength
-from cxrfed.client.inference.in_use import ModelsInUse
+from cxrfed.client.inference.in_use import model_in_use
 from cxrfed.client.inference.loading import open_model
-from cxrfed.client.inference.monitor import _model_key
+from cxrfed.client.inference.monitor import model_key
 from cxrfed.client.inference.predict import examine, model_identity
 from cxrfed.client.inference.shift import looks_of
 from cxrfed.client.labels.dates import read_date
@@ -31,7 +31,6 @@ from cxrfed.client.pacs.archive import NotServed
 from cxrfed.client.pacs.fetching import keep_as_pulled
 from cxrfed.client.patients.spool import Recipient, SpooledScore, Waiting
 from cxrfed.client.scoring.scores import judge
-from cxrfed.common.errors import InputError
 from cxrfed.common.models.predictor import SavedModel
 
 log = logging.getLogger(__name__)
@@ -43,15 +42,13 @@ class Scorer:
     def __init__(self, hospital: Hospital, site_file: SiteFile, intake: Intake, device: str, *, notifies: bool) -> None:
         self._hospital, self._site_file, self._intake = hospital, site_file, intake
         self._device, self._notifies = device, notifies
-        self._in_use = ModelsInUse(hospital)
         self._loaded: tuple[Path, SavedModel, bool] | None = None
         self._network = threading.Lock()  # Grad-CAM hooks into it, and would catch another thread's maps
         self._keeping = threading.Lock()
 
     def model(self) -> tuple[SavedModel, bool]:
         """The one in use now, and whether it can have heatmaps."""
-        if not (folder := self._in_use.current()):
-            raise InputError(f"{self._hospital.folder}: has no model in use. Choose one with `flwr-client use`.")
+        folder = model_in_use(self._hospital)
         with self._network:
             if not self._loaded or self._loaded[0] != folder:
                 model = open_model(folder, self._device)
@@ -136,11 +133,10 @@ def _captioned(
 def _for_monitor(
     model: SavedModel, header: Header, grey: Image.Image, pixels: np.ndarray, scores: np.ndarray
 ) -> SpooledScore:
-    """The picture has the hash that the cache gives it, so a film that is exported later counts once."""
-    picture, day = hashlib.sha256(repr(grey.size).encode() + grey.tobytes()), read_date(header.study_date, "ymd")
+    day = read_date(header.study_date, "ymd")
     return SpooledScore(
-        model=_model_key(model.record),
-        picture=picture.digest()[:16].hex(),
+        model=model_key(model.record),
+        picture=picture_digest(grey).hex(),
         day=(day or date.today()).isoformat(),
         is_study_date=bool(day),
         scanner=header.scanner,

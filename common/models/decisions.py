@@ -85,7 +85,7 @@ def choose(spec: ModelSpec, decision: OperatingPoint, scores: Tensor, prior_shif
     task, calls = spec.task, decision.calls(spec.task)
     scores = scores.clamp(min=-_FAR / 4)
     ranks = answers = log_sums(scores, task.sides)
-    if not (spec.factorised or spec.hierarchy == "hierarchical" or calls.untold):
+    if not (spec.factorised or spec.hierarchy == "hierarchical" or calls.indistinct):
         # A softmax over the classes, as in the papers, names the likeliest class.
         ranks = _among(scores, task.sides).amax(dim=2)
     if decision.thresholds:
@@ -95,8 +95,8 @@ def choose(spec: ModelSpec, decision: OperatingPoint, scores: Tensor, prior_shif
             even = _evenly_shifted(task, np.array(decision.base_rates), scores, prior_shift)
             chances = torch.where(scores.new_tensor(task.sides.sum(axis=1)) > 1, even, chances)
         ranks = torch.where(thresholds > 0, torch.where(chances >= thresholds, 1.0, -_FAR), ranks)
-    onward = scores.new_tensor(task.sides[calls.onward])
-    steps = sum((onward[span][ranks[:, span].argmax(dim=1)] for span in task.spans), torch.zeros_like(scores))
+    continues_as = scores.new_tensor(task.sides[calls.continues_as])
+    steps = sum((continues_as[span][ranks[:, span].argmax(dim=1)] for span in task.spans), torch.zeros_like(scores))
     # The class for which no question on its path was answered otherwise.
     chosen = _among(steps - scores.new_tensor(task.sides.sum(axis=0)), task.topic_classes).argmax(dim=2)
     return chosen.new_tensor(calls.standing_for)[chosen]

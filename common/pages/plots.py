@@ -7,7 +7,7 @@ import textwrap
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise, product
 from typing import Any
@@ -70,10 +70,6 @@ def chart(panels: int = 1, height: float = 3.2) -> Iterator[Plot]:
     plot.address = f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
 
 
-def two_panels() -> AbstractContextManager[Plot]:
-    return chart(2)
-
-
 def picture(grey: Image.Image) -> str:
     small, file = ImageOps.contain(grey, (320, 320)), io.BytesIO()
     small.save(file, "JPEG", quality=85)
@@ -83,12 +79,12 @@ def picture(grey: Image.Image) -> str:
 LEARNING = ({"val_auroc": "Validation AUROC within sites"}, {"train_loss": "Training loss"})
 
 
-def _style(number: int) -> dict[str, Any]:
+def line_style(number: int) -> dict[str, Any]:
     """There are six colours, so later lines differ in their dashes."""
     return {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number // 6 % 4]}
 
 
-def _legend(plot: Plot, lines: Sequence[Any], names: Sequence[str]) -> None:
+def add_legend(plot: Plot, lines: Sequence[Any], names: Sequence[str]) -> None:
     # A sample of the line takes the room of six letters.
     room = _LETTERS * len(plot.panels)
     names = [textwrap.fill(name, room - 6) for name in names]
@@ -114,14 +110,14 @@ def by_round(
             for (run, rounds), (key, title) in product(runs.items(), named.items()):
                 if points := [(line["round"], line[key]) for line in rounds if _can_be_drawn(line.get(key))]:
                     name = run or title
-                    style = _style([*lines, name].index(name))
+                    style = line_style([*lines, name].index(name))
                     (lines[name],) = panel.plot(*zip(*points), marker="o" if len(points) <= 30 else "", ms=4, **style)
             if kept is not None:
                 marker = panel.axvline(kept, color="grey", linestyle=":")
             panel.set(title=next(iter(named.values())) if len(named) == 1 else "", xlabel="round")
             panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         lines |= {} if kept is None else {"the round that was kept": marker}
-        _legend(plot, list(lines.values()), list(lines))
+        add_legend(plot, list(lines.values()), list(lines))
     return plot.address
 
 
@@ -139,7 +135,7 @@ def reliability(histograms: ScoreHistograms, classes: tuple[str, ...]) -> str | 
             panel.scatter(said, seen, 8 + 250 * films / films.sum(), f"C{number}", marker=marker, alpha=0.75)
             keys.append(Line2D([], [], color=f"C{number}", marker=marker, linestyle=""))
         panel.set(xlabel="probability given", ylabel="true share", xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
-        _legend(plot, keys, list(tables))
+        add_legend(plot, keys, list(tables))
     return plot.address
 
 
@@ -165,9 +161,9 @@ def _curve(points: Mapping[str, tuple[list, list]], title: str, x: str, y: str, 
         if not steps:
             panel.plot([0, 1], [0, 1], ":", color="grey")
         draw = panel.step if steps else panel.plot
-        lines = [draw(*each, **_style(number))[0] for number, each in enumerate(points.values())]
+        lines = [draw(*each, **line_style(number))[0] for number, each in enumerate(points.values())]
         panel.set(title=title, xlabel=x, ylabel=y, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-        _legend(plot, lines, list(points))
+        add_legend(plot, lines, list(points))
     return plot.address
 
 
@@ -193,7 +189,7 @@ def intervals(rows: Mapping[str, Sequence[Estimate | None]], series: Sequence[st
         panel.spines["left"].set_visible(False)
         panel.locator_params(axis="x", nbins=6)
         if keys and len(series) > 1:
-            _legend(plot, list(keys.values()), list(keys))
+            add_legend(plot, list(keys.values()), list(keys))
     return plot.address
 
 

@@ -17,19 +17,19 @@ UNDECIDED, NO_FINDING = "undecided", "none"
 @dataclass(frozen=True)
 class Calls:
     task: Task
-    untold: frozenset[int] = frozenset()  # the pairs that the model does not tell apart
+    indistinct: frozenset[int] = frozenset()  # the pairs that the model does not tell apart
 
     @cached_property
     def _alike(self) -> np.ndarray:
         """[answer, answer]"""
         alike = np.eye(len(self.task.answers), dtype=bool)
-        for index in self.untold:
+        for index in self.indistinct:
             first, second = self.task.pairs[index].answers
             alike[first, second] = alike[second, first] = True
         return alike
 
     @cached_property
-    def onward(self) -> np.ndarray:
+    def continues_as(self) -> np.ndarray:
         """[answer]: itself or, if it cannot be told from one that a further question follows, that one."""
         followed = self._alike & (self.task.sides.sum(axis=1) > 1)
         return np.where(followed.any(axis=1), followed.argmax(axis=1), np.arange(len(followed)))
@@ -48,7 +48,7 @@ class Calls:
     @cached_property
     def possible(self) -> np.ndarray:
         """The classes that stand for the calls that the model can make."""
-        passed_over = self.task.sides[self.onward != np.arange(len(self.onward))].any(axis=0)
+        passed_over = self.task.sides[self.continues_as != np.arange(len(self.continues_as))].any(axis=0)
         return np.unique(self.standing_for[~passed_over])
 
     @cached_property

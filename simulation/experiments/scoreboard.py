@@ -101,7 +101,7 @@ class Scoreboard:
         # By model, [seed], by site.
         self._scored = {name: [self._score(run) for run in runs.values()] for name, runs in models.items()}
         every = [films.calls for seeds in self._scored.values() for sites in seeds for films in sites.values()]
-        self.calls = Calls(self.task, frozenset.intersection(*(calls.untold for calls in every)))
+        self.calls = Calls(self.task, frozenset.intersection(*(calls.indistinct for calls in every)))
         self.notes = [note for name, by_seed in results.items() for note in notes_on_answers(name, by_seed)]
         self.sites = list(self._keys)
         self.external = [site.name for site in env.sites if site.evaluate_only and site.name in self.sites]

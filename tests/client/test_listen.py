@@ -135,7 +135,13 @@ def test_a_film_gets_its_result_and_stays_for_the_next_round(pacs, models, tmp_p
     pulled = json.loads(run("pull", site, "--json").stdout)
     assert (pulled["asked"]["with films"], pulled["new"], pulled["erased"]) == (1, 0, 0)
     assert kept == {file: file.stat().st_mtime_ns for file in hospital.store.pulled.root.rglob("*.dcm")}
-    (site / "labels.csv").write_text("accession,label\nA1,normal\nA2,pneumonia\n")
+    assert json.loads(run("check", site, "--json").stdout)["usable"] == 1
+    run("review", site, "--model", models["keen"], "--csv", tmp_path / "doubts.csv")
+    assert [row["accession"] for row in csv.DictReader((tmp_path / "doubts.csv").open(encoding="utf-8-sig"))] == ["A1"]
+    (site / "corrections.csv").write_text("accession,label\nA2,pneumonia\n")
+    keys = json.loads((site / "site.yaml").read_text())
+    (site / "site.yaml").write_text(json.dumps(keys | {"corrections": "corrections.csv"}))
+    assert json.loads(run("pull", site, "--json").stdout)["held"] == 2
     assert json.loads(run("check", site, "--json").stdout)["usable"] == 2
 
 
@@ -206,16 +212,14 @@ def test_it_asks_the_pacs_and_catches_up_after_a_stop(pacs, models, tmp_path, pr
 
 
 def test_a_silent_trial_sends_nothing_and_keeps_the_scores(pacs, models, tmp_path):
-    from cxrfed.client.inference.monitor import _model_key
-    from cxrfed.common.models.folder import load_model
-
     hospital = listening_site(tmp_path / "site", models["keen"])
     with listening(hospital):
         assert send(chest(1, Manufacturer="Maker")) == [STORED]
         until_idle(hospital)
-    ((patient, score),) = hospital.store.spool.scores(_model_key(load_model(models["keen"])[1]))
-    assert (patient, score.day, score.scanner) == ("P1", TODAY.isoformat(), "Maker")
-    assert np.exp(score.scores).sum() == pytest.approx(1) and not pacs.instances()
+    for new in (1, 0):
+        summary = json.loads(run("monitor", hospital.folder, "--json").stdout)
+        assert (summary["new"], summary["films"], list(summary["scanners"])) == (new, 1, ["Maker"])
+    assert summary["findings"]["sick"]["flagged"]["value"] == 1 and not pacs.instances()
     assert not [file for file in hospital.state.folder.rglob("*") if file.is_file() and b"Secret" in file.read_bytes()]
 
 

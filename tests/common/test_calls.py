@@ -20,10 +20,10 @@ FOUR = task_of_classes(["normal", "pneumonia", "covid-19", "tuberculosis"])
 HEADS = st.sampled_from([{}, {"factorised": True}, {"hierarchy": "hierarchical"}])
 
 
-def predictions(task, chances, untold=(), thresholds=None, verdict=Verdict.UNSUPPORTED, **head):
-    """`untold` has the titles of the pairs that the model does not tell apart."""
-    assert set(untold) <= {pair.title for pair in task.pairs}
-    judgements = [Judgement(verdict if pair.title in untold else Verdict.SUPPORTED) for pair in task.pairs]
+def predictions(task, chances, indistinct=(), thresholds=None, verdict=Verdict.UNSUPPORTED, **head):
+    """`indistinct` has the titles of the pairs that the model does not tell apart."""
+    assert set(indistinct) <= {pair.title for pair in task.pairs}
+    judgements = [Judgement(verdict if pair.title in indistinct else Verdict.SUPPORTED) for pair in task.pairs]
     rates = np.ones(len(task.classes))
     scalings = tuple(scaling(task, question, rates, judgements) for question in range(len(task.questions)))
     decision = OperatingPoint(thresholds or {}, scalings=scalings)
@@ -65,11 +65,11 @@ def test_of_four_classes_each_pair_is_judged_by_itself():
 
 
 @given(st.integers(0, 1000), st.sets(st.sampled_from(FOUR.pairs)), HEADS)
-def test_no_call_names_one_side_of_a_pair_that_is_not_told_apart_without_the_other(seed, untold, head):
+def test_no_call_names_one_side_of_a_pair_that_is_not_told_apart_without_the_other(seed, indistinct, head):
     chances = np.random.default_rng(seed).dirichlet([0.5] * 4, 30)
-    for call in set(predictions(FOUR, chances, [pair.title for pair in untold], **head)) - {"undecided"}:
+    for call in set(predictions(FOUR, chances, [pair.title for pair in indistinct], **head)) - {"undecided"}:
         named = np.isin(FOUR.classes, call.split(" or "))
-        for pair in untold if named.sum() == 1 else ():
+        for pair in indistinct if named.sum() == 1 else ():
             assert not (FOUR.sides[list(pair.answers)] & named).any()
 
 

@@ -38,13 +38,13 @@ def table(run, name):
     return list(csv.DictReader((run / f"tables/{name}.csv").read_text("utf-8").splitlines()))
 
 
-def scored(distances, untold=()):
+def scored(distances, indistinct=()):
     """400 films. Each finding's two sides lie this many deviations apart."""
     random = np.random.default_rng(0)
     marks = random.integers(2, size=(400, 3))
     odds = np.array(distances) * (marks - 0.5) + random.normal(size=marks.shape)
     scores = log_expit(np.stack([-odds, odds], axis=2)).reshape(400, 6)
-    calls, first = Calls(FINDINGS, frozenset(untold)), 2 * np.arange(3)
+    calls, first = Calls(FINDINGS, frozenset(indistinct)), 2 * np.arange(3)
     films = ScoredFilms(calls, first + marks, np.arange(400), scores, calls.standing_for[first + (odds > 0)])
     return Metrics(films.tally(), calls)
 
@@ -124,7 +124,7 @@ def test_a_site_without_healthy_films_shows_how_many_sick_ones_were_found():
 
 
 def test_every_finding_has_a_row_and_a_weak_one_a_warning():
-    summary = scored([3, 0.4, 0.9], untold=[2]).summary() | {"limits": [], "by": {}}
+    summary = scored([3, 0.4, 0.9], indistinct=[2]).summary() | {"limits": [], "by": {}}
     for verdict in (of_sites(FINDINGS, summary, {"a": summary}, {}, []), of_hospital(FINDINGS, "a", summary)):
         assert [row[0] for row in verdict.rates] == list(FINDINGS.findings) and verdict.rates[2][1] == "not called"
         (weak,) = (line for line in verdict.warnings if "coin toss" in line)
