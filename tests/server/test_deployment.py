@@ -272,7 +272,7 @@ def test_no_mark_leaves_a_hospital_even_when_a_film_vanishes(deployed, tmp_path)
                 sent.append((wire.kind_of(message), content))
             if direction == "out" and sent[-1][0] == "Update" and len(sent) < 5:
                 film.rename(tmp_path / "away")
-                local.forget_films()  # as a restart would
+                local.read_again()  # as a restart would
             elif direction == "out" and sent[-1][0] == "Refusal":
                 (tmp_path / "away").rename(film)
 

@@ -18,6 +18,7 @@ from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.card import render_card
 from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.records.metadata import OperatingPoint
+from cxrfed.common.records.population import Population
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.catalogue import default_task, task_of_findings
@@ -102,7 +103,9 @@ def test_a_runs_tables_and_figures_hold_its_results(tiny_run, browser, open_page
 
 def test_a_sites_filter_and_what_it_left_out_are_on_the_report_and_the_card(tiny_run, tmp_path, open_page):
     results, settings = read_results(tiny_run), parse_settings(Simulation, [f"out={tiny_run}"])
-    north = replace(results.data["north"], dataset="=adults, <b>PA</b>", left_out={"lateral view": 12, "no label": 5})
+    north = replace(
+        results.data["north"], population=Population("=adults, <b>PA</b>"), left_out={"lateral view": 12, "no label": 5}
+    )
     results = replace(results, data=results.data | {"north": north})
     write_run_report(tmp_path, results, settings, [], None)
     card = render_card(settings.spec, model_metadata(results, settings, OperatingPoint()))

@@ -363,7 +363,7 @@ def test_whenever_a_quorum_stays_up_the_run_ends_with_a_true_record(tmp_path, mo
     # These are not under test, and would take most of the time. The card is checked in model.json.
     monkeypatch.setattr("cxrfed.common.models.folder.render_card", lambda *_: "")
     monkeypatch.setattr(Responder, "_finish", lambda *_: Done())
-    monkeypatch.setattr("cxrfed.server.jobs.conclusion.render_run", lambda results: "")
+    monkeypatch.setattr("cxrfed.server.jobs.conclusion.write_run_report", lambda *_: None)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     monkeypatch.setattr(lungs, "find_lungs", remembering(lungs.find_lungs))
     monkeypatch.setattr(SiteContrast, "losses", remembering(SiteContrast.losses))
