@@ -181,7 +181,7 @@ def test_a_site_too_small_to_validate_still_gets_a_model_that_works(tmp_path):
         write_site(tmp_path / "new", PhantomSite((10, 10, 10))),
     )
     (site / "site.yaml").write_text("policy: {min_patients: 5}")
-    found = metrics(simulate(tmp_path / "run", "model.side=64", "rounds=2", data=site, external=new))
+    found = metrics(simulate(tmp_path / "run", "model.side=64", "rounds=4", data=site, external=new))
     assert [each["verdict"] for each in found["distinctions"]] == ["unchecked"] * 2
     assert found["test"]["external"]["new"]["balanced_accuracy"] > 0.8
     assert (found["calibrated"], len(found["limits"])) == (False, 2)
@@ -216,7 +216,9 @@ def test_adapting_is_kept_only_when_it_helps(learnt_run, tmp_path):
     )
     assert before.metrics().balanced_accuracy().value < 0.4 < 0.8 < after.metrics().balanced_accuracy().value
     changed = [
-        name for name, tensor in after.model.state_dict().items() if not tensor.equal(before.model.state_dict()[name])
+        name
+        for name, tensor in after.model.network.state_dict().items()
+        if not tensor.equal(before.model.network.state_dict()[name])
     ]
     assert all(".fc3." in name for name in changed)
     assert "Adapted to one hospital" in (tmp_path / "new/MODEL_CARD.md").read_text()
