@@ -9,6 +9,9 @@ import signal
 import hypothesis
 import pytest
 
+from cxrfed.client.patients.opt_out import may_name_a_list, site_file_at
+from cxrfed.client.patients.register import known_folders, register
+from cxrfed.client.state import StateFolder
 from cxrfed.common.telemetry import switch_off_telemetry
 from cxrfed.common.terminal import show_log
 from cxrfed.simulation.phantoms import PhantomSite, Scanner, write_federation
@@ -48,6 +51,20 @@ def pytest_runtest_setup(item):
 def private_state(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ.pop("CXRFED_STATE", None)
+    return StateFolder(None)
+
+
+@pytest.fixture(autouse=True)
+def leave_no_opt_outs(private_state):
+    """A list, or a broken site.yaml that may name one, would hold for every later test in this state folder."""
+    yield
+    if (private_state.folder / "patients.sqlite").exists():
+        folders = known_folders(private_state)
+        naming = [(each.id,) for each in folders if each.path and may_name_a_list(site_file_at(each.path))]
+        with register(private_state) as database:
+            database.executemany("DELETE FROM folders WHERE id = ?", naming)
+            for table in ("listed", "aliases", "withheld"):
+                database.execute(f"DELETE FROM {table}")
 
 
 @pytest.fixture(scope="session")

@@ -65,12 +65,12 @@ def _upgrade_arrays(arrays: dict[str, np.ndarray], settings: Settings) -> None:
 
     model = Classifier(settings.spec)
     if settings.privacy.on:
-        # Its model had the X head, which training never read. The best model is made anew from the other arrays.
+        # Its model had the X head, which training never read. The kept model is made anew from the other arrays.
         before = Classifier(replace(settings.spec, head="x", hierarchy=settings.hierarchy))
         load_vector(before, arrays["current"])
         copy_backbone(before.stages[0], model)
         arrays["current"] = to_vector(model)
-        arrays.pop("best", None)
+        arrays.pop("kept", None)
     elif arrays["first_moment"].size == arrays["current"].size:
         # FedAdam's moments also covered what is no parameter.
         arrays |= {name: arrays[name][Layout(model).is_parameter] for name in ("first_moment", "second_moment")}

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture
 def own_state(tmp_path, monkeypatch):
-    """For tests with an opt-out list, which would hold for every later test that shares the state folder."""
+    """For tests that look into the state folder, or need one that has met no other site."""
     monkeypatch.setenv("CXRFED_STATE", str(tmp_path / "state"))
 
 

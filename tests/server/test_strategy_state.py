@@ -10,6 +10,7 @@ import torch
 import yaml
 
 from cxrfed.common.config.settings import Simulation
+from cxrfed.common.models.decisions import class_scores
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.probe import Probe
@@ -45,7 +46,7 @@ def test_a_private_model_gives_the_probabilities_of_the_layer_that_was_trained(w
     features = 7 * torch.nn.functional.normalize(torch.tensor(random.normal(size=(5, width))).float())
     with torch.no_grad():
         logits = Probe(probe, direction)(features)
-        found = model.from_logits([stage.head(features) for stage in model.stages]).exp()
+        found = class_scores(model.spec, [stage.head(features) for stage in model.stages]).exp()
     healthy = logits[:, :1].sigmoid()
     within_sites = torch.cat([healthy, (1 - healthy) * logits[:, 1:].softmax(1)], 1)
     assert torch.allclose(found, within_sites if settings.recipe.within_site else logits.softmax(1), atol=1e-5)

@@ -48,7 +48,7 @@ def test_a_loss_and_a_backbone_of_ones_own(sites, tmp_path, monkeypatch):
     with pytest.raises(cxrfed.InputError, match="own_Pooling"):
         cxrfed.load_model(run.folder / "model")
     model = cxrfed.load_model(run.folder / "model", backbone=Pooling)
-    assert torch.allclose(model._network.stages[0].backbone[2].weight, backbone[2].weight, atol=1e-4)
+    assert torch.allclose(model._saved.network.stages[0].backbone[2].weight, backbone[2].weight, atol=1e-4)
     assert model.predict(sites / "west")[0].prediction == "undecided", "a constant loss teaches nothing"
 
 
