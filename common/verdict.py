@@ -29,9 +29,14 @@ def _answers(task: Task, summary: _Summary) -> str:
     return " ".join(sentences) or f'The model answers "{UNDECIDED}" for every film.'
 
 
+def _per_cent(share: float) -> int:
+    """Rounded as the tables round it, so that 0.905 is not 90 here and 0.91 there."""
+    return round(100 * round(share, 2))
+
+
 def _of_100(summary: _Summary, name: str, label: str) -> str:
     found = estimate_in(summary, name, label)
-    return f"{100 * found.value:.0f} ({100 * found.low:.0f} to {100 * found.high:.0f})" if found else NOT_MEASURED
+    return f"{_per_cent(found.value)} ({_per_cent(found.low)} to {_per_cent(found.high)})" if found else NOT_MEASURED
 
 
 def _rates(task: Task, summary: _Summary, where: str = "") -> list[_Rate]:
@@ -77,7 +82,7 @@ def _weak_calls(task: Task, summary: _Summary) -> list[str]:
     for name, pair in rated.items() if len(rated) > 1 else ():
         found, cleared = (estimate_in(summary, *each) for each in pair)
         if found and cleared and (found.value + cleared.value) / 2 < 0.5 + _LITTLE_GAIN:
-            weak.append(f"{name} (of 100 it finds {100 * found.value:.0f} and clears {100 * cleared.value:.0f})")
+            weak.append(f"{name} (of 100 it finds {_per_cent(found.value)} and clears {_per_cent(cleared.value)})")
     if not weak:
         return []
     return [f"Its calls are little better than a coin toss, which finds 50 and clears 50, for {listed(weak)}."]

@@ -15,7 +15,7 @@ from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.storage import held
 from cxrfed.server.advice import describe_end
-from cxrfed.server.jobs.kinds import deciding, entry_for
+from cxrfed.server.jobs.kinds import deciding, entry_for, settings_of
 from cxrfed.server.jobs.queue import Cancel, JobEntry, JobQueue
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def enqueue(queue: JobQueue, wanted: JobEntry) -> JobEntry:
     ahead = [each for each in queue.entries() if each.is_open and each.number < entry.number]
     if is_new:
         log.info(f"Queued as job {entry.number}" + (f", after {ahead[-1].name}." if ahead else "."))
-    elif (entry.kind, deciding(entry.settings)) == (wanted.kind, deciding(wanted.settings)):
+    elif (entry.kind, deciding(settings_of(entry))) == (wanted.kind, deciding(settings_of(wanted))):
         log.info(f"This is already job {entry.number}, which keeps the deadline and quorum that it has.")
     else:
         raise InputError(f"{entry.out}: is taken by job {entry.number}, with other settings. Choose another `out`.")

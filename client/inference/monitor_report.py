@@ -76,6 +76,7 @@ def _by_week(weeks: list[dict[str, Any]], spans: list[Sequence[float]], title: s
         panel.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=6))
         panel.xaxis.set_major_formatter(ConciseDateFormatter(dates))
         plots.add_legend(plot, lines, scanners)
+        panel.figure.subplots_adjust(right=0.94)  # for a year at the last tick
     return plot.address
 
 

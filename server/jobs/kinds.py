@@ -49,13 +49,13 @@ def counting_settings(federation: FederationFolder, words: Sequence[str]) -> Cou
     """Equal counts share a folder, so that a site can approve one after it has been given up."""
     _require_only(words, (*TASK_WORDS, *_OF_EVERY_JOB), "count")
     settings = parse_settings(Counting, [f"deadline={_COUNT_DEADLINE}", *words], task=federation.register().task)
-    name = hashlib.sha256(json.dumps(deciding(to_plain(settings))).encode()).hexdigest()[:16]
+    name = hashlib.sha256(json.dumps(deciding(settings)).encode()).hexdigest()[:16]
     return replace(settings, out=str(federation.path.resolve() / "counts" / name))
 
 
-def deciding(settings: dict[str, object]) -> dict[str, object]:
-    """Those of a job's stored settings that decide its result."""
-    return {key: value for key, value in upgrade_queued(settings).items() if key not in OPERATIONAL}
+def deciding(settings: Deployment) -> dict[str, object]:
+    """Those of a job's settings that decide its result."""
+    return {key: value for key, value in to_plain(settings).items() if key not in OPERATIONAL}
 
 
 def entry_for(settings: Deployment) -> JobEntry:

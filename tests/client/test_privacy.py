@@ -32,6 +32,7 @@ from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.noisy import SIZE_SCALE
 from cxrfed.common.models.decisions import class_scores, log_sums
 from cxrfed.common.models.folder import load_model
+from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.models.probe import parameters_of, trained_layers
 from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.privacy import accounting
@@ -207,7 +208,7 @@ def test_real_counts_and_scores_carry_the_noise_that_the_ledger_charges(sites, t
     client, ledger = handler(visit, sites / "north", tmp_path / "run")
     # Every label shows in a split this large, so no count is cut off.
     client._films.splits["test"] = client._films.splits["val"] = client._training
-    scores = dp_handler.score(visit.model, client._training)
+    scores = dp_handler.score(Predictor(visit.model), client._training)
     monkeypatch.setattr(dp_handler, "score", lambda *_, **__: scores)
     computes, pay = [], client._budget.pay
     monkeypatch.setattr(client._budget, "pay", lambda *parts: computes.append(parts[-1]) or pay(*parts))

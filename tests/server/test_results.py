@@ -135,6 +135,18 @@ def test_every_finding_has_a_row_and_a_weak_one_a_warning():
         assert f"an AUROC of {summary['pairs']['mass']:.2f} (" in verdict.elsewhere[0]
 
 
+def test_the_verdict_rounds_a_share_as_the_tables_do():
+    task, labels = default_task(), np.repeat([0, 1], 200)[:, None]
+    chances = np.full((400, 3), 0.1)
+    chances[np.arange(400), np.repeat([0, 1], [181, 219])] = 0.8
+    films = ScoredFilms(
+        Calls(task, frozenset([1])), labels, np.arange(400), np.log(chances), chances.argmax(1)[:, None]
+    )
+    summary = Metrics(films.tally(), films.calls).summary()
+    (row,) = of_sites(task, summary, {}, {"far": summary}, []).rates
+    assert (figure(summary, *headline(task, summary)["sick specificity"])[0], row[2][:2]) == ("0.91", "91")
+
+
 def test_the_verdict_gives_external_results_and_the_weakest_group():
     good, fair, poor = (scored([distance] * 3).summary() for distance in (2.1, 1.5, 0.6))
     groups = {"sex": {"female": good, "male": fair}, "view": {"PA": poor, "AP": good}}

@@ -26,7 +26,6 @@ def test_a_simulation_joins_a_cluster_of_two_nodes(tiny_run, sites, tmp_path, mo
         env = {
             "RAY_TMPDIR": logs,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_worker_niceness": "0",  # or they starve beside other tests
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
