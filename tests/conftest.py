@@ -2,7 +2,7 @@ import os
 
 # Tests run several processes on few cores, and equal results need equal thread counts.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["RAY_worker_niceness"] = "0"  # or its workers starve beside other tests
+os.environ.update(RAY_worker_niceness="0")  # or its workers starve beside other tests
 
 import shutil
 import signal
