@@ -129,7 +129,7 @@ def test_predict_and_evaluate_agree_with_the_run(teachers_run, teachers, externa
 
 @pytest.mark.slow
 def test_phantoms_are_learnt_and_marked_as_synthetic(tmp_path, open_page):
-    done = command("flwr-sim", "run", "model.side=64", "rounds=2", "out=run", cwd=tmp_path)
+    done = command("flwr-sim", "run", "model.side=64", "rounds=3", "out=run", cwd=tmp_path)
     found = metrics(tmp_path / "run")
     assert found["test"]["all"]["balanced_accuracy"] > 0.9
     assert found["test"]["external"]["phantom-elsewhere"]["balanced_accuracy"] > 0.85
