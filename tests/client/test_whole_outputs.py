@@ -112,6 +112,8 @@ def test_a_full_disk_leaves_nothing_and_the_command_can_be_repeated(
     monkeypatch.setenv("CXRFED_STATE", str(tmp_path_factory.mktemp("state")))
     tmp_path = tmp_path_factory.mktemp("out")
     words = line.format(model=model, site=site).split()
+    if "predict" in words:
+        command(*words[:-2])  # enters the site in the state folder, which this room could not hold
     with room_for(room):
         said = command(*words, cwd=tmp_path, status=1).stderr
     assert "has grown past" in said and "partial" not in said and not contents(tmp_path)
