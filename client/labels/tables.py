@@ -187,6 +187,8 @@ def _worksheets(path: Path) -> list[Table]:
         raise
     except Exception as error:
         raise InputError(f"{path}: {_DAMAGED}") from error
+    if not sheets:
+        raise InputError(f"{path}: {_DAMAGED}")
     if len(sheets) > MAX_WORKSHEETS:
         raise InputError(f"{path}: has over {MAX_WORKSHEETS} worksheets. Save the one that is needed alone.")
     return [partial(_worksheet_cells, path, *each) for each in zip(sheets, merged)]

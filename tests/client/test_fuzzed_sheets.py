@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import resource
 import signal
 import sys
@@ -148,6 +149,14 @@ def test_a_damaged_workbook(place, part, edits, swap):
         for name, text in workbook().items():
             archive.writestr(name, edited(text.replace(*swap), edits[:1] if name == part else []))
     use_in_every_way(place / "a.xlsx")
+
+
+def test_a_workbook_that_lists_no_worksheet_is_called_damaged(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as archive:
+        for name, text in workbook().items():
+            archive.writestr(name, re.sub("<sheets>.*</sheets>", "<sheets/>", text))
+    with pytest.raises(InputError, match="damaged"):
+        read_sheet(tmp_path / "a.xlsx", SiteFile())
 
 
 def test_far_rows_in_many_worksheets_cost_no_time(tmp_path):

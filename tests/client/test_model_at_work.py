@@ -181,7 +181,7 @@ def test_a_site_too_small_to_validate_still_gets_a_model_that_works(tmp_path):
         write_site(tmp_path / "new", PhantomSite((10, 10, 10))),
     )
     (site / "site.yaml").write_text("policy: {min_patients: 5}")
-    found = metrics(simulate(tmp_path / "run", "model.side=64", "rounds=4", data=site, external=new))
+    found = metrics(simulate(tmp_path / "run", "model.side=64", data=site, external=new))
     assert [each["verdict"] for each in found["distinctions"]] == ["unchecked"] * 2
     assert found["test"]["external"]["new"]["balanced_accuracy"] > 0.8
     assert (found["calibrated"], len(found["limits"])) == (False, 2)

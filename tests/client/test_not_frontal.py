@@ -13,8 +13,10 @@ from cxrfed.client.images.contact_sheet import write_contact_sheet
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.images.film import Skipped, why_not_frontal
 from cxrfed.client.inference.listing import written
+from cxrfed.client.inference.loading import open_model
 from cxrfed.client.inference.predict import predict
 from cxrfed.common.config.settings import ModelSpec, Preprocessing
+from cxrfed.common.models.folder import save_model
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.records.metadata import ModelMetadata
 from cxrfed.simulation.phantoms import EXTERNAL, SITES, draw
@@ -134,7 +136,9 @@ def test_reading_and_predicting_doubt_the_same_pictures(tmp_path):
     assert [entry.doubt for entry in entries] == ["", *(name.removesuffix(".png") for name in names[1:])]
 
     model = Classifier(ModelSpec("test_efficientnet", preprocessing=Preprocessing(32, lungs=1)))
-    rows = list(written(predict(model, ModelMetadata(), [str(site)]), model.spec.task.names, tmp_path / "rows.csv"))
+    save_model(model, tmp_path / "model", ModelMetadata())
+    predictions = predict(open_model(tmp_path / "model", "cpu"), [str(site)])
+    rows = list(written(predictions, model.spec.task.names, tmp_path / "rows.csv"))
     assert all(row.prediction for row in rows)
     assert [row.warning.removeprefix("unlike the training films: it ") for row in rows] == [e.doubt for e in entries]
     assert (tmp_path / "rows.csv").read_text().splitlines()[1].endswith(",'=A1,1.2.3")
