@@ -152,7 +152,9 @@ def _nearest_header(table: Table, vocabulary: Vocabulary, *, of_splits: bool) ->
     ):
         headers = [(_as_split_header if of_splits else _as_header)(*stack, vocabulary) for stack in stacks]
         if complete := [header for header in headers if not header.lacks]:
-            return max(complete, key=lambda header: len(header.used))
+            # A row with a value under the film's or patient's column is data, whatever else it holds.
+            naming = complete[0].columns.keys() & _KEY_COLUMNS
+            return max((each for each in complete if naming <= each.columns.keys()), key=lambda each: len(each.used))
         single.append(headers[0])
     return max(single, key=lambda header: (len(header.columns), len(header.cells)))
 

@@ -189,3 +189,9 @@ def test_a_known_column_is_read_however_far_to_the_right(tmp_path):
     book.save(tmp_path / "a.xlsx")
     (tmp_path / "a.csv").write_text("\n".join(map(",".join, rows)))
     assert [read_sheet(tmp_path / name, SiteFile())[0].patient_id for name in ("a.xlsx", "a.csv")] == ["7", "7"]
+
+
+def test_a_first_row_full_of_labels_is_not_taken_for_more_of_the_header(tmp_path):
+    rows = ["file,accession,uid,label,current_label,prediction,doubted", "a.png,,,covid-19,NORMAL,pneumonia,normal"]
+    (tmp_path / "a.csv").write_text("\n".join([*rows, "b.png,,,normal,normal,pneumonia,normal"]))
+    assert len(read_sheet(tmp_path / "a.csv", SiteFile())) == 2
