@@ -6,6 +6,7 @@ import numpy as np
 
 from cxrfed.common.intervals import Estimate
 from cxrfed.common.metrics.histograms import auroc_from_histograms
+from cxrfed.common.metrics.summary import guesses
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.task.calls import Calls
 from cxrfed.common.task.task import UNKNOWN
@@ -18,8 +19,7 @@ def _balanced_accuracy(side: Sequence[ScoredFilms], common: Calls) -> Callable[[
     labels, task = side[0].labels, common.task
     known, credit = labels != UNKNOWN, np.zeros(labels.shape)
     for films in side:
-        guesses = ~(~films.calls.covers @ common.covers[common.possible].T)
-        by_call = common.right[:, common.possible].astype(float) @ guesses.T / np.maximum(guesses.sum(axis=1), 1)
+        by_call = common.right @ guesses(films.calls, common).T
         credit += by_call[labels, films.predictions] / len(side)
     groups = np.array(common.balanced_groups(task.count(labels)), float).reshape(-1, len(task.labels))
 
@@ -45,16 +45,13 @@ def estimate_from(values: np.ndarray) -> Estimate:
     return Estimate(float(values[0]), *np.nanquantile(values[1:], [0.025, 0.975]).tolist())
 
 
-def _resampled(patients: np.ndarray, difference: Callable[[np.ndarray], float]) -> Estimate:
-    return estimate_from(np.array([difference(weights) for weights in resamples(patients)]))
-
-
 def paired_difference(first: Sequence[ScoredFilms], second: Sequence[ScoredFilms]) -> tuple[float, float, Estimate]:
     """Each side's mean balanced accuracy, on all that either tells apart, and the first less the second."""
     common = Calls(first[0].task, frozenset.intersection(*(each.calls.indistinct for each in (*first, *second))))
     one, other = (_balanced_accuracy(side, common) for side in (first, second))
     once = np.ones(len(first[0].patients))
-    return one(once), other(once), _resampled(first[0].patients, lambda weights: one(weights) - other(weights))
+    differences = np.array([one(weights) - other(weights) for weights in resamples(first[0].patients)])
+    return one(once), other(once), estimate_from(differences)
 
 
 def auroc_of(odds: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> Callable[[np.ndarray], float]:
