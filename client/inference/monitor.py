@@ -16,7 +16,7 @@ from cxrfed.client.inference.trial import KeptFilms, Trial, watched
 from cxrfed.client.inference.unlabelled import unscored, with_unlabelled
 from cxrfed.client.labels.dates import read_date
 from cxrfed.client.labels.identifiers import normal_id
-from cxrfed.client.labels.inventory import Film
+from cxrfed.client.labels.inventory import Film, person_with_id
 from cxrfed.client.patients.history import name_key, patient_key
 from cxrfed.client.patients.identity import Headers
 from cxrfed.client.patients.kept_scores import NO_MODEL, Alarm, KeptScore
@@ -88,7 +88,7 @@ class _Reading:
         today, unknown = datetime.date.today().isoformat(), [UNKNOWN] * len(self._site.task.topics)
         for patient_id, each in self._site.hospital.store.spool.scores(key):
             picture, patient = bytes.fromhex(each.picture), normal_id(patient_id)
-            person = b"id " + patient.encode(errors="surrogatepass") if patient else picture
+            person = person_with_id(patient) if patient else picture
             row = met.get(picture) or KeptScore(
                 picture,
                 self._batch,

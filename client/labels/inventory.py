@@ -10,6 +10,10 @@ from cxrfed.client.labels.reading import Reading
 from cxrfed.client.labels.sheets import Row
 
 
+def person_with_id(patient: str) -> bytes:
+    return b"id " + patient.encode(errors="surrogatepass")
+
+
 @dataclass(slots=True)
 class Film:
     entry: Entry
@@ -36,7 +40,7 @@ class Film:
     def person(self) -> bytes:
         """Without a patient id, a film is known by its study, or by its pixels so that renaming does not move it."""
         if self.patient:
-            return b"id " + self.patient.encode(errors="surrogatepass")
+            return person_with_id(self.patient)
         return b"study " + self.study.encode(errors="surrogatepass") if self.study else b"film " + self.entry.digest
 
 

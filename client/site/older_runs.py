@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from cxrfed.client.database import read_only
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.labels.inventory import Film
+from cxrfed.client.labels.inventory import Film, person_with_id
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.patients.history import cohort_splits, patient_key
 from cxrfed.client.patients.splits import drawn_split
@@ -36,7 +36,7 @@ class OlderRuns:
     def _person(self, film: Film) -> bytes:
         ids = (text.casefold() for text in (film.row.patient_id, film.entry.header.patient))
         if patient := next((text for text in ids if text not in _NO_PATIENT), ""):
-            return b"id " + patient.encode(errors="surrogatepass")
+            return person_with_id(patient)
         return b"film " + self._digests.get(film.entry.name, film.entry.digest)
 
     def record(self, films: list[Film], opted_out: frozenset[str], vocabulary: Vocabulary) -> None:
