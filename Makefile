@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable '.[onnx,ray,dev]'
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable '.[hf,onnx,ray,dev]'
 	touch $@
 
 demo: install

@@ -27,11 +27,11 @@ from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import Problems
 from cxrfed.common.metrics.calibration import base_rates, with_base_rates
 from cxrfed.common.metrics.thresholds import CONFIDENCE, one_each, rank_for
-from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.protocol.vector import load_vector
 from cxrfed.common.terminal import show_log
+from cxrfed.server.jobs.frozen_weights import resumed_model
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.simulation.run import checked_sites
 from cxrfed.simulation.sites import read_site
@@ -148,7 +148,7 @@ class Trials:
                 env.train(folder, env.sites, tested=self.external is not None)
         if self.external:
             return open_model(folder.model, settings.device)
-        model, checkpoint = Classifier(settings.spec), folder.load_checkpoint()
+        model, checkpoint = resumed_model(folder), folder.load_checkpoint()
         load_vector(model, checkpoint.arrays["kept"])
         films = np.sum(
             [each.films[0] for each in checkpoint.history.descriptions.values() if any(each.weights)], axis=0

@@ -33,7 +33,7 @@ def output(name: str, *words: object) -> str:
 
 
 # A child inherits its parent's peak memory, so a small process stands in between.
-_METER = """
+METER = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
@@ -42,7 +42,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 def cost(command: list[str]) -> Cost:
     started = time.monotonic()
-    kilobytes = int(subprocess.check_output([sys.executable, "-c", _METER, *command]))
+    kilobytes = int(subprocess.check_output([sys.executable, "-c", METER, *command]))
     return Cost(time.monotonic() - started, kilobytes / 1024)
 
 
@@ -82,8 +82,10 @@ def threads_for(sites: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(max(1, CORES // sites))}
 
 
-def deploy(root: Path, sites: Sequence[Path], *settings: str, client: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """A run of real processes over TLS on loopback. Returns its rounds."""
+def deploy(
+    root: Path, sites: Sequence[Path], *settings: str, client: Sequence[str] = (), states: Path | None = None
+) -> list[dict[str, Any]]:
+    """A run of real processes over TLS on loopback. Returns its rounds. The state folders are in `states`, or `root`."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     output("flwr-server", "init", root / "fed", "--host", "localhost", "--port", port)
@@ -91,7 +93,7 @@ def deploy(root: Path, sites: Sequence[Path], *settings: str, client: Sequence[s
     for site in sites:
         kit = root / f"{site.name}.kit"
         output("flwr-server", "invite", root / "fed", site.name, "--out", kit)
-        words = ["run", site, "--kit", kit, "--once", "--state", root / site.name]
+        words = ["run", site, "--kit", kit, "--once", "--state", (states or root) / site.name]
         commands.append([*(client or line("flwr-client")), *map(str, words)])
     threads = threads_for(len(sites))
     with (root / "log").open("w") as log:

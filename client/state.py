@@ -22,6 +22,7 @@ class StateFolder:
         self.ledger = self.folder / "ledger.json"
         # Says where the ledger is, and so that there is one.
         self.ledger_note = self.folder / "ledger.path"
+        self.weights = self.folder / "weights"  # the frozen ones that coordinators have sent
 
     def file(self, name: str) -> Path:
         return private_folder(self.folder) / name

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 SPLITS = ("train", "val", "test")
 MAX_DATASETS = 100  # at one site
+HF = "hf:"  # before the name of a Hugging Face encoder
 
 
 class Checked:
@@ -25,7 +26,11 @@ def _threshold_rule(rule: str | float) -> str | float:
 Threshold = Annotated[str | float, AfterValidator(_threshold_rule)]
 ClassName = Annotated[str, Field(pattern=r"^\w[\w \-]{0,63}$")]
 # Not `hf-hub:...` or `local-dir:...`, which would make timm fetch or read something.
-BackboneName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}(\.[A-Za-z0-9_\-]{1,80})?$")]
+_TIMM_NAME, _HF_PART = r"[A-Za-z0-9_]{1,80}(\.[A-Za-z0-9_\-]{1,80})?", r"[A-Za-z0-9_][A-Za-z0-9_.\-]{0,95}"
+BackboneName = Annotated[str, Field(pattern=rf"^({_TIMM_NAME}|{HF}{_HF_PART}(/{_HF_PART})?)$")]
+EncoderConfig = Annotated[str, Field(max_length=4000)]  # JSON; see `models.hugging_face`
+LoraRank = Annotated[int, Field(ge=0, le=128)]
+PluginName = Annotated[str, Field(pattern=r"^\w{1,64}$")]
 RecipeName = Annotated[str, Field(pattern=r"^\w{1,32}$")]
 Side = Annotated[int, Field(ge=32, le=1024)]
 Crop = Annotated[float, Field(ge=0, le=0.3)]
@@ -38,6 +43,6 @@ Title = Annotated[str, Field(max_length=200)]
 Purpose = Annotated[str, Field(max_length=2000)]
 DataSetName = Annotated[str, Field(pattern=r"^\w[\w.\-]{0,63}$")]
 Hierarchy = Literal["flat", "hierarchical"]
-Start = Literal["cxr", "imagenet", "random", "file"]  # the weights that a model's first run started from
+Start = Literal["cxr", "imagenet", "published", "random", "file"]  # the weights that a model's first run started from
 HeadKind = Literal["x", "linear"]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]

@@ -1,9 +1,9 @@
-"""Users' own strategies, losses and backbones. Only a name ever travels; each machine looks it up for itself."""
+"""Users' own strategies, losses, methods and backbones. Only a name travels, which each machine looks up."""
 
 from importlib.metadata import entry_points
 from typing import Any, Literal
 
-Kind = Literal["strategies", "losses", "backbones"]
+Kind = Literal["strategies", "losses", "methods", "backbones"]
 
 _given: dict[tuple[Kind, str], Any] = {}
 

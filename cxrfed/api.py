@@ -16,6 +16,7 @@ from cxrfed.client.inference.loading import open_model
 from cxrfed.client.inference.predict import Prediction, predict
 from cxrfed.client.inference.prevalence import at_prevalence
 from cxrfed.client.state import StateFolder
+from cxrfed.client.training.methods import Method, Step
 from cxrfed.common import plugins
 from cxrfed.common.config.settings import Simulation, Sweep
 from cxrfed.common.errors import Failure, InputError, Problems
@@ -33,11 +34,13 @@ __all__ = [
     "Failure",
     "FedAvg",
     "InputError",
+    "Method",
     "Model",
     "Prediction",
     "Run",
     "SiteUpdate",
     "State",
+    "Step",
     "UpdateStrategy",
     "load_model",
     "simulate",
@@ -107,6 +110,7 @@ def simulate(
     *overrides: str,
     strategy: Any = None,
     loss: str | Callable[[Tensor, Tensor], Tensor] | None = None,
+    method: str | type[Method] | None = None,
     backbone: str | OwnBackbone | None = None,
     **settings: Any,
 ) -> Run:
@@ -119,14 +123,15 @@ def simulate(
     own: list[tuple[str, plugins.Kind, Any]] = [
         ("strategy", "strategies", strategy),
         ("recipe.loss", "losses", loss),
+        ("recipe.method", "methods", method),
         ("model", "backbones", backbone),
     ]
     for key, kind, plugin in own:
         if plugin is not None:
             words.append(f"{key}={plugin if isinstance(plugin, str) else _registered(kind, plugin)}")
     parsed = parse_settings(Sweep if seeds.names_seeds(words) else Simulation, words, problems)
-    if parsed.backend == "ray" and not all(isinstance(each, str | None) for each in (loss, backbone)):
-        raise InputError("backend=ray: its workers cannot see this loss or backbone. Offer it by an entry point.")
+    if parsed.backend == "ray" and not all(isinstance(each, str | None) for each in (loss, method, backbone)):
+        raise InputError("backend=ray: its workers cannot see your loss, method or backbone. Use an entry point.")
     if not isinstance(parsed, Sweep):
         return _finished(run.simulate(parsed, problems))
     out = seeds.run_seeds(parsed, problems)

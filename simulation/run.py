@@ -78,7 +78,7 @@ class SimulationEnv:
 def checked_sites(settings: Simulation, problems: Problems) -> Iterator[SimulationEnv]:
     """Stops with everything that is wrong, these problems included. Without `data`, draws phantoms."""
     with problems:
-        check_backbone(settings.model.backbone)
+        check_backbone(settings.spec)
     with problems:
         choose_device(settings.device)
     if settings.backend == "ray":

@@ -23,6 +23,7 @@ from cxrfed.client.site.site import Site, open_site
 from cxrfed.client.state import StateFolder, clear_working_files
 from cxrfed.common.config.settings import ModelSpec, Settings, Simulation
 from cxrfed.common.fields import SPLITS
+from cxrfed.common.models.frozen import FrozenStore
 from cxrfed.common.protocol.messages import Plan
 from cxrfed.common.records.population import Population
 
@@ -156,6 +157,9 @@ class _SimulatedContext:
 
     def run_folder(self, run: str) -> Path:
         return self.site.run_folder(self.settings, run)
+
+    def frozen_weights(self) -> FrozenStore:
+        return FrozenStore(StateFolder(self.settings.state).weights)
 
     def ledger(self, run: str, policy: Policy) -> Ledger:
         """One for each run, so a simulation spends nothing of a hospital's real account."""

@@ -69,7 +69,7 @@ def hospital_at(folder, state, policy=None, device="cpu"):
 class Visit:
     def __init__(self, folder, *words, policy=None, run=0, state=None):
         settings, state = parse_settings(Simulation, [*TINY, "device=cpu", *words]), state or folder.parent
-        self.model = starting_model(settings)
+        self.model = starting_model(settings).freeze(settings.trainable)
         self.layout = Layout(self.model)
         secure = settings.secure_aggregation is True
         self.plan = Plan(
@@ -81,9 +81,12 @@ class Visit:
             settings.privacy,
             secure,
             min_contributors=3 if secure else 1,
+            frozen=self.model.frozen_digests(),
         )
         self.weights = Weights(self.layout.digest, to_vector(self.model))
         self.answer = hospital_at(folder, state, policy, settings.device).answer
+        for stage in self.model.stages if self.plan.frozen else ():
+            Given(folder, state, policy).frozen_weights().put(stage.frozen_vector())
         self.ledger = Ledger(state / f"{folder.name}.ledger")
 
     def training(self, number=1):

@@ -6,6 +6,7 @@ from cxrfed.client.config.policy import IN_POLICY, Policy
 from cxrfed.client.refusal import Refuse
 from cxrfed.common.config.settings import MAX_PRIVATE_STEPS
 from cxrfed.common.errors import InputError
+from cxrfed.common.fields import HF
 from cxrfed.common.models.backbones import check_backbone
 from cxrfed.common.parsing.loading import named_backbone
 from cxrfed.common.privacy import accounting
@@ -13,6 +14,7 @@ from cxrfed.common.protocol.messages import (
     Code,
     CountPatients,
     Describe,
+    FrozenWeights,
     KeyShare,
     Mask,
     Plan,
@@ -39,20 +41,24 @@ def _check_privacy(plan: Plan, policy: Policy) -> None:
         raise Refuse(Code.POLICY_EPSILON, f"To allow ε = {epsilon:.3g}, raise `max_run_epsilon` {IN_POLICY}.")
 
 
+def _architecture(backbone: str) -> str:
+    """In a timm name, a dot begins that of the weights."""
+    return backbone if backbone.startswith(HF) else backbone.partition(".")[0]
+
+
 def _check_model(plan: Plan, policy: Policy) -> None:
     backbone = plan.model.backbone
     side = plan.model.preprocessing.side
-    architecture = backbone.partition(".")[0]
     if policy.models is not None and not any(
-        fnmatch(architecture, named_backbone(name).partition(".")[0]) for name in policy.models
+        fnmatch(_architecture(backbone), _architecture(named_backbone(name))) for name in policy.models
     ):
         raise Refuse(Code.POLICY_MODEL, f"To allow {backbone}, add it to `models` {IN_POLICY}.")
     if side > (policy.max_side or side):
         raise Refuse(Code.POLICY_SIDE, f"To allow {side} pixels a side, raise `max_side` {IN_POLICY}.")
     try:
-        check_backbone(backbone)
-    except InputError:
-        raise Refuse(Code.BAD_REQUEST, f"The model {backbone} is not installed here. Upgrade timm.") from None
+        check_backbone(plan.model)
+    except InputError as error:
+        raise Refuse(Code.NO_MODEL, str(error)) from None
 
 
 def check_plan(plan: Plan, policy: Policy) -> None:
@@ -71,7 +77,7 @@ def _is_part_of_a_test(request: Request) -> bool:
     work = request.work if isinstance(request, StartSum) else request
     if isinstance(work, Scoring):
         return work.split == "test"
-    return isinstance(work, Describe | KeyShare | Mask | Unmask)
+    return isinstance(work, Describe | FrozenWeights | KeyShare | Mask | Unmask)
 
 
 def check_request(request: Request) -> None:

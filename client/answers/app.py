@@ -61,7 +61,7 @@ def make_client_app(responder: Responder) -> ClientApp:
             raise
         except Exception as error:
             code, detail = _diagnose(error)
-            if code is not Code.UNKNOWN_WEIGHTS:
+            if code not in (Code.UNKNOWN_WEIGHTS, Code.NEEDS_FROZEN):
                 log.info(f"{responder.name} declined a request: {MEANINGS[code]}.\n{detail}".strip())
             if code in (Code.INTERNAL, Code.OUT_OF_MEMORY):
                 check_gpus()  # ends the client with no reply, so that it is asked again once it has restarted

@@ -17,12 +17,13 @@ from cxrfed.client.images.film_set import SiteFilms
 from cxrfed.client.oversight.exposure import Exposure
 from cxrfed.client.oversight.ledger import Ledger
 from cxrfed.client.refusal import Refuse
-from cxrfed.client.scoring.scores import BATCH, score, scored_films
+from cxrfed.client.scoring.scores import score, scored_films
 from cxrfed.client.training.dp_sgd import clipped_sum, per_sample_gradients
+from cxrfed.client.training.features import cached_features
 from cxrfed.client.training.loss import Loss, WithinSiteLoss
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.predictor import Predictor
-from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, Probe, parameters_of, trained_layers
+from cxrfed.common.models.probe import LENGTH_SHARE, LOG_LENGTH_RANGE, Probe, parameters_of
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import (
     Calibrate,
@@ -127,15 +128,9 @@ class DPHandler:
         return usable_films(self._training.labels, self._training.patients, self._aside)
 
     def _frozen_features(self, request: FeatureMeanRequest | DPGradientRequest, model: Classifier) -> Tensor:
-        key, stage = request.weights.fingerprint(), model.stages[0]
-
-        @torch.no_grad()
-        def features(size: int) -> Tensor:
-            batches = [stage.features(to_input(each.pixels(), model.device)) for each in self._training.batches(size)]
-            return torch.cat([torch.empty(0, stage.width, device=model.device), *batches])
-
+        key = request.weights.fingerprint()
         if self._features is None or self._features[0] != key:
-            self._features = key, in_batches_that_fit(features, BATCH)
+            self._features = key, cached_features(model.stages[0], self._training)
         return self._features[1]
 
     def orient(self, request: FeatureMeanRequest, model: Classifier) -> NoisySum:
@@ -168,7 +163,7 @@ class DPHandler:
         stage, films, device = model.stages[0], self._training, model.device
         probe = Probe(request.probe, request.direction).to(device)
         tuning = request.step >= self._schedule.head_steps
-        layers = [probe.linear, *(trained_layers(stage, self._plan.privacy) if tuning else [])]
+        layers = [probe.linear, *(stage.private_layers(self._plan.privacy.train) if tuning else [])]
         frozen = None if tuning else self._frozen_features(request, model)
         usable, task, known = self._usable(), self._task, films.labels
         if self._plan.recipe.within_site or len(task.topics) > 1:

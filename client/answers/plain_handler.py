@@ -1,10 +1,12 @@
 """What a hospital computes for the coordinator without differential privacy. Small groups stay home."""
 
+import copy
 import logging
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from cxrfed.client.answers.shared_results import SharedResults
 from cxrfed.client.answers.shared_subgroups import population_of
@@ -16,11 +18,12 @@ from cxrfed.client.refusal import Refuse
 from cxrfed.client.scoring.scores import BATCH
 from cxrfed.client.training.loop import adopt_statistics, make_optimizer, round_seed, train_stage
 from cxrfed.client.training.loss import make_loss
-from cxrfed.client.training.optimizer_state import OptimizerState
+from cxrfed.client.training.methods import methods_of
+from cxrfed.client.training.round_state import OptimizerState, RoundState
 from cxrfed.client.training.selection import training_set
 from cxrfed.common.fields import SPLITS
 from cxrfed.common.metrics.tally import rounded
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.network import Classifier, Stage
 from cxrfed.common.protocol.messages import (
     Calibrate,
     Code,
@@ -45,6 +48,10 @@ log = logging.getLogger(__name__)
 
 # In films of full brightness. One film's brightness varies by about 0.1, so it hides in the rounding of two sums.
 _BRIGHTNESS_STEP = 0.5
+
+
+def _on(stage: Stage, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(stage.mean.device) for name, tensor in state.items()}
 
 
 class PlainHandler:
@@ -109,9 +116,17 @@ class PlainHandler:
         raise Refuse(Code.BAD_REQUEST, "the request does not go with the run's privacy setting")
 
     def localised(self, model: Classifier) -> Classifier:
-        """With this site's own BatchNorm statistics, if the recipe asks for that."""
-        for stage in model.stages if self._plan.recipe.site_statistics and self.trains else []:
-            adopt_statistics(stage, self._training, self._plan.recipe.batch_size)
+        """With this site's own BatchNorm statistics, and as the recipe's method personalises it."""
+        recipe = self._plan.recipe
+        if recipe.method:
+            model = copy.deepcopy(model)  # it may change frozen weights too, which no request would put back
+        for index, stage in enumerate(model.stages if self.trains else []):
+            if recipe.site_statistics:
+                adopt_statistics(stage, self._training, recipe.batch_size)
+            if recipe.method and (state := RoundState(self._folder, "method", index, self._plan.rounds + 1).read()):
+                stage.frozen_digest = ""
+                with torch.no_grad():
+                    methods_of(recipe, stage, _on(stage, state))[-1].personalise()
         return model
 
     def survey(self) -> PixelSums:
@@ -155,10 +170,14 @@ class PlainHandler:
                 saved.restore(optimizer)
             seed = round_seed(plan.seed, self._site, request.round, index + len(model.stages) * request.retry)
             criterion = make_loss(request, index, plan.model.task.count(chosen.labels), trained)
-            stage_loss = train_stage(stage, optimizer, chosen, criterion, request, seed)
+            kept = RoundState(self._folder, "method", index, request.round)
+            methods = methods_of(recipe, stage, _on(stage, kept.read()))
+            stage_loss = train_stage(stage, optimizer, chosen, criterion, request, seed, methods)
             loss += stage_loss * len(chosen) / len(films)
             if saved:
                 saved.save(optimizer)
+            if recipe.method:
+                kept.write(methods[-1].state)
         vector = to_vector(model)
         if not (np.isfinite(vector).all() and np.isfinite(loss)):
             raise FloatingPointError("training diverged")

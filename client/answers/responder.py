@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from cxrfed.client.answers.admission import check_plan, check_request
@@ -24,6 +25,7 @@ from cxrfed.client.scoring.scores import score, scored_films
 from cxrfed.client.state import clear_working_files
 from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.models.folder import save_model
+from cxrfed.common.models.frozen import digest_of
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.protocol.held_weights import Recent, expand, weights_of, with_weights
@@ -38,6 +40,7 @@ from cxrfed.common.protocol.messages import (
     Evaluate,
     FeatureMeanRequest,
     Finish,
+    FrozenWeights,
     Keys,
     KeyShare,
     Mask,
@@ -60,6 +63,8 @@ from cxrfed.common.records.metadata import OperatingPoint
 from cxrfed.common.storage import private_folder, write_record
 
 log = logging.getLogger(__name__)
+
+_UNFIT = "the weights do not fit the model that this machine builds"
 
 
 def _is_same_training(one: Summed, other: Summed) -> bool:
@@ -142,6 +147,8 @@ class Responder:
         match request:
             case Describe():
                 return run.handler.describe(request)
+            case FrozenWeights():
+                return self._keep_frozen(request)
             case Evaluate() | Calibrate():
                 return self._work(run, request)
             case Finish():
@@ -157,7 +164,26 @@ class Responder:
         raise Refuse(Code.BAD_REQUEST, "the request breaks the run's own plan")
 
     def _network(self, plan: Plan) -> tuple[Classifier, Layout]:
-        return working_model(plan.model, plan.recipe.dropout, self._device)
+        return working_model(plan.model, plan.recipe.dropout, plan.trainable, self._device)
+
+    def _keep_frozen(self, request: FrozenWeights) -> Done:
+        stage = self._network(request.plan)[0].stages[0]
+        for vector in request.vectors:
+            if (vector.shape, vector.dtype) != ((stage.frozen_size,), np.float32):
+                raise Refuse(Code.BAD_REQUEST, _UNFIT)
+            if digest_of(vector) not in request.plan.frozen:
+                raise Refuse(Code.BAD_REQUEST, "the frozen weights are not those that the plan names")
+            self._context.frozen_weights().put(vector)
+        return Done()
+
+    def _load_frozen(self, plan: Plan, model: Classifier) -> None:
+        if len(plan.frozen) != sum(bool(stage.frozen) for stage in model.stages):
+            raise Refuse(Code.BAD_REQUEST, _UNFIT)
+        for stage, digest in zip(model.stages, plan.frozen):
+            if stage.frozen_digest != digest:
+                if (vector := self._context.frozen_weights().get(digest)) is None:
+                    raise Refuse(Code.NEEDS_FROZEN)
+                stage.load_frozen(vector, digest)
 
     def _expanded(self, request: Request) -> Request:
         weights = weights_of(request)
@@ -170,9 +196,10 @@ class Responder:
     def _load(self, plan: Plan, weights: Weights, decision: OperatingPoint) -> Classifier:
         model, layout = self._network(plan)
         if not layout.fits(weights):
-            raise Refuse(Code.BAD_REQUEST, "the weights do not fit the model that this machine's timm builds")
+            raise Refuse(Code.BAD_REQUEST, _UNFIT)
         if not decision.fits(plan.model.task):
             raise Refuse(Code.BAD_REQUEST, "the thresholds do not fit the classes")
+        self._load_frozen(plan, model)
         load_vector(model, layout.unpack(weights))
         return model
 

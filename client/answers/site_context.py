@@ -16,6 +16,7 @@ from cxrfed.client.site.held_out_patients import unfit_for
 from cxrfed.client.site.site import open_site
 from cxrfed.common.fields import SPLITS
 from cxrfed.common.kit import Kit
+from cxrfed.common.models.frozen import FrozenStore
 from cxrfed.common.protocol.messages import Plan
 
 
@@ -44,6 +45,8 @@ class SiteContext(Protocol):
         """That training run is about to use the films that were read last, each in its split."""
 
     def run_folder(self, run: str) -> Path: ...
+
+    def frozen_weights(self) -> FrozenStore: ...
 
     def ledger(self, run: str, policy: Policy) -> Ledger: ...
 
@@ -102,6 +105,9 @@ class HospitalContext:
 
     def run_folder(self, run: str) -> Path:
         return self.hospital.run_folder(run)
+
+    def frozen_weights(self) -> FrozenStore:
+        return FrozenStore(self.hospital.state.weights)
 
     def ledger(self, run: str, policy: Policy) -> Ledger:
         return self.hospital.ledger(policy)

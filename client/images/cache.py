@@ -27,7 +27,7 @@ from cxrfed.common.terminal import notices
 log = logging.getLogger(__name__)
 
 # Raise this when decoding changes. A cache of another version is emptied and made again.
-_VERSION = 5
+_VERSION = 6
 _SCHEMA = """
 CREATE TABLE files (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB UNIQUE, stamp TEXT, skipped TEXT, refused TEXT, header TEXT,
@@ -36,7 +36,12 @@ CREATE TABLE thumbnails (file INTEGER PRIMARY KEY REFERENCES files ON DELETE CAS
 CREATE TABLE pixels (file INTEGER REFERENCES files ON DELETE CASCADE, form TEXT, pixels BLOB, UNIQUE (file, form));
 CREATE TABLE owners (file INTEGER PRIMARY KEY REFERENCES files ON DELETE CASCADE, owner TEXT);
 CREATE TABLE sheets (only INTEGER PRIMARY KEY, stamp BLOB);
+CREATE TABLE backbones (id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE);
+CREATE TABLE features (
+    file INTEGER REFERENCES files ON DELETE CASCADE, backbone INTEGER REFERENCES backbones ON DELETE CASCADE,
+    features BLOB, UNIQUE (file, backbone));
 """
+_BACKBONES = 8  # the latest, whose features are kept; films with the lungs blanked count as one more
 _BATCH = 128
 _CHUNK = 8  # files that a thread takes at once, since handing over a small one costs as much as decoding it
 
@@ -260,6 +265,25 @@ class FilmCache:
         assert self.preprocessing
         blob = self._blob("SELECT pixels FROM pixels WHERE file = ? AND form = ?", entry_id, self._form)
         return np.frombuffer(blob, np.uint8).reshape(self.preprocessing.side, -1)
+
+    def features(self, key: str, entry_ids: Iterable[int]) -> dict[int, np.ndarray]:
+        """Of those that have them from the backbone with this key."""
+        query = "SELECT file, features FROM features JOIN backbones ON backbone = id WHERE key = ? AND file = ?"
+        with self._transaction() as database:
+            rows = (database.execute(query, (f"{self._form} {key}", each)).fetchone() for each in entry_ids)
+            return {row[0]: np.frombuffer(row[1], np.float32) for row in rows if row}
+
+    def keep_features(self, key: str, features: Mapping[int, np.ndarray]) -> None:
+        key = f"{self._form} {key}"
+        with self._transaction() as database:
+            database.execute("INSERT OR IGNORE INTO backbones (key) VALUES (?)", (key,))
+            latest = "SELECT id FROM backbones ORDER BY id DESC LIMIT ?"
+            database.execute(f"DELETE FROM backbones WHERE id NOT IN ({latest})", (_BACKBONES,))
+            database.executemany(
+                "REPLACE INTO features SELECT files.id, backbones.id, ? FROM files, backbones "
+                "WHERE files.id = ? AND key = ?",
+                ((each.tobytes(), number, key) for number, each in features.items()),
+            )
 
 
 def _hashed(text: str) -> bytes:

@@ -5,7 +5,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 import matplotlib
@@ -21,7 +20,6 @@ from cxrfed.client.images.decode import region
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.decisions import log_odds
-from cxrfed.common.models.network import Stage
 from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.storage import private_folder, write_whole
 from cxrfed.common.task.calls import Calls
@@ -29,16 +27,6 @@ from cxrfed.common.task.calls import Calls
 Point = tuple[float, float]  # as shares of the film's width and height
 _PEAK_GRID = 256
 FAINTEST = 0.2  # the heat below which there is no colour; a peak has it at half the cut-off's odds
-
-
-def _maps(stage: Stage, film: Tensor) -> tuple[Tensor, Tensor]:
-    """The backbone's last feature map, and the one at twice its resolution if timm names one."""
-    named, finer = list(getattr(stage.backbone, "feature_info", ()))[-2:-1], []
-    with ExitStack() as hooks:
-        for module in (stage.backbone.get_submodule(each["module"]) for each in named):
-            hooks.enter_context(module.register_forward_hook(lambda _, inputs, output: finer.append(output)))
-        last = stage.backbone.forward_features(stage.normalised(film))
-    return last, next((each for each in finer if isinstance(each, Tensor) and each.ndim == last.ndim), last)
 
 
 def _above_background(evidence: Tensor) -> Tensor:
@@ -55,12 +43,12 @@ def grad_cam(model: Predictor, pixels: np.ndarray, classes: np.ndarray) -> np.nd
     best on validation boxes. In a hierarchy the stages' evidence is added.
     """
     film = to_input(pixels[None].copy(), model.device).requires_grad_()
-    last, finer = zip(*(_maps(stage, film) for stage in model.network.stages))
-    logits = [stage.head(stage.backbone.forward_head(each)) for stage, each in zip(model.network.stages, last)]
-    channels = -1 if getattr(model.network.stages[0].backbone, "output_fmt", "NCHW") == "NHWC" else 1
+    passes = [found for stage in model.network.stages if (found := stage.feature_maps(film))]
+    last, finer = [each.last for each in passes], [each.finer for each in passes]
+    logits = [stage.head(each.features) for stage, each in zip(model.network.stages, passes)]
 
     def stacked(maps: Sequence[Tensor]) -> Tensor:
-        return torch.cat([each.detach().movedim(channels, 1)[0] for each in maps]).cpu()
+        return torch.cat([passes[0].as_grid(each.detach())[0] for each in maps]).cpu()
 
     def evidence(odds: Tensor) -> np.ndarray:
         gradients = torch.autograd.grad(odds, last + finer, retain_graph=True)
@@ -122,9 +110,11 @@ def _without_heatmap(grey: Image.Image) -> Image.Image:
     return picture
 
 
+@torch.enable_grad()
 def has_feature_map(model: Predictor) -> bool:
     side = model.spec.preprocessing.side
-    return _maps(model.network.stages[0], torch.zeros(1, 1, side, side, device=model.device))[0].ndim == 4
+    film = torch.zeros(1, 1, side, side, device=model.device, requires_grad=True)
+    return model.network.stages[0].feature_maps(film) is not None
 
 
 def flagged(calls: Calls, chosen: np.ndarray) -> list[int]:

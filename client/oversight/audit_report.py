@@ -46,6 +46,8 @@ _SPLITS = {"train": "training", "val": "validation", "test": "test"}
 def plain_words(entry: dict[str, Any]) -> str:
     if entry["kind"] == "Description" and entry.get("dp"):
         return "counts of training and test patients by label, with privacy noise"
+    if entry["kind"] == "Done" and entry.get("work") == "FrozenWeights":
+        return "a receipt for the model's frozen weights"
     split = _SPLITS.get(str(entry.get("split")), "validation or test")
     return CONTENTS.get(entry["kind"], "a message of an unknown kind").format(
         split=split,

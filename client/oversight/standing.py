@@ -34,7 +34,7 @@ def is_within(approved: dict[str, Any], asked: dict[str, Any]) -> bool:
     if asked["study"]["job"] != "train":
         return True
     if approved["study"]["job"] == "train":
-        return all(asked[key] == approved.get(key) for key in asked.keys() - {"run", "seed"})
+        return all(asked[key] == approved.get(key) for key in asked.keys() - {"run", "seed", "frozen"})
     return asked["secure"] and asked["rounds"] * asked["recipe"]["epochs"] <= _MOST_PASSES
 
 

@@ -9,6 +9,7 @@ from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.images.lungs import blank_lungs
 from cxrfed.client.scoring.unfamiliar import warnings_for
 from cxrfed.client.training import accelerate
+from cxrfed.client.training.features import cached_features
 from cxrfed.common.errors import InputError
 from cxrfed.common.metrics.tally import ScoredFilms
 from cxrfed.common.models.predictor import Predictor, SavedModel
@@ -60,8 +61,12 @@ def _scores(model: Predictor, films: FilmSet, size: int, blank: bool) -> Tensor:
 @torch.no_grad()
 def score(model: Predictor, films: FilmSet, *, blank: bool = False, must_be_finite: bool = True) -> np.ndarray:
     """Log-probabilities, [film, class]. When memory runs out, the batches are halved."""
-    with accelerate.for_scoring(model.network):
-        scores = in_batches_that_fit(lambda size: _scores(model, films, size, blank), _batch_size(model))
+    stages = model.network.stages
+    if all(stage.has_fixed_features for stage in stages):
+        scores = model.from_logits([stage.head(cached_features(stage, films, blank=blank)) for stage in stages])
+    else:
+        with accelerate.for_scoring(stages):
+            scores = in_batches_that_fit(lambda size: _scores(model, films, size, blank), _batch_size(model))
     if must_be_finite and not scores.isfinite().all():
         raise FloatingPointError("the model's output is not finite")
     return scores.nan_to_num(0, 0, -1e30).cpu().double().numpy()

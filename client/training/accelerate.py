@@ -6,7 +6,7 @@ paths, and `compile` to add torch.compile to those. The last two have yet to pas
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
@@ -16,7 +16,7 @@ from cxrfed.client.device import has_bfloat16, kept_on_device, log_once
 from cxrfed.client.training.depthwise import has_fast_gradients
 from cxrfed.client.training.fused import Forwards, fused_blocks, swish_without_copies, with_fast_gradients
 from cxrfed.common.errors import InputError
-from cxrfed.common.models.network import Classifier, Stage
+from cxrfed.common.models.network import Stage
 
 SWITCH = "CXRFED_ACCELERATE"
 # Up to this many pixels, converting B0's weights to bfloat16 costs a CPU as much as it saves.
@@ -81,9 +81,9 @@ def for_training(stage: Stage) -> AbstractContextManager[None]:
     return _replaced(forwards)
 
 
-def for_scoring(model: Classifier) -> AbstractContextManager[None]:
+def for_scoring(stages: Sequence[Stage]) -> AbstractContextManager[None]:
     forwards: Forwards = {}
-    if model.device.type == "cpu":
-        for stage in model.stages:
+    for stage in stages:
+        if stage.mean.is_cpu:
             forwards |= fused_blocks(stage.backbone)
     return _replaced(forwards)

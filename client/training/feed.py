@@ -46,10 +46,11 @@ def _resident(films: FilmSet, device: torch.device) -> Tensor | None:
 
 
 class Feed:
-    def __init__(self, films: FilmSet, device: torch.device) -> None:
-        self._films = films
+    def __init__(self, films: FilmSet, device: torch.device, features: Tensor | None = None) -> None:
+        """With the films' `features`, those are the inputs."""
+        self._films, self._features = films, features
         self._device = device
-        self._pixels = _resident(films, device)
+        self._pixels = _resident(films, device) if features is None else None
         self._labels = torch.tensor(films.labels, device=device)
         self._moves = None if films.moves is None else torch.tensor(films.moves, dtype=torch.float32, device=device)
 
@@ -63,6 +64,9 @@ class Feed:
     def batches(self, order: Tensor, count: int) -> Iterator[Batch]:
         """The films in this order, as `count` batches of even size."""
         for on_host, indices in zip(order.tensor_split(count), order.to(self._device).tensor_split(count)):
+            if self._features is not None:
+                yield Batch(self._features[indices], self._labels[indices], None)
+                continue
             pixels = self._read(on_host) if self._pixels is None else self._pixels[indices]
             moves = None if self._moves is None else self._moves[indices]
             yield Batch(to_input(pixels, self._device), self._labels[indices], moves)

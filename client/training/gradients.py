@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from cxrfed.client.device import is_out_of_memory, kept_on_device, release_freed
 from cxrfed.client.training import accelerate
 from cxrfed.client.training.cuda_graph import CapturedPasses, Workspace
 from cxrfed.client.training.loss import Loss
+from cxrfed.client.training.methods import Method, Step
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.models.network import Stage
 
@@ -22,8 +25,18 @@ _PADDED_TO = 8
 
 
 class Gradients:
-    def __init__(self, stage: Stage, norms: list[nn.Module], loss: Loss, recipe: LocalTrainConfig) -> None:
-        """`norms` are the BatchNorm layers whose statistics are learnt."""
+    def __init__(
+        self,
+        stage: Stage,
+        norms: list[nn.Module],
+        loss: Loss,
+        recipe: LocalTrainConfig,
+        methods: Sequence[Method] = (),
+        *,
+        of_features: bool = False,
+    ) -> None:
+        """`norms` are the BatchNorm layers whose statistics are learnt. The inputs are films, unless `of_features`."""
+        self._methods, self._of_features = methods, of_features
         self._stage = stage
         self._norms = norms
         self._device = stage.mean.device
@@ -32,6 +45,7 @@ class Gradients:
         self._parts = 1
         # A graph would freeze whatever a user's own backbone decides in Python. The loss is never captured.
         self._captures = accelerate.on_gpu(self._device) and type(stage.backbone).__module__.startswith("timm.")
+        self._captures &= not (methods or of_features)
         # What a captured pass depends on, beside the shape of its batch.
         trained = tuple(parameter.requires_grad for parameter in stage.parameters())
         self._kind = (trained, bool(norms), self._halved, accelerate.level())
@@ -62,25 +76,35 @@ class Gradients:
             self._parts *= 2
             log.info(f"Memory ran out, so each batch is now taken in {self._parts} parts.")
 
-    def _logits(self, inputs: Tensor) -> Tensor:
+    def _features(self, inputs: Tensor) -> Tensor:
         for norm in self._norms:
             norm.training = len(inputs) > 1
+        if self._of_features:
+            return inputs
         with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False) if self._halved else nullcontext():
-            features = self._stage.features(inputs)
-        return self._stage.head(features.float())
+            return self._stage.features(inputs).float()
 
-    def _backward(self, logits: Tensor, labels: Tensor, share: float = 1.0) -> Tensor:
+    def _logits(self, inputs: Tensor) -> Tensor:
+        return self._stage.head(self._features(inputs))
+
+    def _mean_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
+        return self._loss.weighted(self._loss(logits, labels), labels).mean()
+
+    def _backward(self, logits: Tensor, labels: Tensor, share: float = 1.0, penalty: Tensor | float = 0.0) -> Tensor:
         losses = self._loss(logits, labels)
-        (self._loss.weighted(losses, labels).mean() * share).backward()
+        ((self._loss.weighted(losses, labels).mean() + penalty) * share).backward()
         return losses.detach().sum()
+
+    def _of_part(self, inputs: Tensor, labels: Tensor, share: float) -> Tensor:
+        features = self._features(inputs)
+        logits = self._stage.head(features)
+        step = Step(None if self._of_features else inputs, features, logits, partial(self._mean_loss, labels))
+        return self._backward(logits, labels, share, sum(method.penalty(step) for method in self._methods))
 
     def _in_parts(self, inputs: Tensor, labels: Tensor, count: int) -> Tensor:
         self._stage.zero_grad()
-        losses = [
-            self._backward(self._logits(part), its_labels, len(part) / len(inputs))
-            for part, its_labels in zip(inputs.tensor_split(count), labels.tensor_split(count))
-        ]
-        return torch.stack(losses).sum()
+        parts = zip(inputs.tensor_split(count), labels.tensor_split(count))
+        return torch.stack([self._of_part(part, its, len(part) / len(inputs)) for part, its in parts]).sum()
 
     def _replay(self, passes: CapturedPasses, inputs: Tensor, labels: Tensor) -> Tensor:
         logits = passes.forward(inputs).requires_grad_()

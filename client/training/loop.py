@@ -2,13 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
-from timm.models import group_parameters
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -16,43 +14,28 @@ from cxrfed.client.device import to_input
 from cxrfed.client.images.film_set import FilmSet
 from cxrfed.client.training import accelerate
 from cxrfed.client.training.augment import augment, move_by
+from cxrfed.client.training.features import cached_features
 from cxrfed.client.training.feed import Feed
 from cxrfed.client.training.gradients import Gradients
 from cxrfed.client.training.loss import Loss
+from cxrfed.client.training.methods import Method, snapshot
+from cxrfed.common.config.settings import Trainable
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.models.network import Stage
 from cxrfed.common.protocol.messages import Train
 
 _WARM_UP = 0.05  # of the run
-_EFFICIENTNET_STAGES = 7  # after the stem
 
 
 def round_seed(seed: int, site: str, round_number: int, stage: int) -> int:
     return int.from_bytes(hashlib.sha256(repr((seed, site, round_number, stage)).encode()).digest()[:7])
 
 
-def _backbone_stages(backbone: Any) -> list[list[nn.Parameter]]:
-    """The stem's parameters, then each stage's. A plain stack of many blocks, such as a ViT, is cut into seven."""
-    if not hasattr(backbone, "group_matcher"):  # a user's own
-        return []
-    groups = group_parameters(backbone, backbone.group_matcher(coarse=True), return_values=True)
-    stem, *blocks = (groups[index] for index in sorted(groups))
-    parts = np.array_split(np.arange(len(blocks)), _EFFICIENTNET_STAGES)
-    return [stem, *([parameter for index in part for parameter in blocks[index]] for part in parts)]
-
-
-def freeze(stage: Stage, count: int) -> None:
-    """The backbone's first `count` stages, the stem being the first, and nothing else."""
-    stage.requires_grad_(True)
-    if count:
-        for parameters in _backbone_stages(stage.backbone)[:count]:
-            for parameter in parameters:
-                parameter.requires_grad_(False)
-
-
 def make_optimizer(stage: Stage, recipe: LocalTrainConfig, learning_rate: float) -> torch.optim.Optimizer:
-    """Also freezes what the recipe does not train."""
-    freeze(stage, recipe.frozen_stages)
+    """What the recipe does not train then needs no gradient."""
+    stage.requires_grad_(False)
+    for parameter in (*stage.trained(Trainable.of(recipe)), *stage.head.parameters()):
+        parameter.requires_grad_(True)
     groups = [
         {"params": [each for each in stage.backbone.parameters() if each.requires_grad], "multiple": 1.0},
         {"params": list(stage.head.parameters()), "multiple": recipe.head_rate},
@@ -85,8 +68,9 @@ def steps_an_epoch(films: int, recipe: LocalTrainConfig) -> int:
 @contextmanager
 def _training(stage: Stage, recipe: LocalTrainConfig) -> Iterator[list[nn.Module]]:
     """Yields the BatchNorm layers whose statistics are to be learnt."""
-    norms: list[nn.Module] = [module for module in stage.modules() if isinstance(module, _BatchNorm)]
-    stage.train()
+    learning = stage.head if recipe.train == "head" else stage
+    norms: list[nn.Module] = [module for module in learning.modules() if isinstance(module, _BatchNorm)]
+    learning.train()
     for norm in norms:
         norm.eval()
     try:
@@ -103,29 +87,28 @@ def train_stage(
     loss: Loss,
     request: Train,
     seed: int,
+    methods: Sequence[Method] = (),
 ) -> float:
     """One round's epochs. Returns the mean loss. Nothing in a step waits for the device."""
     device = stage.mean.device
     recipe = request.plan.recipe
-    trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    anchors = [parameter.detach().clone() for parameter in trained] if recipe.fedprox else []
-    feed = Feed(films, device)
+    is_cached = recipe.train == "head" and recipe.augmentation == "none" and films.moves is None
+    feed = Feed(films, device, cached_features(stage, films) if is_cached else None)
     count = min(len(films), (recipe.max_steps or len(films)) * recipe.batch_size)
     steps = steps_an_epoch(count, recipe)
     # At the whole rate, the noise of smaller batches keeps the backbone from learning a faint sign.
     damping = math.ceil(count / recipe.batch_size) / steps if recipe.scale_rate else 1
     total = torch.zeros((), device=device)
     torch.manual_seed(seed)
+    for method in methods:
+        method.begin(snapshot(stage))
     with _training(stage, recipe) as norms:
-        gradients = Gradients(stage, norms, loss, recipe)
+        gradients = Gradients(stage, norms, loss, recipe, methods, of_features=is_cached)
         for epoch in range(recipe.epochs):
             # Even batches: a last one of two or three films would give wild statistics.
             for step, batch in enumerate(feed.batches(torch.randperm(len(films))[:count], steps)):
                 inputs = batch.inputs if batch.moves is None else move_by(batch.inputs, batch.moves)
                 total += gradients.compute(augment(inputs, recipe.augmentation), batch.labels)
-                for parameter, anchor in zip(trained, anchors):
-                    if parameter.grad is not None:
-                        parameter.grad.add_(parameter.detach() - anchor, alpha=recipe.fedprox)
                 rounds_done = request.round - 1 + (epoch + (step + 0.5) / steps) / recipe.epochs
                 rate = request.learning_rate * scheduled_share(
                     rounds_done, request.plan.rounds, recipe, request.restart
@@ -133,6 +116,8 @@ def train_stage(
                 for group, share in zip(optimizer.param_groups, (damping, 1)):
                     group["lr"] = rate * group["multiple"] * share
                 optimizer.step()
+    for method in methods:
+        method.end()
     # Not the built-in max, which would turn a NaN into 0.
     return total.clamp(min=0).item() / count / recipe.epochs
 

@@ -27,7 +27,7 @@ _HEARTBEAT_SECONDS = 5.0
 _FIRST_RETRY_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
 _DISK_RETRY_SECONDS = 3.0
-_OWN_FAULTS = {Code.DATA, Code.DISK_FULL, Code.OUT_OF_MEMORY, Code.INTERNAL}
+_OWN_FAULTS = {Code.DATA, Code.NO_MODEL, Code.DISK_FULL, Code.OUT_OF_MEMORY, Code.INTERNAL}
 
 
 def when_there_is_room(write: Callable[[], T], link: Link) -> T:

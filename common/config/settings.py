@@ -13,8 +13,11 @@ from cxrfed.common.fields import (
     DataSetName,
     Delta,
     Device,
+    EncoderConfig,
     HeadKind,
     Hierarchy,
+    LoraRank,
+    PluginName,
     Purpose,
     RecipeName,
     RoundCount,
@@ -31,7 +34,7 @@ MAX_PRIVATE_STEPS = 1000
 LUNG_FINDER = 1  # the version that new models use
 PACKAGED_BACKBONE = "efficientnet_b0.ra_in1k"
 NAMED_WEIGHTS = ("cxr", "imagenet", "random")
-_NOT_UNDER_DP = ("site_statistics", "fedprox", "fedadam", "folds", "stop_patience")
+_NOT_UNDER_DP = ("site_statistics", "fedprox", "method", "fedadam", "folds", "stop_patience")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class ModelSpec(Checked):
     preprocessing: Preprocessing = Preprocessing()
     head: HeadKind = "x"
     factorised: bool = False  # a flat model's outputs answer each question apart, and not the classes at once
+    config: EncoderConfig = ""  # of a Hugging Face encoder
+    lora: LoraRank = 0  # of the backbone's adapters; 0: it has none
 
     def __post_init__(self) -> None:
         if self.factorised and (self.hierarchy != "flat" or not self.task.has_follow_ups):
@@ -79,6 +84,8 @@ class Model(Checked):
     side: Side = 224
     weights: str = "imagenet"  # one of NAMED_WEIGHTS, or a file
     head: HeadKind = "x"
+    config: EncoderConfig = ""  # filled in from a Hugging Face encoder's own files
+    lora: LoraRank = 0
 
     def __post_init__(self) -> None:
         if self.weights == "cxr" and self.backbone != PACKAGED_BACKBONE:
@@ -87,6 +94,8 @@ class Model(Checked):
     @property
     def start(self) -> Start:
         """A file's path is the coordinator's own business."""
+        if self.config and self.weights != "random":
+            return "published"
         return cast(Start, self.weights if self.weights in NAMED_WEIGHTS else "file")
 
 
@@ -109,11 +118,27 @@ class Privacy(Checked):
 
 
 @dataclass(frozen=True)
+class Trainable:
+    """Which of a backbone's weights a run may change."""
+
+    train: str  # `recipe.train` or, if `private`, `privacy.train`
+    frozen_stages: int = 0
+    statistics: bool = False  # BatchNorm's
+    private: bool = False
+
+    @classmethod
+    def of(cls, recipe: LocalTrainConfig, privacy: Privacy | None = None) -> "Trainable":
+        if privacy and privacy.on:
+            return cls(privacy.train, private=True)
+        return cls(recipe.train, recipe.frozen_stages, not recipe.freeze_statistics and recipe.train != "head")
+
+
+@dataclass(frozen=True)
 class StrategyConfig(Checked):
     """How the coordinator aggregates. It never travels."""
 
-    kind: Annotated[str, Field(pattern=r"^\w{1,64}$")] = "fedavg"  # a key of `server.strategies.table`
-    name: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None = None  # of Flower's class, for `flower`
+    kind: PluginName = "fedavg"  # a key of `server.strategies.table`
+    name: PluginName | None = None  # of Flower's class, for `flower`
     options: dict[str, int | float | bool | str] = field(default_factory=dict)  # for Flower's class, or a user's own
 
     def __post_init__(self) -> None:
@@ -158,6 +183,8 @@ class Settings(Checked):
             raise ValueError(f"rounds times privacy.steps is over {MAX_PRIVATE_STEPS}; lower one of them")
         if self.privacy.on and (unusable := [name for name in _NOT_UNDER_DP if getattr(self.recipe, name)]):
             raise ValueError(f"privacy=dp has its own training; leave recipe.{unusable[0]} unset")
+        if self.recipe.train == "lora" and not self.model.lora:
+            raise ValueError("recipe.train=lora needs adapters; give model.lora a rank such as 8")
         if self.privacy.on and self.wire_bits == 16:
             raise ValueError("privacy=dp sends gradients, not weight changes; leave wire_bits unset")
         if isinstance(self.threshold, float) and (self.privacy.on or not self.recipe.validate):
@@ -175,7 +202,14 @@ class Settings(Checked):
         head = "linear" if self.privacy.on else self.model.head
         hierarchy = "flat" if self.privacy.on and not self.recipe.within_site else self.hierarchy
         factorised = _is_factorised(self.task, hierarchy, self.recipe)
-        return ModelSpec(self.model.backbone, self.task, hierarchy, preprocessing, head, factorised)
+        model = self.model
+        return ModelSpec(
+            model.backbone, self.task, hierarchy, preprocessing, head, factorised, model.config, model.lora
+        )
+
+    @property
+    def trainable(self) -> Trainable:
+        return Trainable.of(self.recipe, self.privacy)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@
 """
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from cxrfed.common.fields import Checked, Crop, Dropout, Rate, RecipeName, RoundCount
+from cxrfed.common.fields import Checked, Crop, Dropout, PluginName, Rate, RecipeName, RoundCount
 
 # Where plain FedAvg differs from the default. A recipe's file, and a stored run, lists its changes from these.
 PLAIN_FEDAVG: dict[str, Any] = {
@@ -53,16 +53,23 @@ class LocalTrainConfig(Checked):
     folds: Annotated[int, Field(ge=2, le=10)] | None = None
     fold: Annotated[int, Field(ge=0)] = 0
     keep_optimizer: bool = True
+    train: Literal["head", "lora", "all"] = "all"  # the last two: beyond the frozen stages
     frozen_stages: Annotated[int, Field(ge=0, le=100)] = 4
     freeze_statistics: bool = True
     within_site: bool = True  # learn only from contrasts between films of one site
-    loss: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None = None  # a user's own, by the name of its entry point
+    loss: PluginName | None = None  # a user's own, by the name of its entry point
+    method: PluginName | None = None  # likewise
+    options: Annotated[dict[PluginName, float], Field(max_length=32)] = field(default_factory=dict)  # of that method
     fedprox: Annotated[float, Field(ge=0)] = 0.0
     site_statistics: bool = False
 
     def __post_init__(self) -> None:
         if self.site_statistics and self.freeze_statistics:
             raise ValueError("site_statistics learns BatchNorm statistics; add recipe.freeze_statistics=false")
+        if self.site_statistics and self.train == "head":
+            raise ValueError("site_statistics changes the backbone, which recipe.train=head rules out; unset one")
+        if self.options and not self.method:
+            raise ValueError("options are those of recipe.method; give that too")
         if self.fold >= (self.folds or 1) or (self.folds and not self.validate):
             raise ValueError("fold counts from 0 to folds - 1, and folds needs recipe.validate=true")
 

@@ -14,6 +14,8 @@ from cxrfed.common.records.metadata import ModelMetadata, ModelRecord, fields_of
 from cxrfed.common.records.migrations import MODEL_FORMAT, upgraded_model
 from cxrfed.common.storage import read_record, to_plain, whole_folder, write_record, write_whole
 
+_GIVE_BACKBONE = "Install the package that offers it or, from Python, give it to load_model."
+
 
 def save_model(model: Classifier, folder: Path, facts: ModelMetadata, *, replace: bool = True) -> None:
     weights = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()})
@@ -33,11 +35,11 @@ def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:
     if hashlib.sha256(weights).hexdigest() != record.sha256:
         raise InputError(f"{file}: is missing, damaged or from another model. {remedy}")
     try:
-        check_backbone(record.backbone)
+        check_backbone(record)
     except InputError as error:
+        remedy = str(error) if record.config or record.lora else _GIVE_BACKBONE
         raise InputError(
-            f"{folder}: needs the backbone {record.backbone}, which this machine lacks. "
-            "Install the package that offers it or, from Python, give it to load_model."
+            f"{folder}: needs the backbone {record.backbone}, which this machine lacks. {remedy}"
         ) from error
     try:
         model = Classifier(record)

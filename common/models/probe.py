@@ -1,14 +1,10 @@
 """What is trained under differential privacy: one linear layer on a backbone's features, and perhaps the backbone."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from timm.models import group_parameters
 from torch import Tensor, nn
 
-from cxrfed.common.config.settings import Privacy
-from cxrfed.common.models.network import Classifier, Stage
+from cxrfed.common.models.network import Classifier, Stage, load_adapted
 from cxrfed.common.records.parts import class_answers, output_answers
 
 # All films' features point much the same way. Damping that direction leaves more of the clipping bound for the rest.
@@ -36,27 +32,7 @@ def copy_backbone(source: Stage, model: Classifier) -> None:
     """Into every stage, with its normalisation."""
     state = {name: tensor for name, tensor in source.state_dict().items() if not name.startswith("head.")}
     for stage in model.stages:
-        stage.load_state_dict(state, strict=False)
-
-
-def _layer_groups(backbone: Any) -> list[list[nn.Parameter]]:
-    """From the first to the last. A user's own backbone is taken child by child."""
-    if not hasattr(backbone, "group_matcher"):
-        return [group for child in backbone.children() if (group := list(child.parameters()))]
-    groups = group_parameters(backbone, backbone.group_matcher(coarse=True), return_values=True)
-    return [groups[index] for index in sorted(groups)]
-
-
-def trained_layers(stage: Stage, privacy: Privacy) -> list[nn.Module]:
-    """The backbone's convolutions and linear layers within `privacy.train`. Normalisation layers never change."""
-    groups = _layer_groups(stage.backbone)
-    chosen = {"head": [], "last_blocks": groups[-2:], "all": groups}[privacy.train]
-    parameters = {id(parameter) for group in chosen for parameter in group}
-    return [
-        layer
-        for layer in stage.backbone.modules()
-        if type(layer) in (nn.Conv2d, nn.Linear) and id(layer.weight) in parameters
-    ]
+        load_adapted(stage, state, strict=False)
 
 
 def parameters_of(layers: list[nn.Module]) -> list[nn.Parameter]:

@@ -18,6 +18,8 @@ def settings_of_model(folder: Path) -> dict[str, Any]:
             "model.backbone": record["backbone"],
             "model.side": preprocessing["side"] - 2 * margin,
             "model.head": record.get("head", "x"),
+            "model.config": record.get("config", ""),
+            "model.lora": record.get("lora", 0),
             "task": record["task"],
             "hierarchy": record["hierarchy"],
             "recipe.crop": preprocessing["crop"],

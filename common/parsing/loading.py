@@ -23,6 +23,7 @@ from cxrfed.common.config.migrations import read_stored_settings
 from cxrfed.common.config.settings import NAMED_WEIGHTS, OPERATIONAL, PACKAGED_BACKBONE, Settings
 from cxrfed.common.config.training import PLAIN_FEDAVG
 from cxrfed.common.errors import InputError, Problems
+from cxrfed.common.fields import HF
 from cxrfed.common.parsing.initial import settings_of_model
 from cxrfed.common.parsing.user_folder import as_word, base_settings, check_folder
 from cxrfed.common.storage import to_plain
@@ -44,9 +45,17 @@ _BY_WEIGHTS: dict[str, dict[str, Any]] = {
     # Random weights and their statistics hold nothing that is worth freezing.
     "random": {"recipe.frozen_stages": 0, "recipe.freeze_statistics": False},
 }
+# And where an encoder that knows far more than the films can teach it does, by `recipe.train`.
+_FOR_AN_ENCODER: dict[str, dict[str, Any]] = {
+    "head": {"model.head": "linear", "recipe.learning_rate": 1e-3, "recipe.head_rate": 1.0},
+    "lora": {"model.head": "linear", "recipe.learning_rate": 1e-3, "recipe.head_rate": 1.0, "rounds": 4},
+    "all": {"model.head": "linear", "recipe.learning_rate": 2e-5, "recipe.head_rate": 50.0, "rounds": 4},
+}
+_LORA_RANK = 8
+_OPTIONS = ("strategy.options", "recipe.options")
 TASK_WORDS = ("task", "classes", "findings", "healthy")
 # Private training has a schedule and rates of its own. Of the recipe it uses only these.
-_OF_A_PRIVATE_RECIPE = ("name", "within_site", "crop", "lung_crop", "validate")
+_OF_A_PRIVATE_RECIPE = ("name", "within_site", "crop", "lung_crop", "validate", "train")
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -72,13 +81,17 @@ def parse_settings(
     """
     found = problems or Problems()
     known = [key for key, _ in flatten(to_plain(kind())) if not key.startswith("task.")]
-    known += ["strategy.options", *TASK_WORDS]
+    known += [*_OPTIONS, *TASK_WORDS]
     user_folder, words = _with_user_folder(words)
     overrides, typed = [], dict[str, Any]()
     for word in words:
         key, _, value = word.lstrip("+").partition("=")
         with found:
-            if key in ("classes", "findings") and value:
+            if key in ("model", "model.backbone"):
+                typed.pop("model.backbone", None)
+            if key in ("model", "model.backbone") and value.strip("'\"").startswith(HF):
+                typed["model.backbone"] = value.strip("'\"")
+            elif key in ("classes", "findings") and value:
                 typed[key] = _names(key, value)
             elif key in (*_AS_TYPED, *TASK_WORDS) and key in known and value:
                 typed[key] = _as_typed(key, value)
@@ -110,7 +123,7 @@ def parse_settings(
         for key, value in settings_of_model(Path(typed["init"])).items():
             if key not in given and not (key.startswith("model.") and "model" in given):
                 _assign(values, key, value)
-    _fit_defaults_to_model(values, given)
+    _fit_defaults_to_model(values, given, found)
     if "out" in typed:
         values = _over_stored(Path(typed["out"], "config.yaml"), kind, values, given)
     try:
@@ -119,6 +132,8 @@ def parse_settings(
         raise InputError(*found.lines, *complaints(error)) from error
     if settings.privacy.on and not resumes:
         found.lines += _unused_in_private(given)
+        if "recipe.train" in given and settings.recipe.train != settings.privacy.train:
+            found.lines.append("recipe.train: with privacy=dp, privacy.train says what is trained. Leave it out.")
     if problems is None:
         found.raise_any()
     return settings
@@ -191,19 +206,51 @@ def _compose(overrides: tuple[str, ...], user_folder: Path | None) -> Any:
         GlobalHydra.instance().hydra = outer
 
 
-def _fit_defaults_to_model(values: dict[str, Any], given: set[str]) -> None:
-    model, recipe = values.setdefault("model", {}), values["recipe"]
-    if "model.backbone" in given and "model.side" not in given:
-        from cxrfed.common.models.backbones import own_side  # loads PyTorch
+def _describe_encoder(model: dict[str, Any], given: set[str]) -> None:
+    from cxrfed.common.models import hugging_face  # loads PyTorch
 
-        model["side"] = own_side(str(model["backbone"])) or model.get("side", 224)
+    model["backbone"], folder = hugging_face.name_and_folder(model["backbone"])
+    if model.get("weights", "imagenet") not in NAMED_WEIGHTS:
+        folder = Path(model["weights"])
+    elif folder:
+        model.setdefault("weights", str(folder))
+    encoder = hugging_face.describe(model["backbone"], folder)
+    model["config"] = encoder.config
+    if "model.side" not in given:
+        model["side"] = encoder.side
+
+
+def _fit_defaults_to_model(values: dict[str, Any], given: set[str], problems: Problems) -> None:
+    model, recipe = values.setdefault("model", {}), values["recipe"]
+    backbone, defaults = str(model.get("backbone")), {}
+    if backbone.startswith(HF):
+        if "model.backbone" in given or not model.get("config"):
+            try:
+                _describe_encoder(model, given)
+            except InputError as error:
+                raise InputError(*problems.lines, *error.lines) from error
+        if model.get("weights") != "random":
+            defaults = _FOR_AN_ENCODER.get(str(recipe.setdefault("train", "head")), {})
+    elif "model.backbone" in given:
+        from cxrfed.common.models.backbones import is_from_timm, own_side  # loads PyTorch
+
+        if "model.side" not in given:
+            model["side"] = own_side(backbone) or model.get("side", 224)
+        if not is_from_timm(backbone):
+            defaults = {"recipe.frozen_stages": 0}  # nothing is known of a user's own
     is_default = recipe["name"] == "default" or recipe["within_site"]
-    if is_default and model.get("backbone") == PACKAGED_BACKBONE and "init" not in values:
+    if is_default and backbone == PACKAGED_BACKBONE and "init" not in values:
         model.setdefault("weights", "cxr")
+    if "init" in values:
+        given = given | {"model.head"}  # which that model has settled
     usual, chosen = dict(flatten(to_plain(Settings()))), dict(flatten(values))
-    for key, value in _BY_WEIGHTS.get(str(model.get("weights")), {}).items():
+    for key, value in (_BY_WEIGHTS.get(str(model.get("weights")), {}) | defaults).items():
         if key not in given and chosen.get(key, usual[key]) == usual[key]:
             _assign(values, key, value)
+    if recipe.get("train") == "head" and "recipe.augmentation" not in given and recipe["augmentation"] != "crop":
+        recipe["augmentation"] = "none"  # so that each film's features are worked out once
+    if recipe.get("train") == "lora" and "model.lora" not in given:
+        model["lora"] = model.get("lora") or _LORA_RANK
 
 
 def _over_stored(file: Path, kind: type[Settings], values: dict[str, Any], given: set[str]) -> dict[str, Any]:
@@ -251,7 +298,7 @@ def _override(key: str, value: str, known: list[str], user_folder: Path | None) 
         key = "strategy.kind"
     elif choices:
         raise InputError(f"{key}={value}: unknown {key}. Choose one of {', '.join(choices)}.")
-    elif key not in known and not key.startswith("strategy.options."):
+    elif key not in known and key.rpartition(".")[0] not in _OPTIONS:
         advice = f"Did you mean {close}?" if (close := closest(key, known)) else "docs/settings.md lists the settings."
         raise InputError(f"{key}: unknown setting. {advice}")
     try:

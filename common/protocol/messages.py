@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from cxrfed.common.config.settings import ModelSpec, Privacy
+from cxrfed.common.config.settings import ModelSpec, Privacy, Trainable
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.fields import MAX_DATASETS, Checked, DataSetName, Purpose, Rate, RoundCount, Seed, Title
 from cxrfed.common.metrics.bins import BINS
@@ -98,11 +98,25 @@ class Plan(Checked):
     study: Study = field(default_factory=Study)
     # Of each part of a sum, unless a site's policy says otherwise. A simulation keeps to it without masking.
     min_contributors: MinContributors = 1
+    # [stage]: the hash of the weights that the job never changes, which `Weights` leave out. Empty if there are none.
+    frozen: Annotated[tuple[Digest, ...], Field(max_length=MAX_QUESTIONS)] = ()
+
+    @property
+    def trainable(self) -> Trainable:
+        return Trainable("head") if self.study.job == "evaluate" else Trainable.of(self.recipe, self.privacy)
 
 
 @dataclass(frozen=True)
 class Describe(Checked):
     plan: Plan
+
+
+@dataclass(frozen=True)
+class FrozenWeights(Checked):
+    """Those that the plan names, for a site that has said that it lacks them."""
+
+    plan: Plan
+    vectors: Annotated[tuple[np.ndarray, ...], Field(max_length=MAX_QUESTIONS)]
 
 
 @dataclass(frozen=True)
@@ -363,6 +377,7 @@ class Code(StrEnum):
     LABELS = "labels"
     NO_DATASET = "no-dataset"
     POLICY_MODEL = "policy-model"
+    NO_MODEL = "no-model"
     POLICY_SIDE = "policy-side"
     POLICY_EPOCHS = "policy-epochs"
     POLICY_EPSILON = "policy-epsilon"
@@ -371,6 +386,7 @@ class Code(StrEnum):
     WITHDRAWN = "withdrawn"
     RUN_SPENT = "run-spent"
     UNKNOWN_WEIGHTS = "unknown-weights"
+    NEEDS_FROZEN = "needs-frozen"
     NEEDS_DP = "needs-dp"
     NEEDS_SECURE_SUM = "needs-secure-sum"
     UNMASKED_UPDATE = "unmasked-update"
@@ -392,6 +408,7 @@ MEANINGS = {
     Code.LABELS: "its labels hold words that this task does not know; the hospital's log lists them",
     Code.NO_DATASET: "it has no data set of that name; `flwr-server count` without `dataset=` lists those on offer",
     Code.POLICY_MODEL: "its policy does not allow this model; choose another, or ask the hospital to allow it",
+    Code.NO_MODEL: "it cannot build this model; the hospital's log says what to install",
     Code.POLICY_SIDE: "its policy does not allow films this large; lower model.side",
     Code.POLICY_EPOCHS: "its policy does not allow this many epochs a round; lower recipe.epochs",
     Code.POLICY_EPSILON: "its policy does not allow this large an ε for one run; lower privacy.epsilon",
@@ -400,6 +417,7 @@ MEANINGS = {
     Code.WITHDRAWN: "it has withdrawn from this study",
     Code.RUN_SPENT: "it has already spent that step's share of the run's ε, since work was repeated",
     Code.UNKNOWN_WEIGHTS: "it no longer holds weights that it was sent before",
+    Code.NEEDS_FROZEN: "it needs the model's frozen weights first",
     Code.NEEDS_DP: "its policy demands differential privacy; use privacy=dp",
     Code.NEEDS_SECURE_SUM: "its policy demands secure aggregation; set secure_aggregation=true",
     Code.UNMASKED_UPDATE: (
@@ -415,7 +433,7 @@ MEANINGS = {
     Code.LOST_KEYS: "it restarted in the middle of a secure sum",
     Code.OUT_OF_RANGE: "its values are too large to be added exactly; lower recipe.learning_rate",
     Code.NOT_TRAINING: "it joined only to be tested on, or has too few patients to train",
-    Code.BAD_REQUEST: "it could not understand the request; compare the versions of cxrfed and timm",
+    Code.BAD_REQUEST: "it could not understand the request; compare the versions of cxrfed, timm and transformers",
     Code.DISK_FULL: "its disk is full; the hospital needs to free some space",
     Code.OUT_OF_MEMORY: "it ran out of memory; lower recipe.batch_size or model.side",
     Code.DIVERGED: "the model gave values that are not finite; lower recipe.learning_rate",
@@ -428,7 +446,19 @@ class Refusal(Checked):
     code: Code
 
 
-Request = CountPatients | Describe | Summed | StartSum | KeyShare | Mask | Unmask | Evaluate | Calibrate | Finish
+Request = (
+    CountPatients
+    | Describe
+    | FrozenWeights
+    | Summed
+    | StartSum
+    | KeyShare
+    | Mask
+    | Unmask
+    | Evaluate
+    | Calibrate
+    | Finish
+)
 Reply = (
     Description
     | PatientCounts

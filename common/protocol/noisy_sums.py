@@ -6,7 +6,6 @@ Within sites, a gradient has the parts of `records.parts`: the probe's rows are 
 import numpy as np
 
 from cxrfed.common.models.network import Classifier
-from cxrfed.common.models.probe import parameters_of, trained_layers
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, NoisySum, Summed
 from cxrfed.common.records.parts import class_answers
@@ -42,7 +41,7 @@ def noisy_parts(request: Summed, model: Classifier) -> np.ndarray:
         return _parts(request, stage.width + 1)
     size = request.probe.size
     if request.step >= schedule(plan.privacy, plan.rounds).head_steps:
-        size += sum(parameter.numel() for parameter in parameters_of(trained_layers(stage, plan.privacy)))
+        size += sum(parameter.numel() for parameter in stage.trained(plan.trainable))
     return _parts(request, size)
 
 

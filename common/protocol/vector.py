@@ -1,35 +1,37 @@
-"""A model's weights as the one flat vector in which they travel."""
+"""A model's weights, apart from the frozen ones, as the one flat vector in which they travel."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from cxrfed.common.models.frozen import as_vector, fill
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Weights
 from cxrfed.common.records.parts import output_answers
 
 
 def to_vector(model: Classifier) -> np.ndarray:
-    return torch.cat([tensor.reshape(-1).float() for tensor in model.state_dict().values()]).cpu().numpy()
+    return as_vector(model.travelling().values())
 
 
 def load_vector(model: Classifier, vector: np.ndarray) -> None:
-    tensors = list(model.state_dict().values())
-    for tensor, values in zip(tensors, torch.tensor(vector).split([tensor.numel() for tensor in tensors])):
-        tensor.copy_((values if tensor.is_floating_point() else values.round()).view(tensor.shape))
+    fill(model.travelling().values(), vector)
 
 
 class Layout:
     """What each position of the vector holds."""
 
     def __init__(self, model: Classifier) -> None:
-        state = model.state_dict()
-        described = [(name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in state.items()]
+        state = model.travelling()
+        described = [(name, *each.shape, str(each.dtype), name in state) for name, each in model.state_dict().items()]
         self.digest = hashlib.sha256(repr(described).encode()).hexdigest()
-        ends = np.cumsum([sum(tensor.numel() for tensor in stage.state_dict().values()) for stage in model.stages])
+        sizes = Counter[str]()
+        for name, tensor in state.items():
+            sizes[name.partition(".")[0]] += tensor.numel()
+        ends = np.cumsum(list(sizes.values()))
         self.size = int(ends[-1])
         self.stages = [slice(int(start), int(end)) for start, end in zip([0, *ends], ends)]
 

@@ -12,6 +12,7 @@ MAX_ANCESTORS = 100
 START_NAMES: dict[Start | None, str] = {
     "cxr": "cxrfed's chest X-ray weights (cxr)",
     "imagenet": "its backbone's stock weights (imagenet)",
+    "published": "its encoder's published weights, whose own training films are no independent test",
     "random": "random weights",
     "file": "a file of weights",
     None: "pretrained weights",

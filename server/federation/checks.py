@@ -23,6 +23,7 @@ from cxrfed.common.protocol.messages import (
     FeatureMeanRequest,
     Finish,
     Fit,
+    FrozenWeights,
     Histograms,
     Keys,
     KeyShare,
@@ -147,7 +148,7 @@ class ReplyChecks:
                 return None if fixed_point.fits(reply, self.summing) else Cause.WRONG_LAYOUT
             case Unmask(), Revealed():
                 return _flaw_in_layout(reply.shares, np.uint8, self.senders, shamir.SHARE_BYTES)
-            case Finish(), Done():
+            case Finish() | FrozenWeights(), Done():
                 return None
         return Cause.WRONG_KIND
 

@@ -10,7 +10,7 @@ from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol import fixed_point
 from cxrfed.common.protocol.held_weights import apply_change, quantize
 from cxrfed.common.protocol.masks import withheld_parts
-from cxrfed.common.protocol.messages import Code, Describe, Plan, Request, Summed, Train, Weights
+from cxrfed.common.protocol.messages import Code, Describe, FrozenWeights, Plan, Request, Summed, Train, Weights
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES, SumFormat, sum_format, summand
 from cxrfed.common.protocol.vector import Layout
 from cxrfed.server.federation.checks import ReplyChecks, declared_weights
@@ -47,8 +47,14 @@ class Federation:
         held_weights = HeldWeights() if sites_hold_weights else None
         opened = self.clock.now() if opened is None else opened
         checks = ReplyChecks(plan, model, self.layout)
-        self._channel = Channel(grid, self.roster, checks, policy, progress, self.clock, held_weights, opened)
+        self._channel = Channel(
+            grid, self.roster, checks, policy, progress, self.clock, held_weights, opened, self._frozen_weights
+        )
         grid.limit_replies(checks.largest_reply)
+
+    def _frozen_weights(self) -> FrozenWeights:
+        stages = dict(zip(self.plan.frozen, self.model.stages)).values()
+        return FrozenWeights(self.plan, tuple(stage.frozen_vector() for stage in stages))
 
     def query(self, request: Request, sites: Sites, *, quorum: bool = True) -> Replies:
         """Without `quorum`, it goes on with whoever answers, even nobody."""

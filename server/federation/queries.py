@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from flwr.app import Message, RecordDict
 
 from cxrfed.common.protocol import wire
 from cxrfed.common.protocol.held_weights import weights_of, with_weights
-from cxrfed.common.protocol.messages import Code, Describe, Description, Refusal, Reply, Request
+from cxrfed.common.protocol.messages import Code, Describe, Description, FrozenWeights, Refusal, Reply, Request
 from cxrfed.common.terminal import duration
 from cxrfed.server.federation.checks import ReplyChecks
 from cxrfed.server.federation.clock import Clock
@@ -50,6 +51,7 @@ class Channel:
     clock: Clock
     held_weights: HeldWeights | None
     opened: float  # by the clock; no site could connect before
+    frozen_weights: Callable[[], FrozenWeights]
 
     def report(self, site: str, reason: Reason) -> None:
         if self.policy.strict and reason not in (Cause.OFFLINE, Code.RUN_SPENT):
@@ -106,7 +108,7 @@ class Query:
         self._ready: dict[str, Reply] = {}
         self._doubted: dict[str, Reply] = {}  # until their site has described itself again
         self._answered: set[str] = set()
-        self._resent: set[str] = set()
+        self._resent: set[tuple[str, Reason]] = set()
         self._asked: set[str] = set()
         self._working_since: dict[str, float] = {}
         self._started = self._asked_at = self._reminded_at = channel.clock.now()
@@ -147,7 +149,17 @@ class Query:
             self._asked.add(name)
             self._send(name, members[name], self._request)
 
+    @cached_property
+    def _frozen(self) -> FrozenWeights:
+        return self._channel.frozen_weights()
+
+    @cached_property
+    def _frozen_content(self) -> RecordDict:
+        return wire.encode(self._frozen)
+
     def _content(self, name: str, request: Request) -> RecordDict:
+        if isinstance(request, FrozenWeights):
+            return self._frozen_content
         if request is not self._request:
             return wire.encode(request)
         if self._for_site:
@@ -196,20 +208,25 @@ class Query:
         flaw, held_weights = self._flaw(name, sent.request, reply), self._channel.held_weights
         if isinstance(reply, Description) and not flaw:
             self._roster.note(name, sent.member, reply)
-        if isinstance(reply, Refusal) and held_weights:
+        if isinstance(reply, Refusal) and flaw is not Code.NEEDS_FROZEN and held_weights:
             held_weights.forget(name)
         if name in self._doubted:
             reply = self._doubted.pop(name)
             self._settle(name, reply, flaw or self._flaw(name, self._request, reply))
+        elif isinstance(sent.request, FrozenWeights) and not flaw:
+            self._ask([name])
         elif sent.request is not self._request:
             if flaw:
                 self._fail(name, flaw)
             else:
                 self._take_back(name)
                 self._ask(set(self._sites()) - self.failures.keys())
-        elif flaw is Code.UNKNOWN_WEIGHTS and name not in self._resent:
-            self._resent.add(name)
+        elif flaw is Code.UNKNOWN_WEIGHTS and (name, flaw) not in self._resent:
+            self._resent.add((name, flaw))
             self._ask([name])
+        elif flaw is Code.NEEDS_FROZEN and (name, flaw) not in self._resent:
+            self._resent.add((name, flaw))
+            self._send(name, sent.member, self._frozen)
         elif flaw is Cause.WRONG_COUNTS:
             # Most likely the hospital changed its films.
             self._doubted[name] = reply

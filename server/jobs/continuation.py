@@ -9,7 +9,7 @@ import torch
 from cxrfed.common.config.settings import ModelSpec, Settings
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.folder import load_model
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.network import Classifier, load_adapted
 from cxrfed.common.models.probe import copy_backbone
 from cxrfed.common.parsing.loading import flatten
 from cxrfed.common.protocol.messages import Study
@@ -50,10 +50,11 @@ def study_of(settings: Settings, job: Literal["train", "evaluate"], earlier: tup
 
 def _check_fit(folder: Path, record: ModelRecord, spec: ModelSpec) -> None:
     theirs = dict(flatten(to_plain(record)))
+    may_differ = ("factorised",) if record.lora else ("factorised", "lora")
     differences = [
         f"its {key} is {theirs[key]}, and these settings give {value}"
         for key, value in flatten(to_plain(spec))
-        if key != "factorised" and not key.startswith("task.") and theirs[key] != value
+        if key not in may_differ and not key.startswith("task.") and theirs[key] != value
     ]
     if not asks_the_same(record.task, spec.task):
         differences.append(
@@ -91,7 +92,7 @@ def initial_model(settings: Settings) -> tuple[Classifier, tuple[Ancestor, ...],
         copy_backbone(stored.stages[0], model)
     else:
         _check_fit(folder, record, settings.spec)
-        model.load_state_dict(stored.state_dict())
+        load_adapted(model, stored.state_dict())
         if record.factorised != settings.spec.factorised:
             _refactor(model)
     return model, ancestry(record), record.judgements or [Judgement(Verdict.UNCHECKED)] * len(record.task.pairs)

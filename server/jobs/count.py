@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cxrfed.common.config.settings import ModelSpec
+from cxrfed.common.config.settings import PACKAGED_BACKBONE, ModelSpec
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Code, CountPatients, PatientCounts, Plan, Study
@@ -58,7 +58,7 @@ class CountJob:
 
     @classmethod
     def of(cls, folder: RunFolder) -> "CountJob":
-        return cls(Classifier(ModelSpec(folder.settings.model.backbone, folder.settings.task)))
+        return cls(Classifier(ModelSpec(PACKAGED_BACKBONE, folder.settings.task)))
 
     def plan(self, folder: RunFolder) -> Plan:
         """Each count is a study of its own, unless a site has yet to decide on the last."""

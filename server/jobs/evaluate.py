@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from cxrfed.common.config.settings import Trainable
 from cxrfed.common.config.training import LocalTrainConfig
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.models.folder import load_model
@@ -63,7 +64,7 @@ class EvaluateJob:
         model, record = load_model(path)
         if folder.begun and (earlier := folder.record().earlier) and earlier[-1].sha256 != record.sha256:
             raise InputError(f"{folder.path}: tests the model that {path} held before. Choose another `out`.")
-        return cls(model, record, deadline)
+        return cls(model.freeze(Trainable("head")), record, deadline)
 
     def plan(self, folder: RunFolder) -> Plan:
         """The sites' scores are added securely if they were in the model's own run."""
@@ -80,6 +81,7 @@ class EvaluateJob:
             secure=run.secure,
             study=study,
             min_contributors=1 + run.secure,
+            frozen=self.model.frozen_digests(),
         )
 
     def run(self, federation: Federation, folder: RunFolder) -> None:

@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 
 from cxrfed.common.fields import SPLITS
-from cxrfed.common.models.folder import load_model
+from cxrfed.common.models.network import Classifier
 from cxrfed.common.protocol.messages import Description
 from cxrfed.common.protocol.vector import to_vector
 from cxrfed.common.storage import whole_folder, write_whole
 from cxrfed.server.jobs.checkpoint import Checkpoint, RunHistory, read_checkpoint, write_checkpoint
-from cxrfed.server.jobs.migrations import upgrade_round
+from cxrfed.server.jobs.migrations import leave_out_frozen, upgrade_round
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.report.rounds_file import read_rounds
 
@@ -50,10 +50,12 @@ def _copy_results(folder: RunFolder, copy: Path) -> None:
             write_whole(target, file.read_bytes())
 
 
-def begin_extension(folder: RunFolder) -> None:
-    kept = to_vector(load_model(folder.model)[0])
+def begin_extension(folder: RunFolder, model: Classifier) -> None:
+    """`model` is the finished run's."""
+    kept = to_vector(model)
     if folder.final_state.exists():
         checkpoint = read_checkpoint(folder.final_state, folder.settings)
+        leave_out_frozen(checkpoint.arrays, model)
     else:
         log.info("This run kept no state of its last round, so it goes on from its model.")
         checkpoint = Checkpoint(_history_from_results(folder), {"current": kept.copy()})

@@ -22,7 +22,8 @@ def hand_over(federation: Federation, folder: RunFolder) -> None:
     else:
         members = {name for name, member in invited.items() if record.members.get(name) == member.node_id}
     model, stored = load_model(folder.model)
-    request = Finish(federation.plan, Weights(federation.layout.digest, to_vector(model)), stored.facts)
+    weights = Weights(federation.layout.digest, to_vector(model.freeze(federation.plan.trainable)))
+    request = Finish(federation.plan, weights, stored.facts)
     # A site that has refused the study, left it or never approved it declines this, and so is sent no weights.
     willing = federation.query(Describe(federation.plan), members - set(record.delivered), quorum=False)
     # One that has no ε left for its counts has still taken part, and receiving the model costs none.

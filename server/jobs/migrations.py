@@ -1,7 +1,7 @@
 """Checkpoints, rounds and queued jobs of earlier releases, in today's format."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from cxrfed.common.records.parts import Parts
 from cxrfed.common.storage import to_plain
 from cxrfed.common.task.migrations import task_of
 from cxrfed.common.task.task import Task
+
+if TYPE_CHECKING:
+    from cxrfed.common.models.network import Classifier
 
 
 def upgrade_queued(settings: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +58,19 @@ def upgrade_checkpoint(
             description["weights"] = Parts(settings.spec, within_site=False).weights(films).tolist()
     if version < 4 and (settings.privacy.on or "first_moment" in arrays):
         _upgrade_arrays(arrays, settings)
+
+
+def leave_out_frozen(arrays: dict[str, np.ndarray], model: "Classifier") -> None:
+    """Up to 0.4 a checkpoint's arrays covered all weights, or all parameters."""
+    state, travelling, parameters = model.state_dict(), model.travelling(), dict(model.named_parameters())
+    sizes = [tensor.numel() for tensor in state.values()]
+    if len(travelling) == len(state) or "current" not in arrays or arrays["current"].size != sum(sizes):
+        return
+    travels, is_parameter = (np.repeat([name in each for name in state], sizes) for each in (travelling, parameters))
+    for name, array in arrays.items():
+        for mask in (travels, travels[is_parameter]):
+            if array.shape == mask.shape:
+                arrays[name] = array[mask]
 
 
 def _upgrade_arrays(arrays: dict[str, np.ndarray], settings: Settings) -> None:

@@ -60,7 +60,7 @@ def check_out_and_model(folder: RunFolder, problems: Problems) -> None:
             raise InputError("out: is not set. Add out=RUN, the folder for the results, so that the run can resume.")
         folder.check_available()
     with problems:
-        check_backbone(folder.settings.model.backbone)
+        check_backbone(folder.settings.spec)
 
 
 def check_job(

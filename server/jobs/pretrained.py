@@ -10,8 +10,9 @@ from torch import Tensor
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import Failure, InputError
-from cxrfed.common.models.backbones import is_from_timm
-from cxrfed.common.models.network import Classifier
+from cxrfed.common.models import hugging_face
+from cxrfed.common.models.backbones import is_from_timm, without_adapter
+from cxrfed.common.models.network import Classifier, load_adapted
 from cxrfed.common.models.packaged import load_packaged
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,16 @@ def _from_file(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path}: is not a file of weights, or is damaged. Download it again.") from error
 
 
+def _load_encoder(model: Classifier, source: str) -> None:
+    spec, folder = model.spec, None if source == "imagenet" else Path(source)
+    encoder = hugging_face.describe(spec.backbone, folder)
+    weights = hugging_face.published_weights(spec.backbone, folder, model.stages[0].backbone.config)
+    for stage in model.stages:
+        load_adapted(stage.backbone, weights)
+        stage.mean.copy_(torch.tensor(encoder.mean[: len(stage.mean)]).view(-1, 1, 1))
+        stage.deviation.copy_(torch.tensor(encoder.deviation[: len(stage.mean)]).view(-1, 1, 1))
+
+
 def starting_model(settings: Settings) -> Classifier:
     torch.manual_seed(settings.seed)
     model = Classifier(settings.spec)
@@ -67,6 +78,9 @@ def starting_model(settings: Settings) -> Classifier:
     if source == "cxr":
         load_packaged(model)
         return model
+    if settings.model.config:
+        _load_encoder(model, source)
+        return model
     if source == "imagenet" and not is_from_timm(backbone):
         log.info(f"Starting from the weights that {backbone} comes with.")
         return model
@@ -77,11 +91,10 @@ def starting_model(settings: Settings) -> Classifier:
             # Vision transformers' position tables follow the image side.
             state = timm.models.vision_transformer.checkpoint_filter_fn(state, stage.backbone)
         try:
-            fits = not stage.backbone.load_state_dict(state, strict=False).missing_keys
-        except RuntimeError:
-            fits = False
-        if not fits:
+            wanted = set(map(without_adapter, stage.backbone.state_dict()))
+            load_adapted(stage.backbone, {name: tensor for name, tensor in state.items() if name in wanted})
+        except RuntimeError as error:
             raise InputError(
                 f"{source}: these weights do not fit {backbone}. Check model, model.side and model.weights."
-            )
+            ) from error
     return model

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ class RunRecord:
     delivered: list[str] = field(default_factory=list)  # the sites that hold the final model
     members: dict[str, int] | None = None  # node ids, when the rounds ended; only these get the model
     earlier: tuple[Ancestor, ...] = ()  # the runs that made the model that it starts from, or tests
+    frozen: tuple[str, ...] = ()  # [stage]: the hash of the weights that its checkpoints leave out
 
 
 def new_run_id() -> str:
@@ -59,6 +61,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.config = path / "config.yaml"
         self.final_state = path / "final-state.safetensors"
+        self.frozen = path / "frozen"
         self._checkpoint = path / "checkpoint.safetensors"
         self._record = path / "run.json"
         self._extension = path / "extension.json"
@@ -165,11 +168,13 @@ class RunFolder:
 
     def discard(self) -> None:
         """For a run that was refused before it began, so that the same `out` takes other settings."""
+        self.drop_checkpoint()
         for file in (self.config, self._record):
             file.unlink(missing_ok=True)
 
     def drop_checkpoint(self) -> None:
         self._checkpoint.unlink(missing_ok=True)
+        shutil.rmtree(self.frozen, ignore_errors=True)
 
     def results(self) -> RunResults:
         return read_results(self.path)

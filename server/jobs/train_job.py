@@ -9,6 +9,7 @@ from typing import Any
 from cxrfed.common.errors import Failure, InputError
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.network import Classifier
+from cxrfed.common.models.probe import copy_backbone
 from cxrfed.common.protocol.messages import Describe, Plan
 from cxrfed.common.protocol.sums import MIN_SECURE_SITES
 from cxrfed.common.records.lineage import Ancestor
@@ -19,7 +20,9 @@ from cxrfed.server.jobs.conclusion import conclude
 from cxrfed.server.jobs.continuation import initial_model, study_of
 from cxrfed.server.jobs.extension import abandon_extension, begin_extension, keep_state
 from cxrfed.server.jobs.final_test import KnownFilms
+from cxrfed.server.jobs.frozen_weights import keep_frozen, resumed_model
 from cxrfed.server.jobs.hand_over import hand_over
+from cxrfed.server.jobs.migrations import leave_out_frozen
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.server.jobs.run_folder import RunFolder
 from cxrfed.server.jobs.start import check_start, describe_protection, note_withdrawals
@@ -50,11 +53,14 @@ class TrainJob:
         settings = folder.settings
         secure = folder.record().secure if folder.begun else secure
         strategy = make_strategy(settings, secure=secure)
-        if folder.resumable or folder.finished:
-            spec = load_model(folder.model)[1].spec if folder.finished and not folder.extends else settings.spec
-            return cls(Classifier(spec), strategy, secure, **options)
+        if folder.finished:
+            return cls(load_model(folder.model)[0].freeze(settings.trainable), strategy, secure, **options)
+        if folder.resumable:
+            return cls(resumed_model(folder), strategy, secure, **options)
         model, earlier, inherited = initial_model(settings) if settings.init else (starting_model(settings), (), [])
-        return cls(model, strategy, secure, earlier=earlier, inherited=inherited, **options)
+        if settings.privacy.on:
+            copy_backbone(model.stages[0], model)
+        return cls(model.freeze(settings.trainable), strategy, secure, earlier=earlier, inherited=inherited, **options)
 
     def plan(self, folder: RunFolder) -> Plan:
         settings, record = folder.settings, folder.record(secure=self.secure)
@@ -71,17 +77,21 @@ class TrainJob:
             secure=record.secure,
             study=study_of(settings, "train", record.earlier),
             min_contributors=record.min_contributors if record.secure else MIN_SECURE_SITES if self.as_if_secure else 1,
+            frozen=self.model.frozen_digests(),
         )
 
     def run(self, federation: Federation, folder: RunFolder) -> None:
         if not self.cancelled:
             log.info(describe_protection(federation.plan))
+        if not folder.finished or (folder.extends and not self.cancelled):
+            keep_frozen(folder, self.model, federation.plan.frozen)
         if folder.extends and self.cancelled:
             log.info("Cancelled before the extension began, so the run is as it was.")
         elif folder.extends:
-            begin_extension(folder)
+            begin_extension(folder, self.model)
         if not folder.finished:
             checkpoint = folder.load_checkpoint() if folder.resumable else Checkpoint()
+            leave_out_frozen(checkpoint.arrays, self.model)
             history = federation.roster.enrolment = checkpoint.history
             history.earlier = list(folder.record().earlier)
             if not self.cancelled:

@@ -14,9 +14,7 @@ from cxrfed.common.models.probe import (
     LOG_LENGTH_RANGE,
     copy_backbone,
     damp,
-    parameters_of,
     probe_like,
-    trained_layers,
 )
 from cxrfed.common.privacy.accounting import schedule
 from cxrfed.common.protocol.messages import DPGradientRequest, FeatureMeanRequest, Weights
@@ -64,7 +62,7 @@ class DPGradientDescent:
         self._starts_from_head = settings.model.weights == "cxr" and not settings.init
 
     def _backbone(self, federation: Federation) -> list[torch.nn.Parameter]:
-        return parameters_of(trained_layers(federation.model.stages[0], self._privacy))
+        return federation.model.stages[0].trained(federation.plan.trainable)
 
     def _patients(self, federation: Federation, sites: list[str]) -> float:
         """As far as the noise lets it be known."""

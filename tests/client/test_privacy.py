@@ -33,7 +33,7 @@ from cxrfed.common.metrics.noisy import SIZE_SCALE
 from cxrfed.common.models.decisions import class_scores, log_sums
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.models.predictor import Predictor
-from cxrfed.common.models.probe import parameters_of, trained_layers
+from cxrfed.common.models.probe import parameters_of
 from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.common.privacy import accounting
 from cxrfed.common.protocol.messages import (
@@ -159,7 +159,7 @@ def test_a_finding_whose_noisy_count_is_under_the_floor_is_not_trained(tmp_path,
 @pytest.mark.parametrize("model", ["test_efficientnet", "test_resnet"])
 def test_film_gradients_are_those_of_each_film_alone(model):
     stage = starting_model(parse_settings(Simulation, [*TINY, f"model={model}"])).stages[0]
-    layers, films = trained_layers(stage, Privacy("dp", 1, train="all")), torch.rand(3, 1, 32, 32)
+    layers, films = stage.private_layers("all"), torch.rand(3, 1, 32, 32)
     with per_sample_gradients(stage, layers) as gradients:
         rows = gradients(stage.features(films).square().sum(dim=1))
     for row, film in zip(rows, films):

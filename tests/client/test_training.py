@@ -157,7 +157,7 @@ def test_the_switch_leaves_plain_pytorch(monkeypatch):
     model = Classifier(ModelSpec("test_efficientnet", preprocessing=Preprocessing(32)))
     for value, replaced in (("on", True), ("off", False)):
         monkeypatch.setenv(accelerate.SWITCH, value)
-        for context in (accelerate.for_scoring(model), accelerate.for_training(model.stages[0])):
+        for context in (accelerate.for_scoring(model.stages), accelerate.for_training(model.stages[0])):
             with context:
                 assert any("forward" in vars(module) for module in model.modules()) is replaced
         assert not accelerate.on_gpu(torch.device("cuda"))

@@ -23,7 +23,7 @@ import torch
 from cxrfed.client import database
 from cxrfed.client.inference.listing import written
 from cxrfed.client.inference.predict import Prediction
-from cxrfed.client.training.optimizer_state import OptimizerState
+from cxrfed.client.training.round_state import OptimizerState
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.folder import load_model
 from cxrfed.common.storage import whole_file, whole_folder, write_whole

@@ -30,7 +30,7 @@ def test_parameter_counts(name, expected):
 
 def test_a_short_name_starts_from_imagenet_exactly_if_timm_has_the_weights():
     for file in (CONFIGS / "model").glob("*.yaml"):
-        check_backbone(named_backbone(file.stem))
+        check_backbone(ModelSpec(named_backbone(file.stem)))
         has_weights = timm.get_pretrained_cfg(named_backbone(file.stem)).has_weights
         assert bool(has_weights) == (file.stem != "nasnet")
         weights = parse_settings(Simulation, [f"model={file.stem}"]).model.weights

@@ -121,7 +121,7 @@ def _run_table(
         raise InputError("rows: names only other people's models, which are quoted and not run. Add one of ours.")
     for each, _ in planned.values():
         with problems:
-            check_backbone(each.model.backbone)
+            check_backbone(each.spec)
     with checked_sites(dataclasses.replace(settings, model=next(iter(planned.values()))[0].model), problems) as env:
         if settings.table == "8" and not any(site.evaluate_only for site in env.sites):
             raise InputError("table=8: tests at another hospital. Give its films as external=DIR.")
