@@ -56,11 +56,13 @@ def left_out(model: Path, hospital: Path, sheet: Path) -> dict[str, float]:
 
 def measure(out: Path, arm: str, other: Path, sites: list[Path], settings: list[str]) -> dict[str, Any]:
     root, states = out / arm, out / f"{arm.removesuffix('-again')}-states"
-    root.mkdir()
-    before, client = cpu_seconds(), [sys.executable, "-c", METER, *line("flwr-client")]
-    deploy(root, sites, "classes=[normal,abnormal]", *ARMS[arm], *settings, client=client, states=states)
-    seconds, run = cpu_seconds() - before, json.loads((root / "run/run.json").read_text())["id"]
-    by_site = json.loads((root / "run/metrics.json").read_text())["test"]["by_site"]
+    if not (timing := root / "seconds").exists():
+        root.mkdir()
+        before, client = cpu_seconds(), [sys.executable, "-c", METER, *line("flwr-client")]
+        deploy(root, sites, "classes=[normal,abnormal]", *ARMS[arm], *settings, client=client, states=states)
+        timing.write_text(str(cpu_seconds() - before))
+    seconds, run = float(timing.read_text()), json.loads((root / "run/run.json").read_text())["id"]
+    by_site = json.loads((root / "run/metrics.json").read_text())["test"]["sites"]
     found = {
         "seconds": seconds,
         "films": sum(len(films_of(site)) for site in sites),
@@ -83,7 +85,6 @@ def main(out: Path, other: Path, *words: str) -> None:
         sites.append(site := out / "sites" / hospital.name)
         if not site.exists():
             write_site(hospital, films_of(hospital), site)
-            (site / "site.yaml").write_text("one_film_per_patient: true")  # bethesda has no ids
     for arm in arms or ARMS:
         if not (file := out / f"{arm}.json").exists():
             file.write_text(json.dumps(measure(out, arm, other, sites, settings), indent=2))

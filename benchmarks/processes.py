@@ -85,7 +85,7 @@ def threads_for(sites: int) -> dict[str, str]:
 def deploy(
     root: Path, sites: Sequence[Path], *settings: str, client: Sequence[str] = (), states: Path | None = None
 ) -> list[dict[str, Any]]:
-    """A run of real processes over TLS on loopback. Returns its rounds. The state folders are in `states`, or `root`."""
+    """A run of real processes over TLS on loopback. Returns its rounds. `states` holds the state folders."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     output("flwr-server", "init", root / "fed", "--host", "localhost", "--port", port)

@@ -20,7 +20,7 @@ from cxrfed.common.protocol.held_weights import weights_of
 from cxrfed.common.protocol.messages import FrozenWeights, StartSum
 from tests.encoders import write_encoder
 from tests.scripted import Hospitals
-from tests.support import TINY, command, metrics, simulate, weights
+from tests.support import TINY, allow_unmasked, command, metrics, simulate, weights
 
 NAMES = ("east", "north")
 
@@ -54,6 +54,9 @@ def tensors(run):
 
 
 def test_an_encoder_and_its_features_outlast_restarts_and_serve_later_runs(encoder, teachers, tmp_path, seen):
+    teachers = shutil.copytree(teachers, tmp_path / "sites")
+    for name in NAMES:
+        allow_unmasked(teachers / name, min_patients=1, max_run_epsilon=100)  # so that noise decides nothing
     grid = hospitals(tmp_path, teachers)
     first = grid.train(*encoder, "rounds=3").rename(tmp_path / "first")
     assert times_sent(grid) == 1 and not (first / "frozen").exists()
@@ -68,7 +71,7 @@ def test_an_encoder_and_its_features_outlast_restarts_and_serve_later_runs(encod
     again = hospitals(tmp_path, teachers)
     second = again.train(*encoder, "rounds=3").rename(tmp_path / "second")
     assert np.array_equal(weights(second), weights(first))
-    private = again.train(*encoder, "privacy=dp", "privacy.epsilon=8", "recipe.train=head", "rounds=1")
+    private = again.train(*encoder, "privacy=dp", "privacy.epsilon=100", "recipe.train=head", "rounds=1")
     assert (times_sent(again), sum(seen)) == (0, 0)
     assert tensors(private.rename(tmp_path / "private"))["stage0.head.fc3.weight"].any()
 
