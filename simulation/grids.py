@@ -21,6 +21,7 @@ from cxrfed.simulation.sites import SimulatedSite, predicts_a_deployment
 log = logging.getLogger(__name__)
 
 _FIRST_NODE = 100
+_START_SECONDS = 60.0
 _IDLE_SECONDS = 30.0  # of simulated time, that pass whenever no site has anything to answer
 
 
@@ -106,10 +107,15 @@ def _ray_grid(
 ) -> Iterator[SiteGrid]:
     with started_ray(settings.ray_address) as ray:
         count, resources = share_of_cluster(ray, threads, settings.device, len(sites))
+        if resources["num_gpus"]:  # a GPU's sums do not depend on the threads
+            threads = int(resources["num_cpus"])
         worker = ray.remote(SiteHost).options(**resources, scheduling_strategy="SPREAD")
         actors = [worker.remote(sites, settings, threads) for _ in range(count)]
+        starting = [actor.node.remote() for actor in actors]
+        if late := ray.wait(starting, num_returns=count, timeout=_START_SECONDS)[1]:
+            log.info(f"Still waiting for {len(late)} of {count} Ray workers. `ray status` shows what else is running.")
         with ray_failures(ray):
-            nodes = set(ray.get([actor.node.remote() for actor in actors]))
+            nodes = set(ray.get(starting))
         log.info(f"Using {count} Ray workers on {len(nodes)} nodes.")
         yield RayGrid(sites, dropout, ray, actors)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import socket
@@ -68,12 +69,27 @@ def _require_listener(address: str) -> None:
 
 
 def share_of_cluster(ray: Any, threads: int, device: str, most: int | None = None) -> tuple[int, dict[str, float]]:
-    """How many workers can run at once, and what each asks of Ray. Several share a GPU."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cores = min(threads, max(node.get("CPU", 0) for node in nodes))
-    if not cores:
+    """How many workers can run at once, and what each asks of Ray, which waits for ever for what no node has."""
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [(int(each["CPU"]), int(each.get("GPU", 0))) for each in resources if each.get("CPU", 0) >= 1]
+    if not nodes:
         raise Failure("The Ray cluster has no CPUs. Add a worker node.")
-    gpus = 0 if device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
-    count = sum(int(node.get("CPU", 0) // cores) for node in nodes)
-    count = min(count, most or count, gpus * _WORKERS_A_GPU or count)
-    return count, {"num_cpus": cores, "num_gpus": int(1e4 / -(-count // gpus)) / 1e4 if gpus else 0}
+    if device != "cpu" and (with_gpus := [(cpus, gpus) for cpus, gpus in nodes if gpus]):
+        return _share_of_gpus(with_gpus, threads, most)
+    if device.startswith("cuda"):
+        raise InputError(f"device {device}: no node of the Ray cluster has a GPU. Add one, or choose the device auto.")
+    cores = min(threads, max(cpus for cpus, _ in nodes))
+    count = sum(cpus // cores for cpus, _ in nodes)
+    return min(count, most or count), {"num_cpus": cores, "num_gpus": 0}
+
+
+def _share_of_gpus(nodes: list[tuple[int, int]], threads: int, most: int | None) -> tuple[int, dict[str, float]]:
+    """Each GPU gets a worker before any gets two. `nodes` has each node's cores and GPUs."""
+    cores_a_gpu = max(1, min(cpus // gpus for cpus, gpus in nodes))
+    cores = min(threads, cores_a_gpu)
+    sharing = min(_WORKERS_A_GPU, cores_a_gpu // cores)
+    if most:  # Ray fills one GPU before it begins the next
+        sharing = min(sharing, math.ceil(most / sum(gpus for _, gpus in nodes)))
+    count = sum(min(cpus // cores, gpus * sharing) for cpus, gpus in nodes)
+    # Ray counts in ten-thousandths.
+    return min(count, most or count), {"num_cpus": cores, "num_gpus": 10_000 // sharing / 10_000}
