@@ -5,14 +5,13 @@ paths, and `compile` to add torch.compile to those. The last two have yet to pas
 """
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import nn
 
-from cxrfed.client.device import has_bfloat16, kept_on_device, log_once
+from cxrfed.client.device import has_bfloat16, kept_on_device
 from cxrfed.client.training.depthwise import has_fast_gradients
 from cxrfed.client.training.fused import Forwards, fused_blocks, swish_without_copies, with_fast_gradients
 from cxrfed.common.errors import InputError
@@ -40,7 +39,7 @@ def uses_bfloat16(precision: str, stage: Stage) -> bool:
     if precision != "auto":
         return precision == "bfloat16"
     grouped = [each for each in stage.modules() if isinstance(each, nn.Conv2d) and each.groups > 1]
-    fast = level() in ("on", "cuda") and stage.side > _NO_GAIN_AT_SIDE and all(map(has_fast_gradients, grouped))
+    fast = level() != "off" and stage.side > _NO_GAIN_AT_SIDE and all(map(has_fast_gradients, grouped))
     return has_bfloat16(stage.mean.device) and (fast or not stage.mean.is_cpu)
 
 
@@ -57,14 +56,6 @@ def _replaced(forwards: Forwards) -> Iterator[None]:
             del vars(module)["forward"]
 
 
-def _can_compile(device: torch.device) -> bool:
-    compiler = os.environ.get("CXX", "g++")
-    if device.type == "cpu" and not shutil.which(compiler):
-        log_once(f"{SWITCH}=compile: training goes on without it, since {compiler} is missing. Install it, or set CXX.")
-        return False
-    return device.type in ("cpu", "cuda")
-
-
 def _compiled(stage: Stage) -> Forwards:
     kept = kept_on_device(stage)
     if "compiled" not in kept:
@@ -73,7 +64,7 @@ def _compiled(stage: Stage) -> Forwards:
 
 
 def for_training(stage: Stage) -> AbstractContextManager[None]:
-    if level() == "compile" and _can_compile(stage.mean.device):
+    if level() == "compile" and stage.mean.is_cuda:
         return _replaced(_compiled(stage))
     forwards = swish_without_copies(stage.backbone)
     if stage.mean.is_cpu:
