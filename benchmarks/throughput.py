@@ -1,5 +1,7 @@
 """Training films a second, against the baseline's loop, on generated films in batches of 32.
 
+On a GPU it also times the default job, with the default sizes and level. Only a GPU takes --compile.
+
 python -m benchmarks.throughput [DEVICE] [--compile]
 """
 
@@ -53,6 +55,10 @@ def settings_for(site: Path, model: str, *words: str) -> Simulation:
     return parse_settings(Simulation, [*words, *sizes, "recipe.lung_crop=false", f"state={site.parent}/state"])
 
 
+def default_settings(site: Path) -> Simulation:
+    return parse_settings(Simulation, [f"state={site.parent}/state"])
+
+
 def plain_epoch(site: Path, settings: Simulation, device: torch.device) -> Epoch:
     # On a CPU, loader processes would only take cores from the network.
     workers = 0 if device.type == "cpu" else min(8, os.cpu_count() or 1)
@@ -94,7 +100,7 @@ def convolution_share(epoch: Epoch) -> float:
 
 def cases(device: torch.device, compiled: bool) -> list[tuple[str, list[str]]]:
     """Each with its value of the switch. Compiling takes minutes, so it is timed on the baseline's layers alone."""
-    levels = ["on", *["cuda"] * (device.type == "cuda"), *["compile"] * compiled]
+    levels = ["on", *(["cuda", *["compile"] * compiled] if device.type == "cuda" else [])]
     precisions = ["float32", *["bfloat16"] * has_bfloat16(device)]
     return [
         (level, [f"recipe={recipe}", f"recipe.precision={precision}"])
@@ -112,6 +118,9 @@ def main(device: torch.device, compiled: bool) -> None:
             epochs = {("off", "the baseline"): plain_epoch(site, settings_for(site, model), device)}
             for level, words in cases(device, compiled):
                 epochs[level, " ".join(words)] = our_epoch(site, settings_for(site, model, *words), device)
+            # The CPU's site is so small that `min_steps` would shrink the default batches.
+            if device.type != "cpu" and model == "b0":
+                epochs["on", "every default"] = our_epoch(site, default_settings(site), device)
             times = defaultdict(list)
             # In turns, so that a change in the machine's pace reaches all of them.
             for _, (level, name) in product(range(1 + _REPEATS), epochs):

@@ -6,7 +6,6 @@ import os
 import platform
 from collections.abc import Callable, Hashable
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cxrfed.client import nvidia
 from cxrfed.common.errors import Failure, InputError
+from cxrfed.common.terminal import Command
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 _NO_ENGINE = "unable to find an engine"
 # Only CUDA's own allocator raises torch.OutOfMemoryError. All the others raise a plain RuntimeError.
 _OUT_OF_MEMORY = (
@@ -49,9 +49,12 @@ def kept_on_device(owner: object) -> dict[Hashable, Any]:
 def _reuse_freed_memory() -> None:
     """By default glibc hands each large tensor back to the kernel, and every batch pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, never = -1, -3, -1
-        ctypes.CDLL(None).mallopt(trim_threshold, never)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_threshold, mmap_threshold, mmap_max, never = -1, -3, -4, -1
+        mallopt(trim_threshold, never)
+        # Up to 2.34, glibc refuses a threshold over 32 MB, which is less than one batch's largest maps.
+        if not mallopt(mmap_threshold, 1 << 28):
+            mallopt(mmap_max, 0)
 
 
 def release_freed_memory() -> None:
@@ -63,11 +66,13 @@ def release_freed_memory() -> None:
 
 
 def _why_no_cuda() -> str:
+    if problem := nvidia.driver_problem():
+        return problem
     if torch.version.cuda is None:
         return "This PyTorch was built without CUDA; install a CUDA build (pytorch.org/get-started)."
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}, which may hide the GPU; unset it."
-    if _NVIDIA_DRIVER.exists() and not os.access("/dev/nvidiactl", os.R_OK | os.W_OK):
+    if nvidia.driver() and not os.access("/dev/nvidiactl", os.R_OK | os.W_OK):
         return "The NVIDIA driver is loaded, but this process may not open /dev/nvidia*; let its service or container."
     return f"No NVIDIA driver for CUDA {torch.version.cuda} answered; check that `nvidia-smi` works and shows as much."
 
@@ -91,6 +96,7 @@ def present_devices() -> list[str]:
 def _failure_of_a_step(device: torch.device) -> RuntimeError | None:
     """Tries PyTorch's own kernels, cuDNN's and cuBLAS's, and draws no random number."""
     try:
+        _make_current(device)
         weight = torch.ones(4, 4, 3, 3, device=device, requires_grad=True)
         maps = torch.nn.functional.conv2d(torch.ones(2, 4, 8, 8, device=device), weight).flatten(1)
         torch.autograd.grad((maps @ maps.T).sum(), weight)[0].sum().item()
@@ -103,26 +109,38 @@ def _first_line(error: RuntimeError) -> str:
     return str(error).partition("\n")[0].rstrip(".")
 
 
+def _make_current(device: torch.device) -> None:
+    """Each thread has its own current GPU, at first cuda:0. Adam, autocast and pinned memory use that one."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def choose_device(name: str) -> torch.device:
     _reuse_freed_memory()
     if name == "cpu":
+        # Even on a CPU, each of Adam's steps starts any GPU that it can see. A user's program may want its GPU later.
+        if Command.is_running:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return torch.device(name)
     # So that a round can be repeated on a GPU too.
     torch.backends.cudnn.deterministic = True
+    # TF32 keeps 10 of float32's 23 bits, enough to move a film across a cut-off that was set on another device.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     present = present_devices()
     if name not in (*present, "auto"):
         cause = f" {_why_no_cuda()}" if name.startswith("cuda") and "cuda" not in present else ""
         raise InputError(f"device {name}: is not on this machine.{cause} Choose auto, {', '.join(present)}.")
     device = torch.device(present[-1] if name == "auto" else name)
     if device.type == "cpu":
-        if _NVIDIA_DRIVER.exists():
+        if nvidia.driver():
             log_once(f"This machine has an NVIDIA driver, but the CPU is used. {_why_no_cuda()}")
         return device
     error = _failure_of_a_step(device)
     if error and any(words in str(error) for words in _NO_KERNELS):
         cause = (
             f"PyTorch {torch.__version__} has no kernels for this GPU ({_first_line(error)}). Install a build that "
-            "supports it (pytorch.org/get-started); an older GPU, such as a V100 or P100, needs one for CUDA 12.6."
+            "supports it (pytorch.org/get-started); an older GPU, such as a V100 or P100, needs one for CUDA 12.6: "
+            f"{nvidia.install_command(12)}."
         )
         if name != "auto":
             raise InputError(f"device {name}: {cause} Or choose the device cpu.")
@@ -163,7 +181,12 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def to_input(pixels: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    return torch.as_tensor(pixels).to(device)[:, None].float() / 255
+    """Every thread that computes comes through here. A copy from pinned memory does not wait for the GPU."""
+    _make_current(device)
+    films = torch.as_tensor(pixels)
+    if device.type == "cuda" and films.is_cpu:
+        films = films.pin_memory().to(device, non_blocking=True)
+    return films.to(device)[:, None].float() / 255
 
 
 def is_out_of_memory(error: BaseException) -> bool:

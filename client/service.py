@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from cxrfed.client import nvidia
 from cxrfed.client.answers.app import make_client_app
 from cxrfed.client.answers.responder import Responder
 from cxrfed.client.answers.site_context import HospitalContext
@@ -128,11 +129,12 @@ def serve(
     policy = hospital.policy()
     when_there_is_room(hospital.opt_outs, links[0])  # a list that cannot be read stops the client before it connects
     chosen, turns = choose_device(device), _Turns()
-    log.info(f"Computing on {describe_device(chosen)}.")
+    shown = describe_device(chosen)
+    log.info(f"Computing on {shown}.")
+    if device == "auto" and chosen.type == "cpu" and nvidia.driver():
+        shown += ", since the GPU cannot be used; the start of the client's log gives the remedy"
     with ExitStack() as stack:
-        activities = [
-            stack.enter_context(announced(state, folder, each.kit, describe_device(chosen))) for each in links
-        ]
+        activities = [stack.enter_context(announced(state, folder, each.kit, shown)) for each in links]
         for link in links:
             link.device, link.session = chosen.type, stack.enter_context(open_session(state.folder, link.kit))
         when_there_is_room(partial(hospital.ledger, policy), links[0])

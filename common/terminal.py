@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
+import typer.core
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -160,6 +161,8 @@ def _stopping_on_sigterm() -> Iterator[None]:
 
 
 class Command(typer.Typer):
+    is_running = False  # the process is then cxrfed's own, and not that of a user's program
+
     def __init__(self, summary: str) -> None:
         super().__init__(
             help=f"{summary}\n\n{NOT_A_DEVICE}",
@@ -173,6 +176,9 @@ class Command(typer.Typer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         switch_off_telemetry()
         show_log()
+        # Otherwise Typer escapes brackets for rich's markup, even in help that it prints as plain text.
+        typer.core.HAS_RICH = False
+        Command.is_running = True
         try:
             with _stopping_on_sigterm():
                 return super().__call__(*args, **kwargs)
@@ -183,3 +189,5 @@ class Command(typer.Typer):
         except OSError as error:
             log.error(f"error: {one_line(explain(error))}")
             sys.exit(1)
+        finally:
+            Command.is_running = False

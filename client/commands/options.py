@@ -16,7 +16,10 @@ StateOption = Annotated[
     ),
 ]
 OwnKey = Annotated[Path | None, Option("--key", metavar="KEY", help="The private key that `keygen` made.")]
-Device = Annotated[str, Option(help="Where to compute: auto (a GPU if there is one), cpu, cuda, cuda:N or mps.")]
+Device = Annotated[
+    str,
+    Option(envvar="CXRFED_DEVICE", help="Where to compute: auto (a GPU if there is one), cpu, cuda, cuda:N or mps."),
+]
 DataSetOption = Annotated[
     str | None,
     Option("--dataset", metavar="NAME", help="Use only this data set, of those under `datasets:` in site.yaml."),

@@ -152,15 +152,21 @@ def status(state: StateOption = None, as_json: AsJson = False) -> None:
     Exits with 0 if all is well, and with 1 if the client is stopped, cut off or at fault. Exits with 2 if no client
     has run with this state folder.
     """
+    from cxrfed.client.nvidia import driver_problem
     from cxrfed.client.oversight.activity import print_client, read_clients
 
     folder = StateFolder(state).folder.absolute()
     if not (clients := read_clients(StateFolder(state))):
         raise InputError(f"{folder}: no client has run from this folder. {OTHER_STATE}")
     healthy = all(client["healthy"] for client in clients)
+    warnings = [problem] if (problem := driver_problem()) else []
     if as_json:
-        print(json.dumps({"state": str(folder), "healthy": healthy, "clients": clients}, indent=2))
+        print(
+            json.dumps({"state": str(folder), "healthy": healthy, "clients": clients, "warnings": warnings}, indent=2)
+        )
     else:
         for client in clients:
             print_client(client)
+        for warning in warnings:
+            print(one_line(f"warning: {warning}"))
     raise typer.Exit(0 if healthy else 1)

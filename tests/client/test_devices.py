@@ -2,8 +2,9 @@
 
 import csv
 import json
-import sys
+import os
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -125,7 +126,8 @@ def test_a_private_run_trains(on_stand_in, tmp_path):
 
 
 def on_cpu(*words):
-    command(*words, "--device", "cpu")
+    with mock.patch.dict(os.environ):  # the command hides the GPUs
+        command(*words, "--device", "cpu")
 
 
 @pytest.mark.parametrize("task", [COVID, FINDINGS], ids=["classes", "findings"])
@@ -165,7 +167,7 @@ def test_a_hospital_evaluates_calibrates_and_adapts_as_on_the_cpu(on_stand_in, t
     ("message", "name", "status", "said"),
     [
         (NO_KERNEL, "auto", 0, "The CPU is used. PyTorch"),
-        (NO_KERNEL, stand_in.NAME, 2, "needs one for CUDA 12.6. Or choose the device cpu."),
+        (NO_KERNEL, stand_in.NAME, 2, "/whl/cu126`. Or choose the device cpu."),
         ("GET was unable to find an engine to execute this computation", stand_in.NAME, 2, "has no kernels"),
         ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "auto", 1, "Check the GPU with `nvidia-smi`"),
     ],
@@ -240,18 +242,3 @@ def test_private_training_splits_its_batches_with_the_same_sum(tmp_path, monkeyp
     stage.backbone.blocks[1].register_forward_hook(cramp)
     assert np.linalg.norm(total() - whole) < 1e-4 * np.linalg.norm(whole)
     assert refused[-2:] == [8, 4]
-
-
-@pytest.mark.parametrize("has_compiler", [True, False])
-def test_compile_applies_on_a_cpu_that_has_a_compiler(data, tmp_path, monkeypatch, caplog, has_compiler):
-    """The graph is traced and then run as it is, since compiling its C++ takes most of a minute."""
-    words = [*DEFAULT, "recipe.optimizer=sgd", "recipe.batch_size=64", "recipe.min_steps=1"]
-    visit, graphs = Visit(data / "one", *words, state=tmp_path), []
-    plain = visit.change()
-    monkeypatch.setenv(accelerate.SWITCH, "compile")
-    monkeypatch.setenv("CXX", sys.executable if has_compiler else "no-such-compiler")
-    with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
-        assert np.linalg.norm(visit.change() - plain) < 1e-2 * np.linalg.norm(plain)
-    device.release_freed_memory()
-    assert len(graphs) == has_compiler
-    assert ("no-such-compiler is missing" in caplog.text) is not has_compiler
