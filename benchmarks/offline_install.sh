@@ -24,3 +24,6 @@ PATH=$HOME/cxrfed/bin:$PATH
 flwr-server init fed --host localhost --port 9092
 flwr-sim run model=test_efficientnet model.side=32 model.weights=random rounds=1 out=run
 flwr-client --version
+flwr-client write-units --root root
+flwr-server write-units --root root
+ls root/etc/systemd/system/flwr-{client,server}.service

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from cxrfed.common.errors import Failure, Problems
 from cxrfed.common.notify import NotifyCommand
 from cxrfed.common.storage import read_record, to_plain
+from cxrfed.common.systemd import Root, install_units
 from cxrfed.common.terminal import Command, printable
 
 if TYPE_CHECKING:
@@ -120,6 +121,12 @@ def serve(
             service.serve(queue, health_port=health_port, console_port=console_port, notify=notify)
     except KeyboardInterrupt:
         log.info("Stopped. The queue is kept, and a job that was running goes on at the next start.")
+
+
+@app.command()
+def write_units(root: Root = Path("/")) -> None:
+    """Install the server's systemd units. Run it as root."""
+    install_units("flwr-server", root)
 
 
 def _submit(

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from cxrfed.client.commands.options import Device, SiteArgument, StateOption
 from cxrfed.common.notify import NotifyCommand
+from cxrfed.common.systemd import Root, install_units
 from cxrfed.common.terminal import one_line
 
 log = logging.getLogger(__name__)
@@ -54,3 +55,9 @@ def keygen(key: Annotated[Path, Argument(help="Where to write the private key.")
     from cxrfed.common.kit import write_key_pair
 
     print(one_line(f"Send {write_key_pair(key)} to the coordinator. Keep {key} here, and pass it as --key."))
+
+
+@app.command()
+def write_units(root: Root = Path("/")) -> None:
+    """Install the client's systemd units, and the script /usr/local/bin/flwr-client. Run it as root."""
+    install_units("flwr-client", root)
