@@ -54,19 +54,12 @@ class Feed:
         self._labels = torch.tensor(films.labels, device=device)
         self._moves = None if films.moves is None else torch.tensor(films.moves, dtype=torch.float32, device=device)
 
-    def _read(self, indices: Tensor) -> Tensor:
-        """From pinned memory a copy is only queued, so the next batch is read while the GPU works on this one."""
-        pixels = torch.from_numpy(self._films[indices.numpy()].pixels())
-        if accelerate.on_gpu(self._device):
-            return pixels.pin_memory().to(self._device, non_blocking=True)
-        return pixels
-
     def batches(self, order: Tensor, count: int) -> Iterator[Batch]:
         """The films in this order, as `count` batches of even size."""
         for on_host, indices in zip(order.tensor_split(count), order.to(self._device).tensor_split(count)):
             if self._features is not None:
                 yield Batch(self._features[indices], self._labels[indices], None)
                 continue
-            pixels = self._read(on_host) if self._pixels is None else self._pixels[indices]
+            pixels = self._films[on_host.numpy()].pixels() if self._pixels is None else self._pixels[indices]
             moves = None if self._moves is None else self._moves[indices]
             yield Batch(to_input(pixels, self._device), self._labels[indices], moves)

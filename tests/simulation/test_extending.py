@@ -12,7 +12,8 @@ from torch import nn
 import cxrfed
 from cxrfed.common import plugins
 from cxrfed.server.strategies.table import STRATEGIES
-from tests.support import TINY, rounds, simulate, weights
+from tests.scripted import Hospitals
+from tests.support import ROOT, TINY, rounds, simulate, weights
 
 
 class Timid(cxrfed.UpdateStrategy):
@@ -107,3 +108,55 @@ assert state() == before
         [sys.executable, "-c", code], cwd=tmp_path, env=telemetry_unset, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def manuals_ditto():
+    """The manual's example, run as it stands."""
+    (code,) = (each for each in (ROOT / "docs/python.md").read_text().split("```") if "class Ditto" in each)
+    assert len(code.splitlines()) < 60
+    exec(code.removeprefix("python"), names := {})
+    return names["Ditto"], names["run"]
+
+
+@pytest.mark.slow
+def test_the_manuals_personalised_method_gives_each_site_a_model_of_its_own(teachers, tmp_path, monkeypatch):
+    monkeypatch.setattr(plugins, "_given", {})
+    monkeypatch.chdir(tmp_path)
+    assert "the method own_Ditto" in manuals_ditto()[1].report.read_text()
+
+    def trained(root, *more, is_dead=lambda name, request: False):
+        grid = Hospitals(tmp_path / root, [teachers / "east", teachers / "west"], is_dead)
+        folders = [grid.train("rounds=2", *more)]
+        folders += [next(grid.state(name).folder.glob("runs/*")) for name in ("east", "west")]
+        return [weights(each) for each in folders]
+
+    def is_killed(name, request):
+        if name == "west" and getattr(getattr(request, "work", None), "round", 0) == 2:
+            raise KeyboardInterrupt
+
+    method = "recipe.method=own_Ditto", "recipe.options.pull=0.1"
+    shared, east, west = trained("ditto", *method)
+    assert not np.array_equal(east, west) and not np.array_equal(east, shared)
+    with pytest.raises(KeyboardInterrupt):
+        trained("stopped", *method, is_dead=is_killed)
+    assert np.array_equal(trained("stopped", *method), [shared, east, west]), "a repeated round starts from its state"
+
+
+def test_a_method_sees_the_features_the_global_model_and_its_own_state(sites, tmp_path, monkeypatch):
+    class Watching(cxrfed.Method):
+        def begin(self, global_model):
+            self.global_model, self.drift = global_model, []
+            self.state["rounds"] = self.state.get("rounds", torch.tensor(0)) + 1
+
+        def penalty(self, step):
+            self.drift.append((step.features - self.global_model.features(step.films)).abs().max().item())
+            return -step.loss(step.logits) * self.options["undo"]
+
+        def end(self):
+            ended.append((self.state["rounds"].item(), self.drift[0], max(self.drift)))
+
+    monkeypatch.setattr(plugins, "_given", {})
+    for undo in (0, 1):
+        words, ended = ["model.side=32", "rounds=2", "sites=[north]", f"recipe.options.undo={undo}"], []
+        cxrfed.simulate(*words, method=Watching, backbone=Pooling(), data=sites, out=tmp_path / str(undo))
+        assert [(number, first, most > 0) for number, first, most in ended] == [(1, 0, not undo), (2, 0, not undo)]
