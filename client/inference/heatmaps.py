@@ -43,7 +43,7 @@ def grad_cam(model: Predictor, pixels: np.ndarray, classes: np.ndarray) -> np.nd
     best on validation boxes. In a hierarchy the stages' evidence is added.
     """
     film = to_input(pixels[None].copy(), model.device).requires_grad_()
-    passes = [found for stage in model.network.stages if (found := stage.feature_maps(film))]
+    passes = [maps for stage in model.network.stages if (maps := stage.feature_maps(film))]
     last, finer = [each.last for each in passes], [each.finer for each in passes]
     logits = [stage.head(each.features) for stage, each in zip(model.network.stages, passes)]
 

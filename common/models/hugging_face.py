@@ -97,7 +97,7 @@ def _own_keys(config_class: Any) -> list[str]:
 def _model_class(config: Any) -> tuple[Any, dict[str, Any]]:
     from transformers import MODEL_MAPPING
 
-    kind = MODEL_MAPPING[type(config)]
+    kind: Any = MODEL_MAPPING[type(config)]
     return kind, accepted(kind.__init__, add_pooling_layer=False)
 
 
@@ -114,7 +114,7 @@ def checked_config(name: str, text: str, side: int) -> Any:
         raise InputError(unsound)
     try:
         depths: Any = values.get("depths") or [values.get("num_hidden_layers") or 0]
-        if max(sum(depths), values.get("num_stages") or 0) > MAX_LAYERS:  # type: ignore[type-var,operator]
+        if max(sum(depths), values.get("num_stages") or 0) > MAX_LAYERS:  # type: ignore[operator]
             raise InputError(f"model={name}: has over {MAX_LAYERS} layers, which is the limit. Choose a smaller one.")
         config = config_class(**values)
         kind, options = _model_class(config)
