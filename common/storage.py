@@ -24,7 +24,7 @@ if sys.platform != "win32":
 T = TypeVar("T")
 PARTIAL = ".partial"
 _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
-_adapter: Callable[[type], TypeAdapter] = cache(TypeAdapter)  # building one takes longer than most uses
+type_adapter: Callable[[type], TypeAdapter] = cache(TypeAdapter)  # building one takes longer than most uses
 
 
 def _draft(path: Path, mark: str = "") -> Path:
@@ -178,7 +178,7 @@ def private_folder(path: Path) -> Path:
 
 
 def to_plain(value: object) -> Any:
-    return _adapter(type(value)).dump_python(value, mode="json")
+    return type_adapter(type(value)).dump_python(value, mode="json")
 
 
 def write_record(path: Path, record: object, *, version: int = 1, private: bool = False) -> None:
@@ -194,7 +194,7 @@ def read_record(
         found = fields.pop("format")
         if found > version:
             raise InputError(f"{path}: has format {found}, and this cxrfed reads up to {version}. Upgrade cxrfed.")
-        return _adapter(kind).validate_python(upgrade(fields))
+        return type_adapter(kind).validate_python(upgrade(fields))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. {remedy}") from error
     except ValidationError as error:
