@@ -84,5 +84,7 @@ def _network_cause(error: BaseException | None) -> str:
                 return "refused"
             case ssl.SSLEOFError() | ConnectionResetError() | BrokenPipeError() | httpx.RemoteProtocolError():
                 return "closed"
+            case ssl.SSLZeroReturnError():  # what an SSLEOFError is on Debian 12's Python
+                return "closed"
         error = error.__cause__ or error.__context__
     return "firewall"
