@@ -4,8 +4,10 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.update(RAY_worker_niceness="0")  # or its workers starve beside other tests
 
+import gc
 import shutil
 import signal
+import tempfile
 
 import hypothesis
 import pytest
@@ -27,8 +29,32 @@ hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def _is_roomy(folder):
+    return (
+        os.access(folder, os.W_OK)
+        and shutil.disk_usage(folder).free > 8 << 30
+        and not os.statvfs(folder).f_flag & os.ST_NOEXEC
+    )
+
+
+# The product syncs each file and transaction, which takes a disk milliseconds. TMPDIR=/tmp runs the tests on one.
+if "TMPDIR" not in os.environ and _is_roomy("/dev/shm"):
+    os.environ["TMPDIR"] = tempfile.tempdir = "/dev/shm"
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes over about 5 s, so `make quick` leaves it out")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays, and searching PyTorch's objects for garbage takes 0.4 s each time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,15 +81,33 @@ def private_state(tmp_path_factory):
     return StateFolder(None)
 
 
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    """Emptied once its test has passed. The folder stays, or pytest would give its name to another test."""
+    failed = request.session.testsfailed
+    yield tmp_path
+    if request.session.testsfailed == failed:
+        shutil.rmtree(tmp_path, ignore_errors=True)
+        tmp_path.mkdir(exist_ok=True)
+
+
 @pytest.fixture(autouse=True)
 def leave_no_opt_outs(private_state):
-    """A list, or a broken site.yaml that may name one, would hold for every later test in this state folder."""
+    """A list, or a broken site.yaml that may name one, would hold for every later test in this state folder.
+
+    Sites that are gone are forgotten too, since each command looks into every folder that the hospital knows.
+    """
     yield
     if (private_state.folder / "patients.sqlite").exists():
-        folders = known_folders(private_state)
-        naming = [(each.id,) for each in folders if each.path and may_name_a_list(site_file_at(each.path))]
+        folders = [each for each in known_folders(private_state) if each.path]
+        gone = [(each.id,) for each in folders if not any(each.path.glob("*"))]
+        naming = [(each.id,) for each in folders if may_name_a_list(site_file_at(each.path))]
+        for (name,) in gone:
+            (private_state.folder / f"cache/{name}.films").unlink(missing_ok=True)
         with register(private_state) as database:
-            database.executemany("DELETE FROM folders WHERE id = ?", naming)
+            database.executemany("DELETE FROM folders WHERE id = ?", gone + naming)
+            for table in ("cohorts", "splits"):
+                database.executemany(f"DELETE FROM {table} WHERE site = ?", gone)
             for table in ("listed", "aliases", "withheld"):
                 database.execute(f"DELETE FROM {table}")
 
