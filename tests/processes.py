@@ -1,7 +1,8 @@
 """Starting the commands as processes of their own, without paying for PyTorch's import each time."""
 
+import contextlib
 import importlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import subprocess
@@ -10,19 +11,7 @@ from pathlib import Path
 
 _MODULES = {"flwr-client": "cxrfed.client.cli", "flwr-server": "cxrfed.server.cli", "flwr-sim": "cxrfed.simulation.cli"}
 _FORKS = multiprocessing.get_context("forkserver")
-# The last three are loaded only once a run trains or reports.
-_FORKS.set_forkserver_preload(
-    [
-        *_MODULES.values(),
-        "cxrfed.client.service",
-        "cxrfed.server.service",
-        "cxrfed.simulation.run",
-        "pytest",
-        "cxrfed.server.report.outcome",
-        "matplotlib.backends.backend_svg",
-        "torch._dynamo",
-    ]
-)
+_FORKS.set_forkserver_preload(["tests.preloaded"])
 
 
 def program(name):
@@ -58,6 +47,8 @@ class Forked:
     """
 
     def __init__(self, name, *words, log=None, prepare=None):
+        with contextlib.chdir(Path(__file__).parents[1]):  # the one place where it looks for `tests`
+            multiprocessing.forkserver.ensure_running()
         self._process = _FORKS.Process(target=_child, args=(name, words, log, dict(os.environ), prepare))
         self._process.start()
         self.args = [name, *words]

@@ -3,6 +3,7 @@
 A line holds, between tabs, the file for its output and then its arguments.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ if __name__ == "__main__":
 
     import cxrfed.client.transport.stock  # noqa: F401
 
+    gc.freeze()  # or each child's collections would copy all the memory that it shares
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if not os.fork():
