@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -96,13 +97,24 @@ def allow_unmasked(site, **policy):
     return site
 
 
-def film(seed, label=0):
+@cache
+def _drawn(seed, label):
     return draw(label, Scanner(), np.random.default_rng(seed))[0]
+
+
+def film(seed, label=0):
+    return _drawn(seed, label).copy()
+
+
+@cache
+def _encoded(seed, label, suffix):
+    Image.fromarray(film(seed, label)).save(file := io.BytesIO(), Image.registered_extensions()[suffix.lower()])
+    return file.getvalue()
 
 
 def save_film(path, seed, label=0):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(film(seed, label)).save(path)
+    path.write_bytes(_encoded(seed, label, path.suffix))
     return path
 
 

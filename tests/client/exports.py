@@ -1,10 +1,6 @@
 """Small hospital exports for tests, and what reading them gives."""
 
-import io
 from collections import Counter
-from functools import cache
-
-from PIL import Image
 
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.site.check import check_site
@@ -13,16 +9,7 @@ from cxrfed.client.state import StateFolder
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.task.catalogue import default_task
 from tests.dicoms import write_dicom
-from tests.support import film
-
-_phantom = cache(film)
-
-
-@cache
-def _encoded(seed, suffix):
-    saved = io.BytesIO()
-    Image.fromarray(_phantom(seed)).save(saved, "PNG" if suffix == ".png" else "JPEG")
-    return saved.getvalue()
+from tests.support import film, save_film
 
 
 def write(folder, sheet=None, settings=None):
@@ -51,14 +38,13 @@ def check(folder, sheet=None, settings=None, task=None):
 
 def pictures(folder, *names, first=0):
     for seed, name in enumerate(names, first):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(_encoded(seed, (folder / name).suffix))
+        save_film(folder / name, seed)
 
 
 def dicoms(folder, *headers, first=0):
     """0.dcm, 1.dcm and so on."""
     for seed, tags in enumerate(headers, first):
-        write_dicom(folder / f"{seed}.dcm", _phantom(seed), **tags)
+        write_dicom(folder / f"{seed}.dcm", film(seed), **tags)
 
 
 def labels(site):

@@ -74,13 +74,14 @@ def test_weights_come_from_a_named_file_and_must_fit(tmp_path):
         starting_model(parse_settings(Simulation, ["model=resnet18", f"model.weights={file}"]))
 
 
-def test_a_run_stops_when_the_weights_cannot_be_had(sites, tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+def test_a_run_stops_when_the_weights_cannot_be_had(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     words = ["flwr-sim", "run", f"data={sites}", f"out={tmp_path / 'run'}", "model.side=32", "rounds=1"]
-    done = command(*words, "model.weights=imagenet", status=1, env=offline)
+    done = command(*words, "model.weights=imagenet", status=1)
     assert "model.weights=FILE" in done.stderr
     assert not (tmp_path / "run").exists()
-    command(*words, env=offline)  # the default needs none
+    command(*words)  # the default needs none
 
 
 @pytest.mark.parametrize(

@@ -365,7 +365,7 @@ def test_whenever_a_quorum_stays_up_the_run_ends_with_a_true_record(tmp_path, mo
     monkeypatch.setattr(Responder, "_finish", lambda *_: Done())
     monkeypatch.setattr("cxrfed.server.jobs.conclusion.write_run_report", lambda *_: None)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    monkeypatch.setattr(lungs, "find_lungs", remembering(lungs.find_lungs))
+    monkeypatch.setattr("cxrfed.client.scoring.scores.blank_lungs", remembering(lungs.blank_lungs))
     monkeypatch.setattr(SiteContrast, "losses", remembering(SiteContrast.losses))
     words = ["model=marks", "model.side=32", "model.head=linear", "model.weights=random", "smoothing=0.5"]
     settings = parse_settings(Deployment, [*words, f"rounds={ROUNDS}", "recipe.lung_crop=false"])
