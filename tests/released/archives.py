@@ -25,7 +25,8 @@ def unpacked(archive, tmp_path, monkeypatch):
     """The files as if that release had written them here, which is also the working folder."""
     root = tmp_path / "stored"
     with tarfile.open(archive) as tar:
-        tar.extractall(root, filter="tar")
+        tar.extraction_filter = getattr(tarfile, "tar_filter", None)  # Debian 12's Python has none
+        tar.extractall(root)
     for file in root.rglob("*"):
         if file.suffix in (".json", ".yaml", ".path", ".csv"):
             file.write_bytes(file.read_bytes().replace(b"@ROOT@", bytes(root)))
