@@ -9,6 +9,7 @@ import subprocess
 import time
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -62,6 +63,7 @@ def _in_this_process(name, words, cwd):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.enter_context(mock.patch.dict(os.environ))  # `--device cpu` hides the GPUs
         stack.enter_context(contextlib.chdir(cwd or "."))
         stack.enter_context(contextlib.redirect_stdout(out))
         stack.enter_context(contextlib.redirect_stderr(err))

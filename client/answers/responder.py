@@ -182,6 +182,8 @@ class Responder:
         for stage, digest in zip(model.stages, plan.frozen):
             if stage.frozen_digest != digest:
                 if (vector := self._context.frozen_weights().get(digest)) is None:
+                    if not self._context.is_simulated:
+                        log.info("Asking the coordinator for the model's frozen weights, which it sends only once.")
                     raise Refuse(Code.NEEDS_FROZEN)
                 stage.load_frozen(vector, digest)
 

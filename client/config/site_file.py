@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, ValidationError
 
 from cxrfed.client.config.datasets import DataSet
 from cxrfed.client.config.listen_settings import ListenSettings, ResultsSettings
@@ -16,6 +16,7 @@ from cxrfed.client.config.policy import Policy
 from cxrfed.common.complaints import complaints
 from cxrfed.common.errors import InputError
 from cxrfed.common.fields import MAX_DATASETS, Checked, DataSetName
+from cxrfed.common.storage import type_adapter
 from cxrfed.common.text_yaml import parse_yaml
 
 Column = Literal[
@@ -123,7 +124,7 @@ def read_site_file(site: Path) -> SiteFile:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path}: is over 1 MB. Keep labels in a sheet, not in this file.")
-        return TypeAdapter(SiteFile).validate_python(parse_yaml(path.read_bytes(), path) or {})
+        return type_adapter(SiteFile).validate_python(parse_yaml(path.read_bytes(), path) or {})
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
     except ValidationError as error:

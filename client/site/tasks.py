@@ -6,13 +6,13 @@ import shlex
 from pathlib import Path
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from cxrfed.client.oversight.studies import read_studies
 from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
 from cxrfed.common.kit import Kit
-from cxrfed.common.storage import read_record, write_whole
+from cxrfed.common.storage import read_record, type_adapter, write_whole
 from cxrfed.common.task.catalogue import (
     NO_HEALTHY_CLASS,
     default_task,
@@ -33,7 +33,7 @@ def expected_task(folder: Path, state: StateFolder, kit: Path | None) -> tuple[T
         model, source = offered[-1].plan.get("model", {}), f"study {offered[-1].id}, the newest offered to this site"
         with contextlib.suppress(InputError, ValidationError):
             if "task" in model:
-                return TypeAdapter(Task).validate_python(model["task"]), source
+                return type_adapter(Task).validate_python(model["task"]), source
             return task_of_classes(model.get("classes", ())), source
     return default_task(), "the default"
 
@@ -49,7 +49,7 @@ def task_options(task: Task, state: StateFolder) -> str:
         with contextlib.suppress(InputError):
             if task == task_of_classes(task.classes, healthy):
                 return shlex.join(["--classes", ",".join(task.classes), *(["--healthy", healthy] if healthy else [])])
-    text = yaml.safe_dump(TypeAdapter(Task).dump_python(task, mode="json", exclude_none=True))
+    text = yaml.safe_dump(type_adapter(Task).dump_python(task, mode="json", exclude_none=True))
     file = state.subfolder("tasks") / f"{hashlib.sha256(text.encode()).hexdigest()[:10]}.yaml"
     write_whole(file, text)
     return shlex.join(["--task", str(file.absolute())])

@@ -133,5 +133,5 @@ def converse(link: Link, app: App, audit: AuditLog, activity: Activity, *, once:
             taken = connection.persist(partial(link.send, reply, audit), sending)
         if not taken:
             log.info("The coordinator no longer waits for that reply.")
-        elif once and wire.kind_of(reply) == "Done":
+        elif once and (wire.kind_of(message), wire.kind_of(reply)) == ("Finish", "Done"):
             return

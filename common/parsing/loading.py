@@ -1,10 +1,9 @@
 """From a command line's SETTING=VALUE words to checked settings."""
 
-import copy
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from cxrfed import configs
 from cxrfed.common.complaints import closest, complaints
@@ -26,7 +25,7 @@ from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.fields import HF
 from cxrfed.common.parsing.initial import settings_of_model
 from cxrfed.common.parsing.user_folder import as_word, base_settings, check_folder
-from cxrfed.common.storage import to_plain
+from cxrfed.common.storage import to_plain, type_adapter
 from cxrfed.common.task.catalogue import asks_the_same, choose_task, default_task_name
 from cxrfed.common.task.task import Task
 
@@ -56,6 +55,7 @@ _OPTIONS = ("strategy.options", "recipe.options")
 TASK_WORDS = ("task", "classes", "findings", "healthy")
 # Private training has a schedule and rates of its own. Of the recipe it uses only these.
 _OF_A_PRIVATE_RECIPE = ("name", "within_site", "crop", "lung_crop", "validate", "train")
+_parser = cache(OverridesParser.create)
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -100,9 +100,7 @@ def parse_settings(
     # Hydra refuses a group that is chosen twice. As with any other setting, the last word holds.
     by_key = {override.lstrip("+").partition("=")[0]: override for override in overrides}
     try:
-        # Composing takes a good part of a second, and a sweep asks for the same again. A user's files may change.
-        composed = _compose.__wrapped__ if user_folder else _compose
-        values = copy.deepcopy(composed(tuple(by_key.values()), user_folder))
+        values = _values(list(by_key.values()), user_folder)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(*found.lines, f"settings: {' '.join(str(error).split())}") from error
     named = {"name": by_key.get("recipe", "").removeprefix("recipe=")}
@@ -127,7 +125,7 @@ def parse_settings(
     if "out" in typed:
         values = _over_stored(Path(typed["out"], "config.yaml"), kind, values, given)
     try:
-        settings = TypeAdapter(kind).validate_python(values)
+        settings = type_adapter(kind).validate_python(values)
     except ValidationError as error:
         raise InputError(*found.lines, *complaints(error)) from error
     if settings.privacy.on and not resumes:
@@ -190,6 +188,15 @@ def _with_user_folder(words: Sequence[str]) -> tuple[Path | None, list[str]]:
     if any(word.lstrip("+").partition("=")[0] in ("task", "classes", "findings") for word in others):
         own = [word for word in own if word.partition("=")[0] not in TASK_WORDS]
     return folder, [*own, *others]
+
+
+def _values(overrides: list[str], user_folder: Path | None) -> Any:
+    """Composing takes a good part of a second, so it is done once for each choice of files. A user's may change."""
+    composed = _compose.__wrapped__ if user_folder else _compose
+    config = OmegaConf.create(composed(tuple(each for each in overrides if not each.startswith("++")), user_folder))
+    for each in _parser().parse_overrides([each for each in overrides if each.startswith("++")]):
+        OmegaConf.update(config, each.get_key_element().removeprefix("++"), each.value(), force_add=True)
+    return OmegaConf.to_container(config, resolve=False)
 
 
 @lru_cache
@@ -265,7 +272,7 @@ def _over_stored(file: Path, kind: type[Settings], values: dict[str, Any], given
         given = given - {"recipe"}
     if values["model"].get("backbone") == stored["model"]["backbone"]:
         given = given - {"model"}  # its default weights may have changed
-    if asks_the_same(values["task"], TypeAdapter(Task).validate_python(stored["task"])):
+    if asks_the_same(values["task"], type_adapter(Task).validate_python(stored["task"])):
         given = given - {"task"}  # a newer release may know more synonyms
     merged = {key: value for key, value in stored.items() if key not in OPERATIONAL and key not in given}
     for key, value in flatten(values):
@@ -302,7 +309,7 @@ def _override(key: str, value: str, known: list[str], user_folder: Path | None) 
         advice = f"Did you mean {close}?" if (close := closest(key, known)) else "docs/settings.md lists the settings."
         raise InputError(f"{key}: unknown setting. {advice}")
     try:
-        if not OverridesParser.create().parse_override(f"{key}={value}").is_sweep_override():
+        if not _parser().parse_override(f"{key}={value}").is_sweep_override():
             return [f"++{key}={value}"]
     except HydraException:
         pass

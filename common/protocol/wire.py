@@ -2,16 +2,15 @@
 
 import dataclasses
 import json
-from functools import cache
 from typing import Any, get_args
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto import recorddict_pb2
-from pydantic import TypeAdapter
 
 from cxrfed.common.protocol.messages import VERSION, Evaluate, Reply, Request, Train
+from cxrfed.common.storage import type_adapter
 
 MESSAGE_TYPES: dict[type, str] = dict.fromkeys(get_args(Request), "query") | {Train: "train", Evaluate: "evaluate"}
 _MAX_FIELD_BYTES = 512 * 1024
@@ -56,12 +55,9 @@ def decode(content: RecordDict, kinds: Any) -> Any:
         fields = str(header["fields"])
         if header["version"] != VERSION or len(fields) > _MAX_FIELD_BYTES:
             raise Unreadable
-        return _adapter(kind).validate_python(json.loads(fields, object_hook=with_arrays))
+        return type_adapter(kind).validate_python(json.loads(fields, object_hook=with_arrays))
     except Exception as error:
         raise Unreadable from error
-
-
-_adapter = cache(TypeAdapter)
 
 
 def to_bytes(payload: Any) -> bytes:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from cxrfed import configs
 from cxrfed.common.complaints import complaints
 from cxrfed.common.errors import InputError
-from cxrfed.common.storage import to_plain
+from cxrfed.common.storage import to_plain, type_adapter
 from cxrfed.common.task.calls import NO_FINDING, UNDECIDED
 from cxrfed.common.task.task import Question, Task, squash
 from cxrfed.common.text_yaml import TextLoader, parse_yaml
@@ -26,7 +26,7 @@ _WORDS_FOR_HEALTHY = ("normal", "healthy", "no finding", "no findings", "negativ
 
 def _checked(values: dict[str, Any], source: object) -> Task:
     try:
-        return TypeAdapter(Task).validate_python(values)
+        return type_adapter(Task).validate_python(values)
     except ValidationError as error:
         if names := [each["input"] for each in error.errors() if each["type"] == "string_pattern_mismatch"]:
             remedy = "Use letters, digits, spaces and hyphens, and at most 60 of them."

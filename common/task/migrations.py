@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from cxrfed.common.errors import InputError
+from cxrfed.common.storage import type_adapter
 from cxrfed.common.task.catalogue import default_task, task_of_classes
 from cxrfed.common.task.task import Task
 
@@ -28,5 +27,5 @@ def stored_task(classes: Sequence[str], hierarchy: str = "flat") -> Task:
 def task_of(record: Mapping[str, Any]) -> Task:
     """From a metrics.json, or the model in a study's plan."""
     if "task" in record:
-        return TypeAdapter(Task).validate_python(record["task"])
+        return type_adapter(Task).validate_python(record["task"])
     return stored_task(record["classes"], record.get("hierarchy", "flat"))

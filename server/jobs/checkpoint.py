@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from pydantic import TypeAdapter
 
 from cxrfed.common.config.settings import Settings
 from cxrfed.common.errors import InputError
 from cxrfed.common.records.lineage import Ancestor
 from cxrfed.common.records.metadata import Judgement
-from cxrfed.common.storage import to_plain, write_whole
+from cxrfed.common.storage import to_plain, type_adapter, write_whole
 from cxrfed.server.federation.roster import Enrolment
 from cxrfed.server.jobs.migrations import upgrade_checkpoint
 
@@ -62,7 +61,7 @@ def read_checkpoint(path: Path, settings: Settings) -> Checkpoint:
             history, names = json.loads(file.metadata()["history"]), file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
         upgrade_checkpoint(version, history, arrays, settings)
-        return Checkpoint(TypeAdapter(RunHistory).validate_python(history), arrays)
+        return Checkpoint(type_adapter(RunHistory).validate_python(history), arrays)
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: is damaged. Restore it from a backup, or choose another `out`.") from error
 

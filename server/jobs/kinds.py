@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from cxrfed.common.complaints import complaints
 from cxrfed.common.config.settings import OPERATIONAL, Deployment
 from cxrfed.common.errors import InputError, Problems
 from cxrfed.common.parsing.loading import TASK_WORDS, parse_settings
-from cxrfed.common.storage import to_plain
+from cxrfed.common.storage import to_plain, type_adapter
 from cxrfed.server.jobs.migrations import upgrade_queued
 from cxrfed.server.jobs.queue import JobEntry, JobKind
 from cxrfed.server.transport.invitations import FederationFolder
@@ -65,6 +65,6 @@ def entry_for(settings: Deployment) -> JobEntry:
 
 def settings_of(entry: JobEntry) -> Deployment:
     try:
-        return TypeAdapter(_SETTINGS[entry.kind]).validate_python(upgrade_queued(entry.settings))
+        return type_adapter(_SETTINGS[entry.kind]).validate_python(upgrade_queued(entry.settings))
     except ValidationError as error:
         raise InputError(*complaints(error), "Another version of cxrfed queued this job. Queue it again.") from error
