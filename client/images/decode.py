@@ -24,7 +24,7 @@ from cxrfed.client.images.film import (
     Skipped,
     check_size,
 )
-from cxrfed.client.images.grey_levels import is_faint, is_painted, luminance, stretch, to_bytes
+from cxrfed.client.images.grey_levels import is_faint, is_painted, luminance, stretch
 from cxrfed.client.images.library_warnings import quiet_decoders
 from cxrfed.common.config.settings import Preprocessing
 
@@ -105,12 +105,18 @@ def _outcome(error: Exception, part: str) -> Skipped | Refused:
 
 def _visible(grey: Image.Image) -> Image.Image:
     """The picture, stretched if it was saved nearly black or white."""
-    darkest, brightest = cast(tuple[int, int], grey.getextrema())
+    # A sample settles it for nearly every film.
+    for picture in (_sampled(grey, 16), grey):
+        darkest, brightest = cast(tuple[int, int], picture.getextrema())
+        if not is_faint(darkest / 255, brightest / 255):
+            return grey
     if darkest == brightest:
         raise Refused("is blank: every pixel has the same value. Export it again.")
-    if is_faint(darkest / 255, brightest / 255):
-        return Image.fromarray(to_bytes(stretch(np.asarray(grey))))
-    return grey
+    return Image.fromarray(stretch(np.asarray(grey)))
+
+
+def _sampled(picture: Image.Image, side: int) -> Image.Image:
+    return picture.resize((min(picture.width, side), min(picture.height, side)), Image.Resampling.NEAREST)
 
 
 def region(grey: Image.Image, preprocessing: Preprocessing, small: np.ndarray | None = None) -> lungs.Box:
@@ -140,7 +146,7 @@ def prepare(grey: Image.Image, preprocessing: Preprocessing, small: np.ndarray |
 def _to_grey(picture: Image.Image) -> Image.Image:
     grey = picture.convert("L")
     if Image.getmodebase(picture.mode) != "L":
-        grey.info[PAINTED] = is_painted(np.asarray(picture.resize((128, 128), Image.Resampling.NEAREST).convert("RGB")))
+        grey.info[PAINTED] = is_painted(np.asarray(_sampled(picture, 128).convert("RGB")))
     return grey
 
 
@@ -164,9 +170,7 @@ def _decode_picture(file: BinaryIO) -> Image.Image:
         if values.ndim == 3:
             values = np.moveaxis(values, 0, -1) if fields.get(ExifTags.Base.PlanarConfiguration) == 2 else values
             values = luminance(values) if values.shape[-1] >= 3 else values[..., 0]
-        brightness = stretch(np.nan_to_num(values, posinf=0, neginf=0))
-        grey = Image.fromarray(
-            to_bytes(1 - brightness if fields.get(ExifTags.Base.PhotometricInterpretation) == 0 else brightness)
-        )
+        inverted = fields.get(ExifTags.Base.PhotometricInterpretation) == 0
+        grey = Image.fromarray(stretch(np.nan_to_num(values, posinf=0, neginf=0), inverted=inverted))
         grey.getexif()[ExifTags.Base.Orientation] = picture.getexif().get(ExifTags.Base.Orientation, 1)
         return ImageOps.exif_transpose(grey)

@@ -70,8 +70,9 @@ def decode_dicom(dataset: Dataset) -> Image.Image:
         stored = apply_color_lut(stored, dataset)
     inside = _inside_shutter(stored.shape[:2], dataset)
     if stored.ndim == 3:
-        brightness = luminance(stored) / 255 if stored.itemsize == 1 else grey_levels.stretch(luminance(stored))
-        grey = _as_hung(brightness, inside, [False], tags.orientation(dataset))
+        values = luminance(stored)
+        levels = to_bytes(values, _as_displayed) if stored.itemsize == 1 else grey_levels.stretch(values)
+        grey = _as_hung([levels], inside, tags.orientation(dataset))
         sampled = grey_levels.sample(stored)
         grey.info[PAINTED] = grey_levels.is_painted(sampled * (255 / max(int(sampled.max()), 255)))
         return grey
@@ -79,22 +80,21 @@ def decode_dicom(dataset: Dataset) -> Image.Image:
     unpadded = _inside_padding(stored, dataset)
     if unpadded is not None:
         inside = unpadded if inside is None else inside & unpadded
-    values = _modality_values(stored, dataset)
-    brightness = grey_levels.brightness(values, _curves(values, stored, inside, dataset), inside)
+    modality = _modality(stored, dataset)
+    curves = _curves(stored, modality, inside, dataset)
+    curve = grey_levels.choose_curve(modality(grey_levels.sample(stored)), curves, inside)
     # Both mean that low values are white. The standard pairs them, so they invert once.
     inversions = {photometric == "MONOCHROME1"}
     shape = tags.text(dataset, "PresentationLUTShape").upper()
     if shape in ("INVERSE", "IDENTITY"):
         inversions.add(shape == "INVERSE")
-    return _as_hung(brightness, inside, sorted(inversions), tags.orientation(dataset))
+    shown = [to_bytes(stored, lambda cells: curve(modality(cells)), inverted=each) for each in sorted(inversions)]
+    return _as_hung(shown, inside, tags.orientation(dataset))
 
 
-def _as_hung(
-    brightness: np.ndarray, inside: np.ndarray | None, inversions: list[bool], orientation: str
-) -> Image.Image:
+def _as_hung(shown: list[np.ndarray], inside: np.ndarray | None, orientation: str) -> Image.Image:
     """Bone white and head up. The picture settles tags that contradict each other, or that contradict it."""
-    shown = [1 - brightness if inverted else brightness for inverted in inversions]
-    greys = [Image.fromarray(to_bytes(each if inside is None else each * inside)) for each in shown]
+    greys = [Image.fromarray(each if inside is None else each * inside) for each in shown]
     turns: list[Image.Transpose | None] = [_TURNS.get(orientation)]
     # A workstation may turn a film and leave the tag. A mirrored film cannot be told from a heart on the right.
     if orientation in _TURNS and orientation != "RF":
@@ -174,21 +174,19 @@ def _looked_up(entries: np.ndarray, first: float) -> Curve:
     return lambda values: entries[np.rint(values - first).clip(0, len(entries) - 1).astype(np.int32)]
 
 
-def _modality_values(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
-    values = stored.astype(np.float32)
+def _modality(stored: np.ndarray, dataset: Dataset) -> Curve:
+    """From stored values to those that a window speaks of."""
     if table := _table(dataset, "ModalityLUTSequence"):
-        mapping = _looked_up(*table[:2])
+        entries, first, _ = table
         # A table that misses the pixels gives most of them its first or last entry.
-        sampled = grey_levels.sample(values)
-        if ((sampled >= table[1]) & (sampled < table[1] + len(table[0]))).mean() > 0.5:
-            return mapping(values)
-        return values
+        sampled = grey_levels.sample(stored).astype(np.float32)
+        if ((sampled >= first) & (sampled < first + len(entries))).mean() > 0.5:
+            return lambda cells: _looked_up(entries, first)(cells.astype(np.float32))
     slope, intercept = tags.number(dataset, "RescaleSlope") or 1, tags.number(dataset, "RescaleIntercept") or 0
     # Past these bounds float32 would lose the picture.
-    if 1e-12 < abs(slope) < 1e12 and abs(intercept / slope) < 1e6:
-        values *= slope
-        values += intercept
-    return values
+    if table or not (1e-12 < abs(slope) < 1e12 and abs(intercept / slope) < 1e6):
+        slope, intercept = 1, 0
+    return lambda cells: cells.astype(np.float32) * slope + intercept
 
 
 def _window(centre: float, width: float, function: str) -> Curve:
@@ -199,7 +197,11 @@ def _window(centre: float, width: float, function: str) -> Curve:
     return lambda values: (values - centre) / width + 0.5
 
 
-def _curves(values: np.ndarray, stored: np.ndarray, inside: np.ndarray | None, dataset: Dataset) -> Iterator[Curve]:
+def _as_displayed(values: np.ndarray) -> np.ndarray:
+    return values / 255
+
+
+def _curves(stored: np.ndarray, modality: Curve, inside: np.ndarray | None, dataset: Dataset) -> Iterator[Curve]:
     """The ways in which the file asks to be shown, the most binding first."""
     if table := _table(dataset, "VOILUTSequence"):
         entries, first, bits = table
@@ -210,7 +212,9 @@ def _curves(values: np.ndarray, stored: np.ndarray, inside: np.ndarray | None, d
     if centre is not None and 1e-12 < width < 1e30 and abs(centre) < 1e30:
         yield _window(centre, width, tags.text(dataset, "VOILUTFunction").upper())
     # Eight bits are ready for display, as in a PNG. More bits are seldom all used.
-    elif tags.number(dataset, "BitsStored") == 8 and stored.dtype.kind == "u" and np.array_equal(values, stored):
-        yield lambda values: values / 255
+    elif tags.number(dataset, "BitsStored") == 8 and stored.dtype.kind == "u" and (modality(stored) == stored).all():
+        yield _as_displayed
     else:
-        yield grey_levels.full_range(values, inside)
+        used = stored if inside is None or not inside.any() else stored[inside]
+        ends = used if "ModalityLUTSequence" in dataset else np.array([used.min(), used.max()])
+        yield grey_levels.full_range(modality(ends))

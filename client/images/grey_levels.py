@@ -8,6 +8,7 @@ Curve = Callable[[np.ndarray], np.ndarray]  # values to brightness, from 0 to 1 
 
 _STRONG_COLOUR = 32  # grey levels between two channels
 _SAMPLE_SIDE = 192
+_STRIPS = 200  # of a film, so that each stays in the processor's cache
 # Just over a quarter of the scale, which is what 10 bits fill when they are shown as 12.
 _NEARLY_BLACK = 0.27
 _LEAST_SPAN = 0.125
@@ -19,18 +20,28 @@ def luminance(colours: np.ndarray) -> np.ndarray:
     return colours[..., :3].astype(np.float32) @ np.array([0.299, 0.587, 0.114], np.float32)
 
 
+def _colourfulness(pixels: np.ndarray) -> np.ndarray:
+    return np.ptp(pixels.T.copy(), axis=0)  # NumPy is many times slower along a short axis
+
+
 def is_painted(colours: np.ndarray) -> bool:
     """Whether over 1% of an 8-bit picture has strong colour. A tint follows the brightness, and does not count."""
-    pixels = sample(colours)[..., :3].reshape(-1, 3).astype(np.float32)
-    grey = luminance(pixels)
-    if np.ptp(pixels, axis=1).max() <= _STRONG_COLOUR:
+    pixels = sample(colours)[..., :3].reshape(-1, 3)
+    if _colourfulness(pixels).max() <= _STRONG_COLOUR:
         return False
-    powers = np.vander(grey / 255, 3)
+    pixels = pixels.astype(np.float32)
+    powers = np.vander(luminance(pixels) / 255, 3)
     tint = powers @ np.linalg.lstsq(powers, pixels, rcond=None)[0]
-    return bool((np.ptp(pixels - tint, axis=1) > _STRONG_COLOUR).mean() > 0.01)
+    return bool((_colourfulness(pixels - tint) > _STRONG_COLOUR).mean() > 0.01)
 
 
-def to_bytes(brightness: np.ndarray) -> np.ndarray:
+def to_bytes(values: np.ndarray, curve: Curve, *, inverted: bool = False) -> np.ndarray:
+    """In a large picture of whole numbers, each number goes through the curve once."""
+    if values.dtype.kind in "iu" and values.size > 256**values.itemsize:
+        # Negative numbers come last, which is where they index.
+        table = to_bytes(np.arange(256**values.itemsize).astype(values.dtype), curve, inverted=inverted)
+        return np.concatenate([table.take(rows) for rows in np.array_split(values, _STRIPS)])
+    brightness = 1 - curve(values) if inverted else curve(values)
     return (brightness.clip(0, 1) * 255 + 0.5).astype(np.uint8)
 
 
@@ -42,10 +53,8 @@ def _between(low: float, high: float) -> Curve:
     return lambda values: (values.astype(np.float32) - low) / ((high - low) or 1)
 
 
-def full_range(values: np.ndarray, inside: np.ndarray | None = None) -> Curve:
-    """The curve over the range that the values use, or those `inside` use."""
-    used = values if inside is None or not inside.any() else values[inside]
-    return _between(float(used.min()), float(used.max()))
+def full_range(values: np.ndarray) -> Curve:
+    return _between(float(values.min()), float(values.max()))
 
 
 def _bulk(values: np.ndarray) -> np.ndarray:
@@ -79,16 +88,15 @@ def _ruins(curve: Curve, everywhere: np.ndarray, middle: np.ndarray) -> bool:
     return lost > _MOST_CLIPPED * len(middle)
 
 
-def brightness(values: np.ndarray, curves: Iterable[Curve], inside: np.ndarray | None = None) -> np.ndarray:
-    """By the first curve that does not ruin the picture, or else over the values' own robust range."""
-    sampled = sample(values).astype(np.float32)
+def choose_curve(sampled: np.ndarray, curves: Iterable[Curve], inside: np.ndarray | None = None) -> Curve:
+    """The first that does not ruin a picture's `sample`, or else the one over its own robust range."""
+    sampled = sampled.astype(np.float32)
     counts = np.ones(sampled.shape, bool) if inside is None or not sample(inside).any() else sample(inside)
     centre = tuple(slice(length // 5, length - length // 5) for length in sampled.shape)
     everywhere, middle = sampled[counts], sampled[centre][counts[centre]]
-    sound = next((curve for curve in curves if not _ruins(curve, everywhere, middle)), None)
-    return (sound or _robust_range(everywhere))(values)
+    return next((curve for curve in curves if not _ruins(curve, everywhere, middle)), None) or _robust_range(everywhere)
 
 
-def stretch(values: np.ndarray) -> np.ndarray:
-    """The brightness of values that come with no window."""
-    return brightness(values, [full_range(values)])
+def stretch(values: np.ndarray, *, inverted: bool = False) -> np.ndarray:
+    """The grey levels of values that come with no window."""
+    return to_bytes(values, choose_curve(sample(values), [full_range(values)]), inverted=inverted)

@@ -133,14 +133,13 @@ def _roughness(values: np.ndarray) -> float:
 def _used_bits(cells: np.ndarray, stored: int, high_bit: int) -> np.ndarray:
     """The stored bits of each cell. The bits above may be an overlay or litter, or the header may be wrong."""
     spare = 8 * cells.itemsize - stored
-    if spare <= 0:
-        return cells
-    low = cells << spare >> spare
-    if np.array_equal(low, cells):
+    ends = np.array([cells.min(), cells.max()], cells.dtype)
+    if spare <= 0 or np.array_equal(ends << spare >> spare, ends):
         return cells
     if stored <= high_bit < 8 * cells.itemsize:
         return cells << (8 * cells.itemsize - 1 - high_bit) >> spare
     # Too low a BitsStored wraps a film into bands or noise.
+    low = cells << spare >> spare
     return cells if _roughness(low) > max(_ROUGH, 2 * _roughness(cells)) else low
 
 

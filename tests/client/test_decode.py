@@ -20,7 +20,7 @@ from cxrfed.client.patients.store import drop_caches
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from tests.client.exports import hospital_of, read
-from tests.dicoms import write_dicom
+from tests.dicoms import table, write_dicom
 from tests.support import ROOT, SHARED, film, needs_shared
 
 PICTURE = np.clip((film(0)[:, :110].astype(int) - 30) * 2, 0, 255).astype(np.uint8)
@@ -75,6 +75,26 @@ def test_dicom_features_in_combination(tmp_path_factory, syntax, inverted, signe
     tags["PhotometricInterpretation"] = "MONOCHROME1" if inverted else "MONOCHROME2"
     path = tmp_path_factory.getbasetemp() / "IM0001"
     assert difference(write_dicom(path, stored.astype("i2" if signed else "u2"), syntax, **tags), expected) < 0.005
+
+
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {},
+        {"PhotometricInterpretation": "MONOCHROME1", "RescaleSlope": -0.5, "RescaleIntercept": 7},
+        {"WindowCenter": 600, "WindowWidth": 2500, "VOILUTFunction": "SIGMOID"},
+        {"ModalityLUTSequence": [table([2048, 0, 16], np.arange(2048) ** 1.2)]},
+    ],
+)
+def test_a_large_film_gets_the_very_grey_levels_of_a_small_one(tmp_path, signed, tags):
+    """Only a large one goes through a table of all its possible values."""
+    small = (PICTURE.astype(int) * 7 - 300 * signed).astype("i2" if signed else "u2")
+    greys = [
+        np.asarray(read_film(write_dicom(tmp_path / f"{zoom}.dcm", small.repeat(zoom, 0).repeat(zoom, 1), **tags))[1])
+        for zoom in (1, 3)
+    ]
+    assert np.ptp(greys[0]) > 100 and np.array_equal(greys[0], greys[1][::3, ::3])
 
 
 def test_twelve_bit_lossy_jpeg(tmp_path):
