@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Container
 
-from scipy.cluster.hierarchy import DisjointSet
+import scipy  # which loads each of its parts on first use
 
 from cxrfed.client.images import dedup
 from cxrfed.client.labels.inventory import Film, Inventory
@@ -36,11 +36,16 @@ def _same_pictures(films: list[Film], thumbnail: Callable[[int], bytes]) -> list
         copies[film.entry.digest].append(film)
     groups = list(copies.values())
     entries = [group[0].entry for group in groups]
-    same = DisjointSet(range(len(groups)))
-    for pair in dedup.near_copies([entry.signature for entry in entries], lambda index: thumbnail(entries[index].id)):
-        same.merge(*pair)
-    merged = ([film for index in sorted(subset) for film in groups[index]] for subset in same.subsets())
-    return [group for group in merged if len(group) > 1]
+    pairs = list(dedup.near_copies([entry.signature for entry in entries], lambda index: thumbnail(entries[index].id)))
+    if pairs:
+        same = scipy.cluster.hierarchy.DisjointSet({index for pair in pairs for index in pair})
+        for pair in pairs:
+            same.merge(*pair)
+        for first, *others in map(sorted, same.subsets()):
+            for index in others:
+                groups[first] += groups[index]
+                groups[index] = []
+    return [group for group in groups if len(group) > 1]
 
 
 def _report_two_labels(inventory: Inventory, task: Task, group: list[Film]) -> set[int]:

@@ -41,6 +41,19 @@ def test_other_chests_and_one_chest_with_other_lesions_are_other_pictures():
     assert not copies([Image.fromarray(film(seed, label)) for seed in range(60) for label in range(3)])
 
 
+def test_copies_are_told_from_hundreds_of_look_alikes():
+    random, chest = np.random.default_rng(0), Image.fromarray(film(0))
+    blotches = (Image.fromarray(each).resize(chest.size) for each in random.integers(0, 256, (200, 24, 24), np.uint8))
+    alike = [Image.blend(chest, each, 0.085) for each in blotches]
+    pictures = [each for picture in alike for each in (picture, picture.point(lambda grey: 0.8 * grey + 20))]
+    assert copies(pictures) == [(index, index + 1) for index in range(0, 400, 2)]
+
+
+def test_pictures_of_two_grey_levels_are_compared_too():
+    drawn = [Image.fromarray(np.kron(film(seed)[::4, ::4] > 90, np.full((4, 4), 99, "u1")) + 50) for seed in (0, 1)]
+    assert copies([*drawn, drawn[0].point(lambda grey: grey + 30)]) == [(0, 2)]
+
+
 @needs_shared
 def test_the_field_cases_copies_are_found():
     site = SHARED / "field-cases/copy-other-contrast/site"
