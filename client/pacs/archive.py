@@ -89,7 +89,8 @@ class FindReply:
 class Archive(Protocol):
     """Each method raises NotServed for its own request, and Failure if no request can succeed."""
 
-    def find(self, level: Level, keys: Keys) -> FindReply: ...
+    def find(self, level: Level, keys: Keys, most_rows: int | None = None) -> FindReply:
+        """A reply of `most_rows` is whole, so no further page is asked for."""
 
     def retrieve(self, place: Place, take: Callable[[Dataset], None]) -> None:
         """Calls `take` with each instance that arrives."""

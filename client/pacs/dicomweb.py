@@ -72,13 +72,13 @@ class WebArchive:
     def close(self) -> None:
         self._session.close()
 
-    def find(self, level: Level, keys: Keys) -> FindReply:
-        reply = self._all_pages(level, keys)
+    def find(self, level: Level, keys: Keys, most_rows: int | None = None) -> FindReply:
+        reply = self._all_pages(level, keys, most_rows)
         # Debian's Orthanc 1.10 does not decode percent signs, and so finds nothing for an id such as "12 34".
         plain = {keyword: _unencoded(value) if isinstance(value, str) else value for keyword, value in keys.items()}
-        return reply if reply.matches or plain == keys else self._all_pages(level, plain)
+        return reply if reply.matches or plain == keys else self._all_pages(level, plain, most_rows)
 
-    def _all_pages(self, level: Level, keys: Keys) -> FindReply:
+    def _all_pages(self, level: Level, keys: Keys, most_rows: int | None) -> FindReply:
         """Pages on while the server says that there is more, or a page is as long as any that it has given."""
         page = self._first_page(level, keys)
         rows, uid, promised, overlaps = [], itemgetter(UNIQUE_KEYS[level]), False, False
@@ -87,7 +87,7 @@ class WebArchive:
             if len(rows) > MAX_MATCHES:
                 raise NotServed(TOO_MANY)
             promised = self._session.says_more
-            if not promised and len(page) < self._longest_page[level]:
+            if not promised and (len(page) < self._longest_page[level] or len(rows) == most_rows):
                 break
             self._longest_page[level] = max(len(page), self._longest_page[level])
             last, page = page, self._later_page(level, keys, len(rows))

@@ -120,7 +120,7 @@ class DimseArchive:
                 raise Unavailable(_CUT) from None
             raise
 
-    def find(self, level: Level, keys: Keys) -> FindReply:
+    def find(self, level: Level, keys: Keys, most_rows: int | None = None) -> FindReply:
         identifier = _identifier(level, dict.fromkeys(RETURN_KEYS[level], "") | dict(keys))
         rows, code = [], None
         with self._request() as association:

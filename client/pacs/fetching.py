@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -58,13 +59,17 @@ class Fetcher:
     tally: FetchCounts = field(default_factory=FetchCounts)
     issuers: set[str] = field(default_factory=set)  # in the headers of films kept for the present question
     _faults: int = 0
+    _sends_series: bool | None = None  # whether it has ever done so; None until it is asked
 
     def fetch(self, study: Match, key: str, only: str = "") -> Fetched:
         """`only` is the UID of one series or instance.
 
         Every study is opened: where a PACS hides a rejected film and its note, a replacement changes no count.
         """
-        record, contents, fetched = self._record(study), self.search.contents(study), Fetched()
+        record, fetched = self._record(study), Fetched()
+        is_new = not (only or self.dry_run or record.instances or self.store.films_of(record))
+        take_whole = partial(self._take_whole, record, study["PatientID"], fetched) if is_new else None
+        contents = self.search.contents(study, take_whole)
         listed, wanted = {place[-1] for place in contents.films}.union(contents.passed_over), _narrowed(contents, only)
         if not listed.issuperset(self.store.films_of(record)):  # such a film may be in any series that is not listed
             wanted = replace(wanted, unlisted=contents.unlisted)
@@ -78,6 +83,17 @@ class Fetcher:
         if not self.dry_run:
             self.store.note_study(record, key)
         return fetched
+
+    def _take_whole(self, record: PulledStudy, patient: str, fetched: Fetched, series: Place) -> set[str]:
+        """Saves the request that lists a series. If it fails, that way is taken, with its retries."""
+        if self._sends_series is False or self.has_opted_out(patient):
+            return set()
+        self._sends_series = bool(self._sends_series)
+        with suppress(NotServed):
+            arrived = self._retrieve(record, patient, series, "", fetched)
+            self._sends_series = True
+            return arrived
+        return set()
 
     def _record(self, study: Match) -> PulledStudy:
         new = _new_record(study["StudyInstanceUID"], study["PatientID"], self.settings.name, self.settings)

@@ -5,6 +5,7 @@ level above announced, or is shorter than one that the PACS has given. Any other
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import date
 from itertools import islice
@@ -92,10 +93,10 @@ class Search:
         except NotServed:
             return False
 
-    def _find(self, level: Level, keys: Keys) -> FindReply:
+    def _find(self, level: Level, keys: Keys, most_rows: int | None = None) -> FindReply:
         keys = {keyword: value for keyword, value in keys.items() if keyword not in self._refused}
         try:
-            reply = self._pacer.retrying(lambda: self._archive.find(level, keys))
+            reply = self._pacer.retrying(lambda: self._archive.find(level, keys, most_rows))
         except Declined:
             if not (suspect := next((keyword for keyword in _NARROWING if keyword in keys), None)):
                 raise
@@ -220,7 +221,8 @@ class Search:
             merged.may_be_more = True  # what the PACS held back has no date or time to be found by
         return merged
 
-    def contents(self, study: Match) -> Contents:
+    def contents(self, study: Match, take_whole: Callable[[Place], Iterable[str]] | None = None) -> Contents:
+        """The series of a study's only image is first offered to `take_whole`. If it gives UIDs, none is asked for."""
         uid, contents = study["StudyInstanceUID"], Contents()
         modalities = set(study["ModalitiesInStudy"].upper().replace(",", "\\").split("\\")) - {""}
         # Some archives give one modality for a study of several, so only a study of one series is judged by it.
@@ -240,8 +242,10 @@ class Search:
             if why := self._why_passed_over(series):
                 contents.passed_over[place[1]] = why
                 continue
-            reply = self._children("IMAGE", dict(zip(UNIQUE_KEYS.values(), place)))
             announced = count_in(series, "NumberOfSeriesRelatedInstances")
+            if take_whole and announced == len(all_series) == 1 and (taken := sorted(take_whole(place))):
+                return Contents([(*place, each) for each in taken])
+            reply = self._children("IMAGE", study, {"SeriesInstanceUID": place[1]})
             if not reply.matches or not self._is_whole("IMAGE", reply, announced):
                 contents.unlisted.append(place)
                 continue
@@ -256,22 +260,23 @@ class Search:
 
     def _series(self, study: Match) -> tuple[list[Match], bool]:
         """And whether every series of radiographs is among them."""
-        keys = {"StudyInstanceUID": study["StudyInstanceUID"]}
-        reply = self._children("SERIES", keys)
+        reply = self._children("SERIES", study, {})
         if not reply.matches and reply.capped:
             return [], False
         if not reply.matches:
             raise NotServed("the PACS lists the study, but no series in it")
         if self._is_whole("SERIES", reply, count_in(study, "NumberOfStudyRelatedSeries")):
             return reply.matches, True
-        narrower = [self._children("SERIES", keys | {"Modality": modality}) for modality in (*self._modalities, "KO")]
+        narrower = [self._children("SERIES", study, {"Modality": modality}) for modality in (*self._modalities, "KO")]
         found = {match["SeriesInstanceUID"]: match for each in (reply, *narrower) for match in each.matches}
         return list(found.values()), all(self._is_whole("SERIES", each) for each in narrower)
 
-    def _children(self, level: Level, keys: dict[str, str]) -> FindReply:
+    def _children(self, level: Level, study: Match, keys: dict[str, str]) -> FindReply:
         """A PACS that will not list them holds them all back, and what holds them is then retrieved whole."""
+        keys = {"StudyInstanceUID": study["StudyInstanceUID"]} | keys
+        images = count_in(study, "NumberOfStudyRelatedInstances")
         try:
-            reply = FindReply([], capped=True) if level in self._refused else self._find(level, keys)
+            reply = FindReply([], capped=True) if level in self._refused else self._find(level, keys, images)
         except (Declined, Unavailable) as fault:
             # Some refuse by cutting the connection.
             if isinstance(fault, Unavailable) and (self._longest[level] or not self.answers()):

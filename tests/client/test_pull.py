@@ -226,8 +226,8 @@ def test_a_film_of_another_patient_is_refused_and_a_lost_one_is_listed(pacs, sit
     wrong, lost = (pacs.store(instance(film(500), "MIXED1", DAY, 500, number=number)) for number in (1, 2))
     list_contents = Search.contents
 
-    def spoil_once_listed(search, study):
-        contents = list_contents(search, study)
+    def spoil_once_listed(search, study, *rest):
+        contents = list_contents(search, study, *rest)
         if study["PatientID"] == "MIXED1":
             file = pacs.stored_file(wrong)
             file.write_bytes(file.read_bytes().replace(b"MIXED1", b"MIXED2"))

@@ -118,6 +118,32 @@ def test_what_is_refused_is_not_asked_again(pull):
     assert sum(map(bool, map(refuses, requests))) == 2
 
 
+@pytest.mark.parametrize("archive", [web_archive, dimse_archive])
+def test_a_study_of_one_film_takes_three_requests(pull, archive):
+    def sheet(count):
+        return "MRN,date,result\n" + "".join(f"P{number},2021-03-10,normal\n" for number in range(count))
+
+    with archive([instance(PIXELS, f"P{number}", DAY, number + 1) for number in range(8)]) as found:
+        pacs = found[0] if archive is web_archive else found
+        few, more, again = (pull(pacs, sheet(count)) for count in (4, 8, 8))
+    # The first patients also show how long a reply can be.
+    assert (more["new"], more["requests"] - few["requests"], again["requests"]) == (4, 3 * 4, more["requests"])
+
+
+def test_an_only_image_that_is_lateral_is_dropped_and_not_fetched_again(pull):
+    with web_archive([instance(PIXELS, "P1", DAY, 1, ViewPosition="LL")]) as (pacs, requests):
+        summaries = pull(pacs, ONE), pull(pacs, ONE)
+    assert [(each["films"], each["passed_over"]) for each in summaries] == [(set(), {"lateral view": 1})] * 2
+    assert sum(not request.level for request in requests) == 1
+
+
+def test_an_archive_that_sends_no_series_is_asked_for_one_only_once(pull):
+    datasets = [instance(PIXELS, f"P{number}", DAY, number) for number in (1, 2, 3, 4)]
+    with web_archive(datasets, lambda request: not request.level and len(request.keys) < 3 and 403) as (pacs, requests):
+        assert pull(pacs)["new"] == 4
+    assert sum(not request.level for request in requests) == 1 + 4
+
+
 def test_a_failing_archive_is_never_asked_for_a_lossy_copy(pull):
     with web_archive(studies()[:2], to_retrieval(lambda accept: accept.endswith(uid.JPEG2000), 500)) as (pacs, _):
         assert "HTTP 500" in pull(pacs, status=1)["report"]

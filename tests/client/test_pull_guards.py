@@ -44,7 +44,7 @@ class PlainArchive:
     def __init__(self, datasets, cap=100):
         self.datasets, self.cap, self.retrieved = datasets, cap, []
 
-    def find(self, level, keys):
+    def find(self, level, keys, most_rows=None):
         matches = {}
         for dataset in self.datasets:
             if all(self._fits(keyword, key, dataset.get(keyword, "")) for keyword, key in keys.items()):
