@@ -1,7 +1,11 @@
 """Using a trained model."""
 
+import gc
 import json
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +33,20 @@ IncludeTest = Annotated[
 ]
 
 
+@contextmanager
+def _cold_start() -> Iterator[None]:
+    """What PyTorch makes as it loads stays to the end, so the garbage collector need never search it."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @app.command()
 def predict(
     model: ModelFolder,
@@ -49,22 +67,25 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Classify films. Patients who opted out are left out."""
-    from cxrfed.client.inference.heatmaps import HeatmapFolder
-    from cxrfed.client.inference.known_sites import with_their_films
-    from cxrfed.client.inference.listing import check_csv_target, printed, written
-    from cxrfed.client.inference.loading import open_model
-    from cxrfed.client.inference.predict import model_identity
-    from cxrfed.client.inference.predict import predict as classify
-    from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence
-    from cxrfed.client.inference.targets import at_thresholds
-    from cxrfed.common.figures import describe_decision
+    with _cold_start():
+        from cxrfed.client.inference.heatmaps import HeatmapFolder
+        from cxrfed.client.inference.known_sites import with_their_films
+        from cxrfed.client.inference.listing import check_csv_target, printed, written
+        from cxrfed.client.inference.loading import open_model
+        from cxrfed.client.inference.predict import model_identity
+        from cxrfed.client.inference.predict import predict as classify
+        from cxrfed.common.figures import describe_decision
 
     if csv:
         check_csv_target(csv, paths)
     saved = open_model(model, device)
     if prevalence is not None:
+        from cxrfed.client.inference.prevalence import at_prevalence, parse_prevalence  # slow to load, as is the next
+
         saved = at_prevalence(saved, parse_prevalence(prevalence))
     if threshold is not None:
+        from cxrfed.client.inference.targets import at_thresholds
+
         saved = at_thresholds(saved, threshold)
     places, record = with_their_films(paths, StateFolder(state)), saved.record
     maps = HeatmapFolder(saved, heatmaps, places) if heatmaps else None
