@@ -36,6 +36,7 @@ _TAR_HEADERS, _TAR_GLOBALS = 200_000, 100  # bytes before one member, and fields
 _ZIP_TAIL = 22 + 0x10000  # the end record, and the longest comment
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.(gz|bz2|xz)|tgz|tbz2?|txz)(?=[/\\]|$)", re.IGNORECASE)
+_ARCHIVE_NAME = re.compile(rf"{_ARCHIVE.pattern}\Z", re.IGNORECASE)
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 _UNSUPPORTED = re.compile(r"\.(7z|rar|iso|dmg|cab|zipx|z|z\d\d|zst|tzst|lz4|lz|lzma|lzh|arj|cpio)$", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
@@ -61,7 +62,7 @@ _TOO_LARGE = f"unpacks to over {MAX_RATIO} times its size, which is the limit. I
 
 def is_archive(name: str) -> bool:
     """By its name, so that listing a folder opens no other file."""
-    return any(found.end() == len(name) for found in _ARCHIVE.finditer(name))
+    return _ARCHIVE_NAME.search(name) is not None
 
 
 def _archives_above(path: str, separator: str) -> Iterator[str]:
@@ -242,12 +243,28 @@ class _Archive:
 
 _open: dict[tuple[int, Path, str], _Archive] = {}  # the one used last comes last
 _lock = threading.RLock()
+_keepers = 0
 
 
 def close_archives() -> None:
     with _lock:
         while _open:
             _open.popitem()[1].files.close()
+
+
+@contextmanager
+def kept_open() -> Iterator[None]:
+    """Archives stay unpacked until the outermost of these ends."""
+    global _keepers
+    with _lock:
+        _keepers += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _keepers -= 1
+            if not _keepers:
+                close_archives()
 
 
 def _holder(path: Path) -> Path | None:
@@ -265,13 +282,12 @@ def _holder(path: Path) -> Path | None:
 
 def stamp(path: str | Path) -> str:
     """Changes whenever the file does, or the archive that holds it."""
-    for each in (path, *_archives_above(os.fspath(path), os.sep)):
-        with suppress(OSError):
-            status = os.stat(each)
-            if each is path or not stat.S_ISDIR(status.st_mode):
-                # The change time catches a file replaced by one of the same size and date.
-                return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return ""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return next(map(stamp, filter(os.path.isfile, _archives_above(os.fspath(path), os.sep))), "")
+    # The change time catches a file replaced by one of the same size and date.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _member(path: Path, holder: Path) -> _Member:

@@ -97,18 +97,16 @@ class FilmCache:
                 if stamps.get(name := os.fsdecode(path)) == stamp
             }
 
+    @archives.kept_open()
     def refresh(self, root: Path, stamps: Mapping[str, str]) -> list[Entry]:
         """Make the cache hold exactly these files, by name, as their `archives.stamp` says that they are now."""
         try:
-            try:
-                self._update(root, stamps)
-            except InputError:
-                if self._file.exists():
-                    raise
-                self._open()  # `erase-cache` has run meanwhile
-                self._update(root, stamps)
-        finally:
-            archives.close_archives()
+            self._update(root, stamps)
+        except InputError:
+            if self._file.exists():
+                raise
+            self._open()  # `erase-cache` has run meanwhile
+            self._update(root, stamps)
         return list(self.entries(stamps).values())
 
     def _update(self, root: Path, stamps: Mapping[str, str]) -> None:

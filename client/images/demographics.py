@@ -1,6 +1,7 @@
 """Sex and age as sheets and DICOM headers write them. They serve only a hospital's own report."""
 
 import re
+from functools import lru_cache
 
 _SEXES = {"f": "female", "female": "female", "m": "male", "male": "male", "o": "other", "other": "other"}
 _AGE = re.compile(
@@ -10,12 +11,14 @@ _IN_A_YEAR = {"d": 365.25, "w": 52.18, "m": 12, "y": 1}
 _OLDEST = 125
 
 
+@lru_cache(1024)
 def read_sex(text: str) -> str:
     """Other words and codes stay as they are, and form groups of their own."""
     word = text.casefold().rstrip(".")
     return "" if word in ("u", "unknown", "na", "n/a", "nan", "-", "?") else _SEXES.get(word, word)
 
 
+@lru_cache(1024)
 def read_age(text: str) -> float | None:
     """In years; None if it is no age."""
     if not (match := _AGE.fullmatch(text)):

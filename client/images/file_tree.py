@@ -24,6 +24,7 @@ class FileTree:
     system_folders: list[str] = field(default_factory=list)  # unreadable too, but no fault
 
 
+@archives.kept_open()
 def list_files(root: Path) -> FileTree:
     """Every file outside hidden folders, in a stable order. Links are followed, each folder once.
 
@@ -38,8 +39,6 @@ def list_files(root: Path) -> FileTree:
         return tree
     except (Refused, OSError) as why:
         return FileTree(unreadable={".": str(why)})
-    finally:
-        archives.close_archives()
 
 
 def _contents(root: Path, name: str, by_base_name: dict[str, str]) -> list[str]:

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from cxrfed.client.config.site_file import Column
+from cxrfed.client.images import archives
 from cxrfed.client.labels.tables import HEADER_WITHIN, MAX_COLUMNS, Table, first_rows, is_workbook, read_tables
 from cxrfed.client.labels.vocabulary import Vocabulary
 from cxrfed.client.labels.words import quoted, word_filter
@@ -159,6 +160,7 @@ def _nearest_header(table: Table, vocabulary: Vocabulary, *, of_splits: bool) ->
     return max(single, key=lambda header: (len(header.columns), len(header.cells)))
 
 
+@archives.kept_open()
 def find_header(path: Path, vocabulary: Vocabulary, *, of_splits: bool = False) -> tuple[Table, SheetHeader]:
     """Of a label sheet, or of a table of splits. Raises InputError if it has none."""
     tables = read_tables(path, vocabulary.site_file.encoding)

@@ -26,7 +26,7 @@ _REFERENCE = re.compile(
 
 def bare_id(text: str) -> str:
     """The id that a reference points to."""
-    match = _REFERENCE.fullmatch(text) if len(text) < 300 else None
+    match = _REFERENCE.fullmatch(text) if 0 < len(text) < 300 and not text.isdigit() else None
     return match[match.lastindex or 0] if match else text
 
 
@@ -38,8 +38,8 @@ def is_rounded(text: str) -> bool:
 
 def normal_id(text: str) -> str:
     """One spelling for 4101, 0004101 and 4101.0. Empty if the text is no id."""
-    if text.isascii() and text.isdigit():
-        return text.lstrip("0") or "0"
+    if not text or (text.isascii() and text.isdigit()):
+        return text.lstrip("0") or text[:1]
     text = unicodedata.normalize("NFKC", text).casefold().strip(" \t\0\ufeff\u200b")
     if protected := _PROTECTED.fullmatch(text):
         text = protected[1] or protected[2] or ""

@@ -41,7 +41,7 @@ def _folded(path: str) -> str:
     return tidy_path(path).casefold()
 
 
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False)
 class Match:
     """Rows that mean the same files share one, so that it can be dealt with once."""
 

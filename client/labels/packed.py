@@ -33,10 +33,9 @@ def _explained(path: Path) -> Iterator[None]:
     except OSError as error:
         remedy = "Check its permissions." if isinstance(error, PermissionError) else "Check the path and the disk."
         raise InputError(f"{path}: cannot be read ({error.strerror}). {remedy}") from error
-    finally:
-        archives.close_archives()
 
 
+@archives.kept_open()
 def tables_in(archive: Path, suffixes: tuple[str, ...] = TABLE_SUFFIXES) -> list[Path]:
     """Each as a path through the archive."""
     with _explained(archive):
@@ -55,6 +54,7 @@ def located(path: Path) -> Path:
     return found[0]
 
 
+@archives.kept_open()
 def read_bytes(path: Path) -> bytes:
     path = located(path)
     with _explained(path), archives.open_file(path) as file:

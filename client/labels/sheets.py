@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -59,7 +61,12 @@ class Row:
 
     @property
     def said(self) -> tuple[Statement, ...]:
-        return self.statements or (Statement((self.label,)),)
+        return self.statements or _saying(self.label)
+
+
+@lru_cache(1024)
+def _saying(label: str) -> tuple[Statement]:
+    return (Statement((label,)),)
 
 
 def is_covidx_list(path: Path) -> bool:
@@ -127,7 +134,7 @@ def _read_rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFil
 def _rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) -> Iterator[Row]:
     used = header.used
     width, name, header_width = max(used) + 1, path.name, 0
-    keys = [header.columns[column] for column in (*FILM_COLUMNS, "patient_id") if column in header.columns]
+    keys = itemgetter(*(header.columns[column] for column in (*FILM_COLUMNS, "patient_id") if column in header.columns))
     known: dict[Statement, tuple[Statement]] = {}  # rows that say the same share one copy
     for number, cells in table(width):
         if number <= header.number:
@@ -135,7 +142,7 @@ def _rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) ->
             continue
         cells += [""] * (width - len(cells))
         # Sheets joined end to end repeat the header.
-        if not any(cells[index] for index in used) or all(cells[i] == header.cells[i] for i in keys):
+        if not any(map(cells.__getitem__, used)) or keys(cells) == keys(header.cells):
             continue
         values: dict[str, Any] = {column: cells[index] for column, index in header.columns.items()}
         row = Row(f"{name} row {number}", **values)
@@ -153,7 +160,9 @@ def _rows(path: Path, table: Table, header: SheetHeader, site_file: SiteFile) ->
             setattr(row, column, site_file.extract("film", row.film) or row.film)
         if any(cells[max(header_width, len(header.cells)) :]):
             row.flaw = "has more cells than the header. Put quotation marks around a cell that holds the separator."
-        elif not all(any(fits(cells[index]) for fits in choices) for index, choices in header.filters):
+        elif header.filters and not all(
+            any(fits(cells[index]) for fits in choices) for index, choices in header.filters
+        ):
             row.skip = FILTERED
         yield row
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import charset_normalizer
 
+from cxrfed.client.images import archives
 from cxrfed.client.labels.packed import MAX_BYTES, located, plain_name, read_bytes
 from cxrfed.common.errors import InputError
 
@@ -64,6 +65,7 @@ def is_workbook(path: Path) -> bool:
     return _suffix(path) in (".xlsx", ".xlsm")
 
 
+@archives.kept_open()
 def read_tables(path: Path, encoding: str | None) -> list[Table]:
     """A workbook's sheets, or a text file as each delimiter divides it."""
     if _suffix(path) in (".xls", ".ods", ".xlsb"):
@@ -136,7 +138,7 @@ def _require_few_rows(path: Path, text: bytes) -> None:
 
 def _tidied(cells: list[str]) -> list[str]:
     line = " ".join(cells).strip()
-    return [] if _DECORATION.fullmatch(line) else [cell.strip() for cell in cells]
+    return [] if _DECORATION.fullmatch(line) else list(map(str.strip, cells))
 
 
 def _aligned(path: Path, text: bytes, starts: list[int], width: int) -> Cells:

@@ -4,14 +4,16 @@ import hashlib
 import os
 import secrets
 import sqlite3
+import threading
 from array import array
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from cxrfed.client.database import Database
+from cxrfed.client.images.archives import stamp
 from cxrfed.client.patients.migrations import remove_imported_files, upgrade_register
 from cxrfed.client.state import StateFolder, path_key
 
@@ -39,6 +41,7 @@ _REMEDY = (
     "start without that."
 )
 _MARKS = 16
+_idle = threading.local()
 
 
 def hashed_key(text: str) -> int:
@@ -47,16 +50,22 @@ def hashed_key(text: str) -> int:
 
 @contextmanager
 def register(state: StateFolder) -> Iterator[sqlite3.Connection]:
-    """One transaction."""
+    """One transaction. Each thread keeps its connection for as long as the file stays as it is."""
 
     def upgrade(database: sqlite3.Connection) -> None:
         database.execute("INSERT INTO hospital VALUES (?)", (secrets.token_hex(16),))
         upgrade_register(database, state)
 
-    with closing(Database(state.file("patients.sqlite"), _SCHEMA, _VERSION, _REMEDY, upgrade=upgrade)) as database:
+    file = state.folder.absolute() / "patients.sqlite"
+    key = os.getpid(), file, stamp(file)
+    # It is taken out while in use, so that a transaction within this one gets its own.
+    last_key, database = vars(_idle).pop("register", (None, None))
+    if key != last_key:
+        database = Database(state.file(file.name), _SCHEMA, _VERSION, _REMEDY, upgrade=upgrade)
         remove_imported_files(state)
-        with database.transaction() as connection:
-            yield connection
+    with database.transaction() as connection:
+        yield connection
+    _idle.register = key, database
 
 
 @dataclass(frozen=True)

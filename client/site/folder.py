@@ -144,12 +144,9 @@ class SiteFolder:
         def read(chunk: Sequence[str]) -> list[Entry]:
             return [replace(unread_entry(name), header=peek(self.root / name)[0]) for name in chunk]
 
-        try:
-            with ThreadPoolExecutor(READERS) as pool:
-                chunks = pool.map(read, [names[start : start + _CHUNK] for start in range(0, len(names), _CHUNK)])
-                return {entry.name: entry for chunk in chunks for entry in chunk}
-        finally:
-            archives.close_archives()
+        with archives.kept_open(), ThreadPoolExecutor(READERS) as pool:
+            chunks = pool.map(read, [names[start : start + _CHUNK] for start in range(0, len(names), _CHUNK)])
+            return {entry.name: entry for chunk in chunks for entry in chunk}
 
     def _linked(
         self, names: Collection[str], entries: list[Entry], is_listed: Callable[[str], bool]

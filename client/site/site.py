@@ -13,6 +13,7 @@ import numpy as np
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.hospital import Hospital
+from cxrfed.client.images import archives
 from cxrfed.client.images.cache import Entry, FilmCache
 from cxrfed.client.images.derived import skip_derived
 from cxrfed.client.images.file_tree import path_filter
@@ -175,13 +176,14 @@ class Site:
 
     def film_set(self, films: list[Film]) -> FilmSet:
         numbers: dict[bytes, int] = {}
+        subgroups = cache(subgroups_of)
         return FilmSet(
             np.full(len(films), self.cache, object),
             np.array([film.entry.id for film in films], int),
             np.array([film.labels for film in films], int).reshape(-1, len(self.task.topics)),
             np.array([numbers.setdefault(film.person, len(numbers)) for film in films], int),
             strata=np.array([self._strata[id(film)] for film in films], int),
-            subgroups=np.array([subgroups_of(film.sex, film.age, film.view) for film in films], np.int8).reshape(-1, 3),
+            subgroups=np.array([subgroups(film.sex, film.age, film.view) for film in films], np.int8).reshape(-1, 3),
             keys=np.array([picture_key(film) for film in films], np.int64),
         )
 
@@ -213,6 +215,7 @@ def open_site(
 ) -> Site:
     """Has the hospital forget whoever has opted out, and then loads the rest."""
 
+    @archives.kept_open()
     def work() -> Site:
         folder, older_runs = SiteFolder(hospital, task, group_column), OlderRuns(hospital)
         films = hospital.store.cache(preprocessing)
