@@ -4,8 +4,6 @@ import gc
 import json
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,20 +31,6 @@ IncludeTest = Annotated[
 ]
 
 
-@contextmanager
-def _cold_start() -> Iterator[None]:
-    """What PyTorch makes as it loads stays to the end, so the garbage collector need never search it."""
-    if "torch" in sys.modules:
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 @app.command()
 def predict(
     model: ModelFolder,
@@ -67,15 +51,20 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Classify films. Patients who opted out are left out."""
-    with _cold_start():
-        from cxrfed.client.inference.heatmaps import HeatmapFolder
-        from cxrfed.client.inference.known_sites import with_their_films
-        from cxrfed.client.inference.listing import check_csv_target, printed, written
-        from cxrfed.client.inference.loading import open_model
-        from cxrfed.client.inference.predict import model_identity
-        from cxrfed.client.inference.predict import predict as classify
-        from cxrfed.common.figures import describe_decision
+    # What PyTorch makes as it loads stays to the end, so the garbage collector need never search it.
+    is_cold = "torch" not in sys.modules
+    gc.disable()
+    from cxrfed.client.inference.heatmaps import HeatmapFolder
+    from cxrfed.client.inference.known_sites import with_their_films
+    from cxrfed.client.inference.listing import check_csv_target, printed, written
+    from cxrfed.client.inference.loading import open_model
+    from cxrfed.client.inference.predict import model_identity
+    from cxrfed.client.inference.predict import predict as classify
+    from cxrfed.common.figures import describe_decision
 
+    if is_cold:
+        gc.freeze()
+    gc.enable()
     if csv:
         check_csv_target(csv, paths)
     saved = open_model(model, device)

@@ -221,19 +221,10 @@ class FilmCache:
             for name, reading in readings.items():
                 path, (signature, doubt, thumbnail) = os.fsencode(name), looks.get(name, (b"", "", b""))
                 header = "" if reading.header is NO_HEADER else json.dumps(dataclasses.astuple(reading.header))
+                picture = (*reading.size, reading.digest, signature, doubt)
                 database.execute(
                     "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    (
-                        path,
-                        stamps[name],
-                        reading.skipped,
-                        reading.refused,
-                        header,
-                        *reading.size,
-                        reading.digest,
-                        signature,
-                        doubt,
-                    ),
+                    (path, stamps[name], reading.skipped, reading.refused, header, *picture),
                 )
                 database.execute(
                     "INSERT OR IGNORE INTO thumbnails SELECT id, ? FROM files WHERE path = ?", (thumbnail, path)

@@ -11,7 +11,6 @@ _IN_A_YEAR = {"d": 365.25, "w": 52.18, "m": 12, "y": 1}
 _OLDEST = 125
 
 
-@lru_cache(1024)
 def read_sex(text: str) -> str:
     """Other words and codes stay as they are, and form groups of their own."""
     word = text.casefold().rstrip(".")

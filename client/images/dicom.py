@@ -71,7 +71,7 @@ def decode_dicom(dataset: Dataset) -> Image.Image:
     inside = _inside_shutter(stored.shape[:2], dataset)
     if stored.ndim == 3:
         values = luminance(stored)
-        levels = to_bytes(values, _as_displayed) if stored.itemsize == 1 else grey_levels.stretch(values)
+        levels = to_bytes(values, lambda each: each / 255) if stored.itemsize == 1 else grey_levels.stretch(values)
         grey = _as_hung([levels], inside, tags.orientation(dataset))
         sampled = grey_levels.sample(stored)
         grey.info[PAINTED] = grey_levels.is_painted(sampled * (255 / max(int(sampled.max()), 255)))
@@ -197,10 +197,6 @@ def _window(centre: float, width: float, function: str) -> Curve:
     return lambda values: (values - centre) / width + 0.5
 
 
-def _as_displayed(values: np.ndarray) -> np.ndarray:
-    return values / 255
-
-
 def _curves(stored: np.ndarray, modality: Curve, inside: np.ndarray | None, dataset: Dataset) -> Iterator[Curve]:
     """The ways in which the file asks to be shown, the most binding first."""
     if table := _table(dataset, "VOILUTSequence"):
@@ -213,7 +209,7 @@ def _curves(stored: np.ndarray, modality: Curve, inside: np.ndarray | None, data
         yield _window(centre, width, tags.text(dataset, "VOILUTFunction").upper())
     # Eight bits are ready for display, as in a PNG. More bits are seldom all used.
     elif tags.number(dataset, "BitsStored") == 8 and stored.dtype.kind == "u" and (modality(stored) == stored).all():
-        yield _as_displayed
+        yield lambda values: values / 255
     else:
         used = stored if inside is None or not inside.any() else stored[inside]
         ends = used if "ModalityLUTSequence" in dataset else np.array([used.min(), used.max()])

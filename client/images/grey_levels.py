@@ -49,12 +49,9 @@ def sample(values: np.ndarray) -> np.ndarray:
     return values[:: max(len(values) // _SAMPLE_SIDE, 1), :: max(values.shape[1] // _SAMPLE_SIDE, 1)]
 
 
-def _between(low: float, high: float) -> Curve:
+def full_range(used: np.ndarray) -> Curve:
+    low, high = float(used.min()), float(used.max())
     return lambda values: (values.astype(np.float32) - low) / ((high - low) or 1)
-
-
-def full_range(values: np.ndarray) -> Curve:
-    return _between(float(values.min()), float(values.max()))
 
 
 def _bulk(values: np.ndarray) -> np.ndarray:
