@@ -102,18 +102,16 @@ class FilmCache:
                 if stamps.get(name := os.fsdecode(path)) == stamp
             }
 
+    @archives.kept_open()
     def refresh(self, root: Path, stamps: Mapping[str, str]) -> list[Entry]:
         """Make the cache hold exactly these files, by name, as their `archives.stamp` says that they are now."""
         try:
-            try:
-                self._update(root, stamps)
-            except InputError:
-                if self._file.exists():
-                    raise
-                self._open()  # `erase-cache` has run meanwhile
-                self._update(root, stamps)
-        finally:
-            archives.close_archives()
+            self._update(root, stamps)
+        except InputError:
+            if self._file.exists():
+                raise
+            self._open()  # `erase-cache` has run meanwhile
+            self._update(root, stamps)
         return list(self.entries(stamps).values())
 
     def _update(self, root: Path, stamps: Mapping[str, str]) -> None:
@@ -228,19 +226,10 @@ class FilmCache:
             for name, reading in readings.items():
                 path, (signature, doubt, thumbnail) = os.fsencode(name), looks.get(name, (b"", "", b""))
                 header = "" if reading.header is NO_HEADER else json.dumps(dataclasses.astuple(reading.header))
+                picture = (*reading.size, reading.digest, signature, doubt)
                 database.execute(
                     "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    (
-                        path,
-                        stamps[name],
-                        reading.skipped,
-                        reading.refused,
-                        header,
-                        *reading.size,
-                        reading.digest,
-                        signature,
-                        doubt,
-                    ),
+                    (path, stamps[name], reading.skipped, reading.refused, header, *picture),
                 )
                 database.execute(
                     "INSERT OR IGNORE INTO thumbnails SELECT id, ? FROM files WHERE path = ?", (thumbnail, path)

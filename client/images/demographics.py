@@ -1,6 +1,7 @@
 """Sex and age as sheets and DICOM headers write them. They serve only a hospital's own report."""
 
 import re
+from functools import lru_cache
 
 _SEXES = {"f": "female", "female": "female", "m": "male", "male": "male", "o": "other", "other": "other"}
 _AGE = re.compile(
@@ -16,6 +17,7 @@ def read_sex(text: str) -> str:
     return "" if word in ("u", "unknown", "na", "n/a", "nan", "-", "?") else _SEXES.get(word, word)
 
 
+@lru_cache(1024)
 def read_age(text: str) -> float | None:
     """In years; None if it is no age."""
     if not (match := _AGE.fullmatch(text)):
