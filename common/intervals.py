@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from math import hypot, sqrt
 from statistics import fmean, stdev
 
-from scipy.optimize import brentq
-from scipy.special import stdtrit
+import scipy  # which loads each of its parts on first use
 
 Z = 1.959964
 
@@ -61,7 +60,7 @@ def over_seeds(seeds: Sequence[Estimate], least: float = 0.0) -> tuple[Estimate,
         if of_seeds < 1e-20:
             return abs(end - value)
         total = ((end - value) / Z) ** 2 + of_seeds
-        return float(stdtrit((count - 1) * (total / of_seeds) ** 2, 0.975)) * sqrt(total)
+        return float(scipy.special.stdtrit((count - 1) * (total / of_seeds) ** 2, 0.975)) * sqrt(total)
 
     low, high = value - reach(fmean(each.low for each in seeds)), value + reach(fmean(each.high for each in seeds))
     return Estimate(value, max(least, low), min(1.0, high)), deviation
@@ -76,6 +75,6 @@ def area_under_roc(value: float, positives: float, negatives: float) -> Estimate
         return (area - value) ** 2 - Z**2 * area * (1 - area) * inflation / (positives * negatives)
 
     inner = min(max(value, 1e-12), 1 - 1e-12)
-    low = brentq(outside, 0, inner) if value > 0 else 0.0
-    high = brentq(outside, inner, 1) if value < 1 else 1.0
+    low = scipy.optimize.brentq(outside, 0, inner) if value > 0 else 0.0
+    high = scipy.optimize.brentq(outside, inner, 1) if value < 1 else 1.0
     return Estimate(float(value), float(low), float(high))

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
@@ -97,6 +96,8 @@ def strength(model: Predictor, scores: np.ndarray, classes: np.ndarray) -> float
 
 
 def overlay(grey: Image.Image, heat: np.ndarray) -> Image.Image:
+    import matplotlib  # slow to load
+
     colours = Image.fromarray((heat * 255).astype(np.uint8))
     colours.putpalette(matplotlib.colormaps["autumn"](np.arange(256), bytes=True)[:, :3].tobytes())
     opacity = Image.fromarray((np.interp(heat, [FAINTEST, 0.6], [0, 130])).astype(np.uint8))

@@ -1,8 +1,7 @@
 """Fixed edges on the scale of log-odds, and bins that a site merges from them before their counts leave."""
 
 import numpy as np
-from scipy.special import ndtr, ndtri
-from scipy.stats import norm
+import scipy  # which loads each of its parts on first use
 
 # Edges are even in asinh(log-odds): fine around the decision, and still apart where probabilities round to 0 or 1.
 BINS = 8192
@@ -70,8 +69,8 @@ def rough_shape(odds: np.ndarray) -> tuple[float, float, float]:
 
 def _split_normal(odds: np.ndarray, mean: float, spread: float, below: float) -> np.ndarray:
     """The normal deviates of these odds, in a distribution with that shape and one deviation on each side."""
-    centre = ndtri(below)
-    lower = norm.pdf(centre) + centre * below  # a standard normal's mean shortfall under `centre`
+    centre = scipy.special.ndtri(below)
+    lower = scipy.stats.norm.pdf(centre) + centre * below  # a standard normal's mean shortfall under `centre`
     return centre + (odds - mean) * 2 / spread * np.where(odds < mean, lower, lower - centre)
 
 
@@ -90,7 +89,7 @@ def merged_histogram(
     order = np.argsort(odds, kind="stable")
     cells = position_of(odds[order]).astype(int)
     edges = np.zeros(0, int) if one_bin else merged_edges(cells, patients[order], min_patients)
-    shares = ndtr(_split_normal(odds_at(np.arange(1, BINS)), *rough_shape(odds_at(position_of(odds)))))
+    shares = scipy.special.ndtr(_split_normal(odds_at(np.arange(1, BINS)), *rough_shape(odds_at(position_of(odds)))))
     # The floor gives a merged bin some room where the shape has none.
     shape = np.diff(shares, prepend=0, append=1) + 1e-12
     bins = np.searchsorted(edges, np.arange(BINS), "right")

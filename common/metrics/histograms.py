@@ -6,7 +6,7 @@ from itertools import product
 from typing import Self
 
 import numpy as np
-from scipy.special import expit
+import scipy  # which loads each of its parts on first use
 
 from cxrfed.common.metrics.bins import BINS, merged_histogram, odds_at, position_of
 from cxrfed.common.metrics.tally import ScoredFilms, exact_auroc
@@ -81,7 +81,7 @@ class ScoreHistograms:
         """For each tenth of the probability scale that has films: their number, mean probability and true share."""
         if not self.has_both_sides(index):
             return None
-        chances = expit(odds_at(np.arange(BINS) + 0.5))
+        chances = scipy.special.expit(odds_at(np.arange(BINS) + 0.5))
         films = self.counts[index].sum(axis=0)
         tenths = np.minimum(chances * 10, 9).astype(int)
         count, said, seen = (np.bincount(tenths, each) for each in (films, films * chances, self.counts[index, 0]))

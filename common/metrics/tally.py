@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Annotated, Self
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from pydantic import Field
-from scipy.special import expit
 
 from cxrfed.common.fields import Checked
 from cxrfed.common.task.calls import Calls
@@ -55,7 +55,7 @@ def _average_precision(positives: np.ndarray, negatives: np.ndarray) -> float:
 
 
 def _calibration_gap(positives: np.ndarray, negatives: np.ndarray) -> float:
-    chances = expit(np.concatenate([positives, negatives]))
+    chances = scipy.special.expit(np.concatenate([positives, negatives]))
     excess = chances - (np.arange(len(chances)) < len(positives))
     return float(np.abs(np.bincount(np.minimum(chances * 10, 9).astype(int), excess)).sum() / len(chances))
 

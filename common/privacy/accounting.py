@@ -1,10 +1,11 @@
 """What differential privacy costs, and how a run shares out its ε. Both ends work this out for themselves."""
 
-import importlib
+import importlib.util
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.metadata import distribution
 from types import ModuleType
 
 import numpy as np
@@ -25,9 +26,14 @@ class Mechanism:
     sample_rate: float = 1.0
 
 
+@cache
 def _rdp() -> ModuleType:
-    """Opacus takes a second to load, which a run without differential privacy need not wait for."""
-    return importlib.import_module("opacus.accountants.analysis.rdp")
+    """Opacus's accountant, without the package around it, which would load PyTorch."""
+    file = str(distribution("opacus").locate_file("opacus/accountants/analysis/rdp.py"))
+    spec = importlib.util.spec_from_file_location("opacus_rdp", file)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 @lru_cache(maxsize=256)

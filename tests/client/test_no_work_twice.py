@@ -56,8 +56,8 @@ def test_commands_that_run_no_model_do_not_load_pytorch(tmp_path):
 import sys
 from pathlib import Path
 from cxrfed.client.cli import app
-from cxrfed.client.oversight.ledger import Ledger
-Ledger(Path("state/ledger.json")).create()
+from cxrfed.client.oversight.ledger import Ledger, Release
+Ledger(Path("state/ledger.json")).create([Release("", "run", "site", "step", noise_multiplier=4.0, sample_rate=0.1)])
 Path("state/ledger.path").write_text("state/ledger.json")
 for words in ("check site", "use site", "studies", "ledger", "erase-cache"):
     app([*words.split(), "--state", "state"], standalone_mode=False)
