@@ -35,6 +35,7 @@ def check(
 
     Exits with 2 if there are problems, and with 1 if only the connection failed.
     """
+    from cxrfed.client.nvidia import driver_problem
     from cxrfed.client.site.check import check_site
     from cxrfed.client.site.check_text import print_summary
     from cxrfed.client.site.tasks import expected_task
@@ -46,6 +47,7 @@ def check(
     else:
         chosen, source = expected_task(site, StateFolder(state), kit)
     summary = check_site(site, StateFolder(state), chosen, previews, source, dataset)
+    summary["warnings"] += filter(None, [driver_problem()])
     if kit:
         from cxrfed.client.transport.fleet import diagnose
 

@@ -8,7 +8,6 @@ from cxrfed.client.labels.headers import named
 from cxrfed.client.labels.inventory import Problem, by_cause
 from cxrfed.client.labels.reading import UNKNOWN_LABEL
 from cxrfed.client.labels.words import quoted
-from cxrfed.client.nvidia import driver_problem
 from cxrfed.client.site.site import WORDS_SHOWN
 from cxrfed.common.fields import SPLITS
 from cxrfed.common.terminal import one_line, print_table
@@ -94,8 +93,6 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield from _policy(summary["policy"])
     for warning in summary["warnings"]:
         yield f"warning: {warning}"
-    if problem := driver_problem():
-        yield f"warning: {problem}"
     yield from _problems(summary)
     if "connection" in summary:
         yield f"Connection: {summary['connection']['why']}"

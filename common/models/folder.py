@@ -42,7 +42,7 @@ def load_model(folder: Path) -> tuple[Classifier, ModelRecord]:
             f"{folder}: needs the backbone {record.backbone}, which this machine lacks. {remedy}"
         ) from error
     try:
-        model = Classifier(record)
+        model = Classifier(record.spec)
         model.load_state_dict(safetensors.torch.load(weights))
     except (RuntimeError, InputError, safetensors.SafetensorError) as error:
         raise InputError(f"{file}: does not fit the model that model.json describes. {remedy}") from error

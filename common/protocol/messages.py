@@ -103,7 +103,7 @@ class Plan(Checked):
 
     @property
     def trainable(self) -> Trainable:
-        return Trainable("head") if self.study.job == "evaluate" else Trainable.of(self.recipe, self.privacy)
+        return Trainable.of(self.recipe, self.privacy)
 
 
 @dataclass(frozen=True)

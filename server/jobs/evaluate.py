@@ -64,7 +64,7 @@ class EvaluateJob:
         model, record = load_model(path)
         if folder.begun and (earlier := folder.record().earlier) and earlier[-1].sha256 != record.sha256:
             raise InputError(f"{folder.path}: tests the model that {path} held before. Choose another `out`.")
-        return cls(model.freeze(Trainable("head")), record, deadline)
+        return cls(model, record, deadline)
 
     def plan(self, folder: RunFolder) -> Plan:
         """The sites' scores are added securely if they were in the model's own run."""
@@ -72,16 +72,17 @@ class EvaluateJob:
         run = dataclasses.replace(folder.record(secure=bool(provenance and provenance.secure)), earlier=earlier)
         folder.save_record(run)
         study = study_of(settings, "evaluate", earlier)
+        recipe = LocalTrainConfig(train="head")  # so that a site uses any backbone and features that it holds
         return Plan(
             run=run.id,
             model=self.record.spec,
-            recipe=LocalTrainConfig(),
+            recipe=recipe,
             seed=0,
             privacy=settings.privacy,
             secure=run.secure,
             study=study,
             min_contributors=1 + run.secure,
-            frozen=self.model.frozen_digests(),
+            frozen=self.model.freeze(Trainable.of(recipe, settings.privacy)).frozen_digests(),
         )
 
     def run(self, federation: Federation, folder: RunFolder) -> None:

@@ -4,13 +4,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cxrfed.client.inference.heatmaps import grad_cam
-from cxrfed.client.training.loop import freeze
+from cxrfed.client.training.loop import make_optimizer
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.errors import InputError
 from cxrfed.common.models.predictor import Predictor
 from cxrfed.common.parsing.loading import parse_settings
 from cxrfed.server.jobs.pretrained import starting_model
 from cxrfed.simulation.experiments.papers.experiments import read_paper, row_settings
+from tests.support import plain_recipe
 
 
 @pytest.mark.parametrize(("classes", "published"), [(1000, 5_326_716), (0, 4_269_716)])
@@ -42,7 +43,7 @@ def test_its_cells_are_laid_out_as_in_tf_slim():
 def test_it_can_be_partly_frozen_and_gives_a_heatmap():
     model = starting_model(parse_settings(Simulation, ["model=nasnet", "model.side=64", "recipe=fedavg"]))
     (stage,) = model.stages
-    freeze(stage, 2)
+    make_optimizer(stage, plain_recipe(frozen_stages=2), 1e-3)
     trained = [any(each.requires_grad for each in cell.parameters()) for cell in stage.backbone.cells]
     assert trained == [False] * 2 + [True] * 12
     heat = grad_cam(
