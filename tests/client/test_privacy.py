@@ -537,8 +537,8 @@ def test_a_private_run_of_sites_under_the_floor_ends_and_says_that_nothing_can_b
     assert not rounds(tmp_path / "run") and not (tmp_path / "run/model").exists()
 
 
-def test_every_test_that_the_privacy_page_names_exists():
-    page = (ROOT / "docs/privacy.md").read_text("utf-8")
+def test_every_test_that_the_security_page_names_exists():
+    page = (ROOT / "docs/security.md").read_text("utf-8")
     written = {
         name for file in ROOT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", file.read_text("utf-8"))
     }
