@@ -7,6 +7,7 @@ from pydantic import Field
 
 from cxrfed.common.config.training import LocalTrainConfig, Recipe
 from cxrfed.common.fields import (
+    HF,
     BackboneName,
     Checked,
     Crop,
@@ -90,6 +91,8 @@ class Model(Checked):
     def __post_init__(self) -> None:
         if self.weights == "cxr" and self.backbone != PACKAGED_BACKBONE:
             raise ValueError("model.weights=cxr is for model=b0 alone; leave one of them out")
+        if self.config and not self.backbone.startswith(HF):
+            raise ValueError(f"model.config is for model={HF}NAME alone, and is read from its files; leave it out")
 
     @property
     def start(self) -> Start:

@@ -237,7 +237,8 @@ def _fit_defaults_to_model(values: dict[str, Any], given: set[str], problems: Pr
             except InputError as error:
                 raise InputError(*problems.lines, *error.lines) from error
         if model.get("weights") != "random":
-            defaults = _FOR_AN_ENCODER.get(str(recipe.setdefault("train", "head")), {})
+            recipe.setdefault("train", "lora" if model.get("lora") else "head")
+            defaults = _FOR_AN_ENCODER.get(str(recipe["train"]), {})
     elif "model.backbone" in given:
         from cxrfed.common.models.backbones import is_from_timm, own_side  # loads PyTorch
 
