@@ -24,10 +24,16 @@ from cxrfed.client.listening import service
 from cxrfed.client.listening.service import Listener
 from cxrfed.client.pacs.web_session import authorization
 from cxrfed.client.patients.pulled import PulledFilms
+from cxrfed.common.config.settings import Simulation
+from cxrfed.common.models.folder import save_model
+from cxrfed.common.parsing.loading import parse_settings
+from cxrfed.common.records.metadata import ModelMetadata
 from cxrfed.common.terminal import NOT_A_DEVICE
+from cxrfed.server.jobs.pretrained import starting_model
 from tests.archives import note
 from tests.client.fitted import FINDINGS, fitted_model, phantom
 from tests.client.test_units import installed, printed, start_line  # noqa: F401
+from tests.encoders import write_encoder
 from tests.listening import LISTEN, VIEWER, by_film, listening_site, prepare, send, viewer
 from tests.orthanc import PROTOCOLS, Missing, Orthanc, instance, loopback_only, namespace
 from tests.processes import Forked, die_while_writing
@@ -143,6 +149,19 @@ def test_a_film_gets_its_result_and_stays_for_the_next_round(pacs, models, tmp_p
     (site / "site.yaml").write_text(json.dumps(keys | {"corrections": "corrections.csv"}))
     assert json.loads(run("pull", site, "--json").stdout)["held"] == 2
     assert json.loads(run("check", site, "--json").stdout)["usable"] == 2
+
+
+def test_a_model_on_an_encoder_sends_its_result_and_heatmap(pacs, tmp_path):
+    pytest.importorskip("transformers")
+    write_encoder(tmp_path / "encoder")
+    settings = parse_settings(Simulation, [f"model=hf:{tmp_path / 'encoder'}", "recipe=fedavg", "recipe.train=lora"])
+    save_model(starting_model(settings), tmp_path / "model", ModelMetadata(thresholds={"sick": 1e-9}))
+    hospital = listening_site(tmp_path / "site", tmp_path / "model", results=PROTOCOLS["c-get"])
+    with listening(hospital):
+        send(chest(1))
+        until_idle(hospital)
+    assert by_film(pacs.instances())["2.25.1.1.1"]["Whole film"]["Call"] == "flagged"
+    assert np.ptp(pacs.instances(Modality="OT")[0].pixel_array[:1024].astype(int), axis=2).max() > 50
 
 
 def test_only_sound_frontal_films_get_a_call(pacs, models, tmp_path):
