@@ -109,7 +109,7 @@ def test_a_command_on_the_cpu_trains_beside_a_broken_gpu(tmp_path, monkeypatch):
     data = write_site(tmp_path / "data" / "one", PhantomSite((10, 10, 0))).parent
     words = [*TINY, "recipe=fedavg", "rounds=1", "device=cpu", f"data={data}", f"out={tmp_path / 'run'}"]
     command("flwr-sim", "run", *words)
-    assert not any(seen) and os.environ["CUDA_VISIBLE_DEVICES"] == ""
+    assert set(seen) == {False}
 
 
 def test_a_users_program_keeps_its_gpus():

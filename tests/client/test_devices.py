@@ -238,6 +238,7 @@ def test_private_training_splits_its_batches_with_the_same_sum(tmp_path, monkeyp
         else:
             output.register_hook(refuse)
 
+    monkeypatch.setattr("cxrfed.client.images.cache.FilmCache.features", lambda *_: {})  # so each is worked out anew
     whole = total()
     stage.backbone.blocks[1].register_forward_hook(cramp)
     assert np.linalg.norm(total() - whole) < 1e-4 * np.linalg.norm(whole)

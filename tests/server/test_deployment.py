@@ -187,8 +187,9 @@ def test_deadline_quorum_and_revocation(deployed, open_page):
     deployed.folder.revoke("east")
     done = len(rounds(deployed.out))
     wait_until(lambda: len(rounds(deployed.out)) > done + 2)
+    assert clients["east"].wait(120) == 1  # while the server is still there to tell it
     command("flwr-server", "cancel", deployed.folder.path, deployed.out)
-    assert [process.wait(120) for process in (clients["east"], server)] == [1, 0]
+    assert server.wait(120) == 0
     assert "revoked this key" in deployed.log("east")
     assert {tuple(line["sites"]) for line in rounds(deployed.out)[done + 1 :]} == {("north", "west")}
     assert "did not answer before the deadline" in open_page(deployed.out / "report.html")

@@ -70,7 +70,7 @@ def stamp(number, retry):
     return number / 16 + retry / 256
 
 
-def marking_stage(stage, optimizer, films, loss, request, seed):
+def marking_stage(stage, optimizer, films, loss, request, seed, methods):
     """Stands in for `train_stage`."""
     marks = stage.backbone[2].weight.data.view(-1)
     marks[NAMES.index(World.answering)] += 1

@@ -64,7 +64,9 @@ def test_a_study_from_counting_to_a_test_at_a_new_hospital(study, external, open
     tested = metrics(trial)["test"]
     assert (tested["external"]["abroad"]["n"], tested["sites"]["east"]["n"]) == (18, 15)
     assert tested["sites"]["east"]["confusion"] == metrics(second)["test"]["sites"]["east"]["confusion"]
-    assert {line["kind"] for line in study.audit("abroad")} == {"Describe", "Description", "Evaluate", "Scores"}
+    asked_for_weights = {"Refusal", "FrozenWeights", "Done"}
+    kinds = {"Describe", "Description", "Evaluate", "Scores", *asked_for_weights}
+    assert {line["kind"] for line in study.audit("abroad")} == kinds
     assert "abroad (external)" in open_page(trial / "report.html")
 
     command("flwr-server", "compare", first, second, trial, "--out", study.root / "all.html")

@@ -26,7 +26,7 @@ def write_findings(folder, recorded):
     (folder / "images").mkdir(parents=True)
     lines = [",".join(["file", "patient_id", "split", *recorded])]
     for number in range(80):
-        shown, seed = {"nodule": number % 2, "edema": number // 2 % 2}, [*folder.name.encode(), number]
+        shown, seed = {"nodule": number % 2, "edema": number // 2 % 2}, (*folder.name.encode(), number)
         picture = np.maximum(film(seed, shown["nodule"]), film(seed, 2 * shown["edema"]))
         Image.fromarray(picture).save(folder / f"images/{number}.png")
         split = ("train", "test", "train", "val", "train")[number // 4 % 5]

@@ -82,7 +82,7 @@ def test_two_recipes_are_paired_and_seeds_give_means(tmp_path, open_page, monkey
     assert said.startswith("Recipe default ") and "better than fedavg?" in open_page(out / "report.html")
     assert "has no effect" in command("flwr-sim", "compare", "recipes=[a,b]", "recipe=paper", status=2).stderr
 
-    def diverging(stage, optimizer, films, loss, request, seed):
+    def diverging(stage, optimizer, films, loss, request, seed, methods):
         return float("nan") if request.plan.seed == 2 else train_stage(stage, optimizer, films, loss, request, seed)
 
     monkeypatch.setattr("cxrfed.client.answers.plain_handler.train_stage", diverging)

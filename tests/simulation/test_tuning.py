@@ -101,7 +101,7 @@ def test_a_trial_that_diverges_scores_nothing(sites, tmp_path, monkeypatch):
             Trial({"learning_rate": 1e-3, "momentum": 0.9, "weight_decay": 1e-5, "batch_size": 16, "cycle_rounds": 2})
         ]
 
-    def diverging(stage, optimizer, films, loss, request, seed):
+    def diverging(stage, optimizer, films, loss, request, seed, methods):
         return float("nan") if request.plan.recipe.folds == 2 else 0.5
 
     monkeypatch.setattr("cxrfed.simulation.experiments.tuning.pipeline.propose", one_trial)
