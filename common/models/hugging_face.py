@@ -110,7 +110,7 @@ def checked_config(name: str, text: str, side: int) -> Any:
     except ValidationError as error:
         raise InputError(unsound) from error
     config_class = _config_class(name, values.pop("model_type", None))
-    if not values.keys() <= set(_own_keys(config_class)):
+    if not values.keys() <= set(_own_keys(config_class)) or values.get("num_channels") not in (1, 3):
         raise InputError(unsound)
     try:
         depths: Any = values.get("depths") or [values.get("num_hidden_layers") or 0]

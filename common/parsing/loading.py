@@ -300,6 +300,8 @@ def _override(key: str, value: str, known: list[str], user_folder: Path | None) 
     choices = sorted(file.stem for folder in folders for file in folder.glob("*.yaml"))
     if value in choices:
         return [f"{key}={value}"]
+    if key == "model" and "/" in value and ":" not in value:
+        raise InputError(f"model={value}: unknown model. For a Hugging Face encoder, write model={HF}{value}.")
     if key == "model":
         key = "model.backbone"
     elif key == "strategy":

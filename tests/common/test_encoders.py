@@ -82,7 +82,13 @@ def test_no_key_that_could_fetch_code_is_passed_on_or_accepted(folder):
     spec = settings_for(folder).spec
     assert not fetching.keys() & json.loads(spec.config).keys()
     check_plan(replace(PLAN, model=spec), Policy())
-    huge = [{"hidden_size": 8192}, {"num_hidden_layers": 60_000}, {"patch_size": 0}, {"hidden_act": "absent"}]
+    huge = [
+        {"hidden_size": 8192},
+        {"num_hidden_layers": 60_000},
+        {"patch_size": 0},
+        {"num_channels": 5000},
+        {"hidden_act": "absent"},
+    ]
     for change in (fetching, {"attn_implementation": "eager"}, {"model_type": "timm_wrapper"}, *huge):
         with pytest.raises(Refuse) as refused:
             check_plan(
@@ -113,6 +119,7 @@ def test_a_policy_names_the_encoders_that_it_allows(folder, allowed, passes):
         (lambda at: edit(at / "config.json", model_type="bert"), (), "is of the type bert"),
         (lambda at: edit(at / "config.json", num_hidden_layers=5), (), "does not fit its config.json"),
         (lambda at: edit(at / "config.json", hidden_size=64), (), "does not fit its config.json"),
+        (lambda at: None, ("model=facebook/dinov2-small",), "write model=hf:facebook/dinov2-small"),
         (lambda at: None, ("model.side=36",), "multiple"),
         (lambda at: None, ("model=hf:/no/such/folder",), "is no folder"),
         (lambda at: None, ("recipe.train=lora", "privacy=dp"), "privacy.train says"),
