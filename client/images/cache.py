@@ -6,7 +6,6 @@ import json
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +16,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from cxrfed.client.database import Database, read_only
 from cxrfed.client.images import archives, dedup, frontal, lungs
-from cxrfed.client.images.decode import NO_HEADER, READERS, prepare, read_film
+from cxrfed.client.images.decode import NO_HEADER, prepare, read_film
 from cxrfed.client.images.film import PAINTED, Entry, Header, Refused, Skipped
 from cxrfed.client.images.library_warnings import quiet_decoders
+from cxrfed.client.images.readers import readers
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.terminal import notices
@@ -194,7 +194,7 @@ class FilmCache:
         with (
             Progress(*columns, console=notices, transient=True, disable=not shown) as progress,
             quiet_decoders(),
-            ThreadPoolExecutor(READERS) as pool,
+            readers() as pool,
         ):
             task = progress.add_task("Reading films", total=len(names))
             for start in range(0, len(names), _BATCH):

@@ -2,12 +2,12 @@
 
 import io
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from cxrfed.client.images.decode import READERS, read_film
+from cxrfed.client.images.decode import read_film
+from cxrfed.client.images.readers import readers
 from cxrfed.common.storage import write_whole
 
 MAX_PICTURES = 240
@@ -29,7 +29,7 @@ def write_contact_sheet(root: Path, pictures: Sequence[tuple[str, str]], target:
     sheet = Image.new("L", (_COLUMNS * width + _GAP, heading + -(-count // _COLUMNS) * height), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
     pen.text((_GAP, _GAP), f"Left out by their look: {count:,} of {len(pictures):,} pictures", font=font)
-    with ThreadPoolExecutor(READERS) as pool:
+    with readers() as pool:
         for index, picture in enumerate(pool.map(tile, [name for name, _ in shown])):
             left, top = _GAP + index % _COLUMNS * width, heading + index // _COLUMNS * height
             sheet.paste(picture, (left, top))

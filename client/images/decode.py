@@ -29,7 +29,6 @@ from cxrfed.client.images.library_warnings import quiet_decoders
 from cxrfed.common.config.settings import Preprocessing
 
 FILM_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".dcm", ".dicom", ".dic", ".ima")
-READERS = min(os.cpu_count() or 1, 8)  # threads, each of which holds a whole film
 _FORMATS = ("PNG", "JPEG", "TIFF")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0")
 NO_HEADER = Header()

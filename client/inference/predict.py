@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -14,10 +13,11 @@ from PIL import Image
 
 from cxrfed.client.images import frontal, lungs
 from cxrfed.client.images.archives import is_archive
-from cxrfed.client.images.decode import READERS, STRAY, prepare, read_film
+from cxrfed.client.images.decode import STRAY, prepare, read_film
 from cxrfed.client.images.demographics import read_age
 from cxrfed.client.images.file_tree import list_files
 from cxrfed.client.images.film import OPTED_OUT, PAINTED, Header, Skipped, frontal_view
+from cxrfed.client.images.readers import readers
 from cxrfed.client.inference.heatmaps import HeatmapFolder, Point
 from cxrfed.client.inference.known_sites import KnownSites
 from cxrfed.client.labels.sheets import Row
@@ -141,13 +141,13 @@ def predict(
     )
     files, listed = iter(found), sites.withheld()
     withheld: list[str] = []
-    with ThreadPoolExecutor(READERS) as pool:
-        while batch := list(islice(files, BATCH)):
-            opt_outs = sites.opt_outs()
+    while batch := list(islice(files, BATCH)):
+        opt_outs = sites.opt_outs()
+        with readers() as pool:
             outcomes = list(pool.map(read, batch))
-            pixels = [outcome.pixels for outcome in outcomes if isinstance(outcome, _Film)]
-            judged = zip(*judge(model, np.stack(pixels))) if pixels else iter(())
-            for outcome in filter(None, outcomes):
-                yield classified(outcome, *next(judged)) if isinstance(outcome, _Film) else outcome
+        pixels = [outcome.pixels for outcome in outcomes if isinstance(outcome, _Film)]
+        judged = zip(*judge(model, np.stack(pixels))) if pixels else iter(())
+        for outcome in filter(None, outcomes):
+            yield classified(outcome, *next(judged)) if isinstance(outcome, _Film) else outcome
     if withheld:
         log.info(f"Left out {len(withheld)} files of patients who opted out.")

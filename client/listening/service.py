@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from cxrfed.client.config.listen_settings import ListenSettings
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.images.decode import READERS
+from cxrfed.client.images.readers import READERS
 from cxrfed.client.listening.intake import Intake
 from cxrfed.client.listening.polling import Poller
 from cxrfed.client.listening.port import StorePort

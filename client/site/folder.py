@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +11,10 @@ from cxrfed.client.config.site_file import SiteFile, named_path
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images import archives
 from cxrfed.client.images.cache import FilmCache, Owner
-from cxrfed.client.images.decode import READERS, peek
+from cxrfed.client.images.decode import peek
 from cxrfed.client.images.file_tree import list_files, path_filter
 from cxrfed.client.images.film import OPTED_OUT, Entry
+from cxrfed.client.images.readers import readers
 from cxrfed.client.labels.corrections import corrections_sheet, open_corrections
 from cxrfed.client.labels.inventory import Inventory, Problem, Remark
 from cxrfed.client.labels.matching import Matcher, tidy_path, unread_entry
@@ -144,7 +144,7 @@ class SiteFolder:
         def read(chunk: Sequence[str]) -> list[Entry]:
             return [replace(unread_entry(name), header=peek(self.root / name)[0]) for name in chunk]
 
-        with archives.kept_open(), ThreadPoolExecutor(READERS) as pool:
+        with archives.kept_open(), readers() as pool:
             chunks = pool.map(read, [names[start : start + _CHUNK] for start in range(0, len(names), _CHUNK)])
             return {entry.name: entry for chunk in chunks for entry in chunk}
 

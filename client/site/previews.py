@@ -1,11 +1,11 @@
 """Each film written out as it was decoded, for a person to look through."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image
 
-from cxrfed.client.images.decode import READERS, read_film
+from cxrfed.client.images.decode import read_film
+from cxrfed.client.images.readers import readers
 from cxrfed.client.site.site import Site
 from cxrfed.common.errors import InputError
 from cxrfed.common.storage import private_folder, whole_file
@@ -24,5 +24,5 @@ def write_previews(site: Site, folder: Path) -> None:
             with whole_file(target, private=True) as file:
                 grey.save(file, "PNG", compress_level=1)
 
-    with ThreadPoolExecutor(READERS) as pool:
+    with readers() as pool:
         list(pool.map(write, [entry.name for entry in site.entries if entry.digest]))
