@@ -18,7 +18,7 @@ from typing import Annotated, Any
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, Field, StrictBool, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, StrictBool, TypeAdapter, ValidationError
 from torch import Tensor
 
 from cxrfed.common.errors import Failure, InputError
@@ -39,7 +39,8 @@ _Word = Annotated[str, Field(pattern=r"^\w{1,40}$")]
 _Values = TypeAdapter(
     dict[_Word, StrictBool | _Size | _Number | _Word | Annotated[list[_Size], Field(max_length=8)] | None]
 )
-_Channels = Annotated[list[float], Field(min_length=1, max_length=3)]
+_Positive = Annotated[FiniteFloat, Field(gt=0)]
+_CHANNELS = Field(min_length=1, max_length=3)
 
 
 class _Preprocessor(BaseModel):
@@ -47,10 +48,10 @@ class _Preprocessor(BaseModel):
     crop_size: int | dict[str, int | None] | None = None
     do_center_crop: bool | None = None
     do_rescale: bool = True
-    rescale_factor: Annotated[float, Field(gt=0)] = 1 / 255
+    rescale_factor: _Positive = 1 / 255
     do_normalize: bool = True
-    image_mean: _Channels
-    image_std: _Channels
+    image_mean: Annotated[list[FiniteFloat], _CHANNELS]
+    image_std: Annotated[list[_Positive], _CHANNELS]
 
 
 @dataclass(frozen=True)
