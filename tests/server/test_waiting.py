@@ -38,10 +38,12 @@ def test_jobs_short_of_their_quorum_let_others_pass_and_go_on_when_they_can(stud
     study.wait_for_sites("east", "north")
     long, small = study.root / "long", (*TINY, "calibrate=false", "secure_aggregation=false")
     study.do("run", "out=long", *small, "rounds=5000", "sites=[east,north]", "deadline=5", "--detach")
-    study.do("run", "out=unstarted", *small, "sites=[west]", "--detach")
-    study.do("run", "out=short", *small, "rounds=1", "sites=[east]", "--detach")
     wait_until(lambda: rounds(long))
     north.kill()
+    # While north still counts as connected, the first job would rightly be tried again after the others.
+    wait_until(lambda: study.status()["sites"]["north"]["state"] == "offline")
+    study.do("run", "out=unstarted", *small, "sites=[west]", "--detach")
+    study.do("run", "out=short", *small, "rounds=1", "sites=[east]", "--detach")
 
     wait_until(lambda: study.states() == ["queued", "queued", "finished"])
     done, offline = rounds(long), "it is not connected"
