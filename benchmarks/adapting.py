@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.left_out import films_of, write_site
+from benchmarks.left_out import films_of
+from benchmarks.sheets import write_site
 from cxrfed.client.device import to_input
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images.film_set import FilmSet

@@ -1,17 +1,13 @@
 """Radiologists' boxes around findings."""
 
-import csv
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.sheets import read_sheet
+
 Boxes = dict[str, list[np.ndarray]]  # by finding: left, top, right and bottom, as shares of the film
-
-
-def read_sheet(file: Path) -> list[dict[str, str]]:
-    with file.open(newline="") as sheet:
-        return list(csv.DictReader(sheet))
 
 
 def read_boxes(findings: Path) -> dict[str, Boxes]:

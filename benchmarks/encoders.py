@@ -16,9 +16,9 @@ from typing import Any
 
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from benchmarks.boxes import read_sheet
-from benchmarks.left_out import films_of, write_site
+from benchmarks.left_out import films_of
 from benchmarks.processes import METER, deploy, line, output
+from benchmarks.sheets import read_sheet, write_site
 
 ENCODER = "model=hf:facebook/dinov2-small"
 ARMS = {"default": [], "head": [ENCODER], "head-again": [ENCODER], "lora": [ENCODER, "recipe.train=lora"]}

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.boxes import grid, inside, read_boxes, read_sheet
+from benchmarks.boxes import grid, inside, read_boxes
+from benchmarks.sheets import read_sheet
 from cxrfed.client.images.decode import prepare, read_film
 from cxrfed.client.inference.heatmaps import grad_cam, peaks
 from cxrfed.client.inference.loading import open_model

@@ -17,8 +17,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from benchmarks.boxes import read_sheet
-from benchmarks.left_out import write_site
+from benchmarks.sheets import read_sheet, write_site
 from cxrfed.client.device import choose_device
 from cxrfed.client.images.film_set import FilmSet, pool
 from cxrfed.client.inference.loading import open_model

@@ -10,9 +10,7 @@ that OUT holds. With `choose` it prints only figures of training and validation 
   small, small-imagenet   100 of its films train, and its others are scored
 """
 
-import csv
 import json
-import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +21,7 @@ import numpy as np
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import cxrfed
-from benchmarks.boxes import read_sheet
+from benchmarks.sheets import Rows, read_sheet, write_site
 
 KINDS = {
     "federation": [],
@@ -33,8 +31,6 @@ KINDS = {
     "small-imagenet": ["model.weights=imagenet"],
 }
 SMALL = {"train": 40, "val": 10}  # films of each class
-
-Rows = list[dict[str, str]]
 
 
 def films_of(hospital: Path) -> Rows:
@@ -48,16 +44,6 @@ def small_sample(rows: Rows, seed: int) -> Rows:
         among = [row for row in rows if (row["split"], row["label"]) == (split, label)]
         chosen += [among[place] for place in random.permutation(len(among))[:count]]
     return chosen
-
-
-def write_site(hospital: Path, rows: Rows, folder: Path) -> None:
-    (folder / "images").mkdir(parents=True, exist_ok=True)
-    for row in rows:
-        shutil.copyfile(hospital / row["file"], folder / row["file"])
-    with (folder / "labels.csv").open("w", newline="") as sheet:
-        writer = csv.DictWriter(sheet, rows[0])
-        writer.writeheader()
-        writer.writerows(rows)
 
 
 def run_trial(trial: str, hospitals: dict[str, Path], folder: Path, words: Sequence[str]) -> None:

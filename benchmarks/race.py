@@ -4,9 +4,7 @@ python -m benchmarks.race SITES [simulated] [deployed] [loop] [large] [auroc] [-
 """
 
 import argparse
-import csv
 import json
-import shutil
 import sys
 import tempfile
 import time
@@ -17,12 +15,11 @@ from pathlib import Path
 from subprocess import DEVNULL
 
 import numpy as np
-from PIL import Image
 
 from benchmarks import baselines
 from benchmarks.baselines import Work
-from benchmarks.boxes import read_sheet
 from benchmarks.processes import Timed, deploy, line, spread, watched
+from benchmarks.sheets import read_sheet, write_site
 from cxrfed.common.config.settings import Simulation
 from cxrfed.common.parsing.loading import parse_settings
 
@@ -111,26 +108,12 @@ def auroc(work: Work, scratch: Path) -> Seconds:
     return {name: (flower.seconds, ours.seconds)}
 
 
-def _write_site(site: Path, rows: list[dict[str, str]], folder: Path, size: tuple[int, int] | None = None) -> Path:
-    for row in rows:
-        (folder / row["file"]).parent.mkdir(parents=True, exist_ok=True)
-        if size:
-            Image.open(site / row["file"]).resize(size, Image.Resampling.BICUBIC).save(folder / row["file"], quality=95)
-        else:
-            shutil.copyfile(site / row["file"], folder / row["file"])
-    with (folder / "labels.csv").open("w", newline="") as sheet:
-        writer = csv.DictWriter(sheet, rows[0])
-        writer.writeheader()
-        writer.writerows(rows)
-    return folder
-
-
 def large(work: Work, scratch: Path) -> Seconds:
     count = _LARGE_FILMS // len(work.sites)
     sites = []
     for site in work.sites:
         rows = [row for row in read_sheet(site / "labels.csv") if row["split"] != "test"]
-        sites.append(_write_site(site, rows[:: len(rows) // count][:count], scratch / "sites" / site.name, _LARGE))
+        sites.append(write_site(site, rows[:: len(rows) // count][:count], scratch / "sites" / site.name, _LARGE))
     work = replace(work, sites=sites)
     ours = simulate(work, scratch, *work.settings)
     return _against("stock Flower", baselines.flower_simulated(work, scratch / "flower"), ours)
@@ -152,7 +135,7 @@ def run_race(folder: Path, name: str, repeats: int) -> None:
     for repeat in range(repeats):
         with tempfile.TemporaryDirectory() as scratch:
             sites = [
-                _write_site(site, read_sheet(site / "labels.csv")[::step], Path(scratch, "sample", site.name))
+                write_site(site, read_sheet(site / "labels.csv")[::step], Path(scratch, "sample", site.name))
                 for site in sorted(folder.iterdir())
                 if site.is_dir()
             ]

@@ -18,7 +18,8 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.boxes import Boxes, grid, inside, read_boxes, read_sheet
+from benchmarks.boxes import Boxes, grid, inside, read_boxes
+from benchmarks.sheets import read_sheet
 from cxrfed.client.device import choose_device, to_input
 from cxrfed.client.images import dedup, lungs
 from cxrfed.client.images.decode import read_film, region
