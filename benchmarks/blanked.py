@@ -1,16 +1,13 @@
-"""What a model of the paper's recipe rests on: its scores with the lungs blanked, and the films moved or resized.
+"""What a model of the paper's recipe rests on: its scores with the lungs blanked, and the films moved.
 
 python -m benchmarks.blanked EXTERNAL MODEL...
 """
 
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
 from cxrfed.client.device import to_input
 from cxrfed.client.images.film_set import FilmSet
@@ -22,21 +19,9 @@ from cxrfed.common.metrics.summary import Metrics
 from cxrfed.common.models.predictor import Predictor
 from cxrfed.simulation.sites import read_site
 
-_TRAINING_SIDE = 256  # COVID-QU-Ex's, from which nearly all the normal and pneumonia training films come
-
 
 def films_of(site: Path, model: Predictor) -> FilmSet:
     return read_site(site, Simulation(), model.spec).by_split(test_only=True).splits["test"]
-
-
-def write_resized(site: Path, folder: Path) -> Path:
-    """Stored without loss, so that only the resizing differs."""
-    (folder / "images").mkdir()
-    shutil.copyfile(site / "labels.csv", folder / "labels.csv")
-    for file in site.glob("images/*"):
-        resized = Image.open(file).resize((_TRAINING_SIDE, _TRAINING_SIDE), Image.Resampling.LANCZOS)
-        resized.save(folder / "images" / file.name, "PNG")
-    return folder
 
 
 @torch.no_grad()
@@ -47,20 +32,18 @@ def score_moved(model: Predictor, films: FilmSet) -> np.ndarray:
     return torch.cat(scores).cpu().double().numpy()
 
 
-def show(external: Path, folder: Path, scratch: Path) -> None:
+def show(external: Path, folder: Path) -> None:
     model = open_model(folder, "auto")
     (focus,) = model.spec.task.focus
     for site in sorted(each for each in external.iterdir() if each.is_dir()):
         films = films_of(site, model)
-        resized = films_of(write_resized(site, Path(tempfile.mkdtemp(dir=scratch))), model)
         ways = {
-            "as they are": (films, score(model, films)),
-            "lungs blanked": (films, score(model, films, blank=True)),
-            "moved": (films, score_moved(model, films)),
-            "resized": (resized, score(model, resized)),
+            "as they are": score(model, films),
+            "lungs blanked": score(model, films, blank=True),
+            "moved": score_moved(model, films),
         }
-        for way, scored in ways.items():
-            counts = scored_films(model, *scored).tally()
+        for way, scores in ways.items():
+            counts = scored_films(model, films, scores).tally()
             metrics = Metrics(counts, model.calls)
             figures = {
                 "Acc": metrics.accuracy(),
@@ -76,6 +59,5 @@ def show(external: Path, folder: Path, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        for argument in sys.argv[2:]:
-            show(Path(sys.argv[1]), Path(argument), Path(temporary))
+    for argument in sys.argv[2:]:
+        show(Path(sys.argv[1]), Path(argument))
