@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -197,11 +197,19 @@ class FilmCache:
             readers() as pool,
         ):
             task = progress.add_task("Reading films", total=len(names))
+
+            def begin(start: int) -> Iterator[dict[str, _Reading]]:
+                batch = names[start : start + _BATCH]
+                return pool.map(read, [batch[first : first + _CHUNK] for first in range(0, len(batch), _CHUNK)])
+
+            chunks = begin(0)
             for start in range(0, len(names), _BATCH):
-                batch, readings = names[start : start + _BATCH], {}
-                for chunk in pool.map(read, [batch[first : first + _CHUNK] for first in range(0, len(batch), _CHUNK)]):
+                readings: dict[str, _Reading] = {}
+                for chunk in chunks:
                     readings.update(chunk)
                     progress.advance(task, len(chunk))
+                # The readers go on while this batch is judged and stored.
+                chunks = begin(start + _BATCH)
                 self._store(readings, stamps)
 
     def _read(self, path: Path) -> _Reading:

@@ -22,4 +22,7 @@ def _blas() -> ThreadpoolController:
 def readers() -> Iterator[ThreadPoolExecutor]:
     """BLAS gets no threads of its own meanwhile: they would spin on the cores that the readers need."""
     with _blas().limit(limits=1), ThreadPoolExecutor(READERS) as pool:
-        yield pool
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for all the films that were asked for
