@@ -174,7 +174,7 @@ def run(
 
     \b
     task=covid|tuberculosis|nih14|chexpert  or  classes=[a,b]  or  findings=[a,b]
-    model=b0  model.side=128  hierarchy=flat|hierarchical  rounds=16  seed=0  init=MODEL
+    model=b0  model.side=224  hierarchy=flat|hierarchical  rounds=6  seed=0  init=MODEL
     recipe=default|fedavg|paper  strategy=fedavg|fedadam|median|flower  deadline=3600  quorum=N
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=auto|true|false
     threshold=f1|none|0.95  wire_bits=8|16|32  sites=[a,b]  dataset=NAME  study="Title"  purpose="Text"

@@ -23,7 +23,7 @@ def run(words: Overrides = None) -> None:
     out=RUN         where results go; the same command resumes a stopped run
     task=covid|tuberculosis|nih14|chexpert|FILE  or  classes=[a,b]  or  findings=[a,b]
     seeds=[0,1,2]   one run for each, with their means and the deviation between them
-    model=b0  model.side=128  hierarchy=flat|hierarchical  rounds=16  seed=0
+    model=b0  model.side=224  hierarchy=flat|hierarchical  rounds=6  seed=0
     recipe=default|fedavg|paper  device=auto  backend=local|ray
     privacy=off|dp  privacy.epsilon=8  secure_aggregation=true
     threshold=f1|none|0.95  partition=pooled|even|dirichlet|column  partition.sites=4
