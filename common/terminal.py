@@ -1,7 +1,9 @@
 """What the three commands share: messages, progress and exit statuses."""
 
+import atexit
 import contextlib
 import errno
+import gc
 import logging
 import os
 import signal
@@ -178,6 +180,7 @@ class Command(typer.Typer):
         show_log()
         # Otherwise Typer escapes brackets for rich's markup, even in help that it prints as plain text.
         typer.core.HAS_RICH = False
+        atexit.register(gc.freeze)  # or Python searches all objects for garbage once more as it ends
         Command.is_running = True
         try:
             with _stopping_on_sigterm():

@@ -12,6 +12,7 @@ from cxrfed.client.commands.model import IncludeTrained, Split
 from cxrfed.client.commands.options import AsJson, DataSetOption, Device, SiteArgument, StateOption
 from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import Failure, InputError
+from cxrfed.common.quick_start import load_networks
 from cxrfed.common.terminal import NOT_A_DEVICE, one_line, print_table
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ def use(
     models, refusal = ModelsInUse(hospital), None
     found: dict[str, Any] = {"switched": back, "comparison": None, "cutoffs": [], "notes": []}
     if model or back:
+        load_networks()
         hospital.note_folder()
     if back:
         models.go_back()
@@ -124,6 +126,7 @@ def review(
     device: Device = "auto",
 ) -> None:
     """List the films on which the model in use and the label disagree most, for a radiologist to look at."""
+    load_networks()
     from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference import review as reviewing
     from cxrfed.client.inference.in_use import model_in_use

@@ -1,9 +1,7 @@
 """Using a trained model."""
 
-import gc
 import json
 import logging
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +11,7 @@ from typer import Argument, Option
 from cxrfed.client.commands.options import AsJson, DataSetOption, Device, ModelFolder, SiteArgument, StateOption
 from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import Failure, InputError, Problems
+from cxrfed.common.quick_start import load_networks
 from cxrfed.common.terminal import NOT_A_DEVICE, one_line
 
 log = logging.getLogger(__name__)
@@ -51,9 +50,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Classify films. Patients who opted out are left out."""
-    # What PyTorch makes as it loads stays to the end, so the garbage collector need never search it.
-    is_cold = "torch" not in sys.modules
-    gc.disable()
+    load_networks()
     from cxrfed.client.inference.heatmaps import HeatmapFolder
     from cxrfed.client.inference.known_sites import with_their_films
     from cxrfed.client.inference.listing import check_csv_target, printed, written
@@ -62,9 +59,6 @@ def predict(
     from cxrfed.client.inference.predict import predict as classify
     from cxrfed.common.figures import describe_decision
 
-    if is_cold:
-        gc.freeze()
-    gc.enable()
     if csv:
         check_csv_target(csv, paths)
     saved = open_model(model, device)
@@ -117,6 +111,7 @@ def evaluate(
 
     Leaves out patients that the model has seen, unless --split asks for them.
     """
+    load_networks()
     from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference.comparison import compare
     from cxrfed.client.inference.evaluate import evaluate_site
@@ -190,6 +185,7 @@ def calibrate(
     device: Device = "auto",
 ) -> None:
     """Set this hospital's own cut-off, for a rate that holds on new patients. No weight changes."""
+    load_networks()
     from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference.calibrate import calibrate as set_cutoff
     from cxrfed.client.inference.calibrate import describe_cutoff
@@ -290,6 +286,7 @@ def monitor(
 
     Exits with 1 while an alarm has not been accepted.
     """
+    load_networks()
     from cxrfed.client.hospital import Hospital
     from cxrfed.client.inference.in_use import model_in_use
     from cxrfed.client.inference.loading import open_model

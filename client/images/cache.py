@@ -3,28 +3,22 @@
 import dataclasses
 import hashlib
 import json
-import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from PIL import Image
-from rich.progress import MofNCompleteColumn, Progress
 
 from cxrfed.client.database import Database, read_only
-from cxrfed.client.images import archives, dedup, frontal, lungs
-from cxrfed.client.images.decode import NO_HEADER, prepare, read_film
-from cxrfed.client.images.film import PAINTED, Entry, Header, Refused, Skipped
-from cxrfed.client.images.library_warnings import quiet_decoders
-from cxrfed.client.images.readers import readers
+from cxrfed.client.images import archives
+from cxrfed.client.images.film import NO_HEADER, Entry, Header
 from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
-from cxrfed.common.terminal import notices
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from cxrfed.client.images.examination import Examined
 
 # Raise this when decoding changes. A cache of another version is emptied and made again.
 _VERSION = 6
@@ -42,8 +36,6 @@ CREATE TABLE features (
     features BLOB, UNIQUE (file, backbone));
 """
 _BACKBONES = 8  # the latest, whose features are kept; films with the lungs blanked count as one more
-_BATCH = 128
-_CHUNK = 8  # files that a thread takes at once, since handing over a small one costs as much as decoding it
 
 
 class Owner(NamedTuple):
@@ -52,31 +44,6 @@ class Owner(NamedTuple):
     ids: Sequence[str]
     perhaps: Sequence[str]  # ids that may be another patient's too
     study: str
-
-
-@dataclass(frozen=True, slots=True)
-class _Reading:
-    """What is kept of a file once its full-size picture is gone."""
-
-    header: Header
-    skipped: str = ""
-    refused: str = ""
-    size: tuple[int, int] = (0, 0)
-    digest: bytes = b""
-    small: np.ndarray | None = None
-    pixels: bytes = b""
-    doubt: str = ""
-
-
-def picture_digest(grey: Image.Image) -> bytes:
-    """By which a film is known again, whatever file holds it."""
-    digest = hashlib.sha256(repr(grey.size).encode())
-    digest.update(grey.tobytes())
-    return digest.digest()[:16]
-
-
-def _no_film(header: Header, why: Skipped | Refused) -> _Reading:
-    return _Reading(header, skipped=str(why)) if isinstance(why, Skipped) else _Reading(header, refused=str(why))
 
 
 class FilmCache:
@@ -129,7 +96,8 @@ class FilmCache:
                 elif not waits:
                     fresh.add(name)
             database.executemany("DELETE FROM files WHERE id = ?", outdated)
-        self._decode(root, {name: stamp for name, stamp in stamps.items() if name not in fresh})
+        if unread := {name: stamp for name, stamp in stamps.items() if name not in fresh}:
+            self._decode(root, unread)
 
     def note_owners(self, sheets: str, find: Callable[[], Mapping[str, Owner]]) -> None:
         """`find` gives them by name. It is called only if a file is new, or the stamp of the `sheets` is."""
@@ -182,71 +150,27 @@ class FilmCache:
             database.execute("DELETE FROM files WHERE id NOT IN (SELECT file FROM owners)")
 
     def _decode(self, root: Path, stamps: dict[str, str]) -> None:
-        names = list(stamps)
-        if len(names) > _BATCH and not notices.is_terminal:
-            log.info(f"Reading {len(names):,} files")
+        from cxrfed.client.images.examination import examine  # slow to load
 
-        def read(chunk: list[str]) -> dict[str, _Reading]:
-            return {name: self._read(root / name) for name in chunk}
+        with closing(examine(root, list(stamps), self.preprocessing)) as batches:
+            for batch in batches:
+                self._store(batch, stamps)
 
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        shown = bool(names) and notices.is_terminal
-        with (
-            Progress(*columns, console=notices, transient=True, disable=not shown) as progress,
-            quiet_decoders(),
-            readers() as pool,
-        ):
-            task = progress.add_task("Reading films", total=len(names))
-
-            def begin(start: int) -> Iterator[dict[str, _Reading]]:
-                batch = names[start : start + _BATCH]
-                return pool.map(read, [batch[first : first + _CHUNK] for first in range(0, len(batch), _CHUNK)])
-
-            chunks = begin(0)
-            for start in range(0, len(names), _BATCH):
-                readings: dict[str, _Reading] = {}
-                for chunk in chunks:
-                    readings.update(chunk)
-                    progress.advance(task, len(chunk))
-                # The readers go on while this batch is judged and stored.
-                chunks = begin(start + _BATCH)
-                self._store(readings, stamps)
-
-    def _read(self, path: Path) -> _Reading:
-        header, grey = read_film(path)
-        if not isinstance(grey, Image.Image):
-            return _no_film(header, grey)
-        small = lungs.shrink(grey)
-        pixels = prepare(grey, self.preprocessing, small).tobytes() if self.preprocessing else b""
-        doubt = PAINTED if grey.info.get(PAINTED) else ""
-        return _Reading(header, size=grey.size, digest=picture_digest(grey), small=small, pixels=pixels, doubt=doubt)
-
-    def _store(self, readings: dict[str, _Reading], stamps: dict[str, str]) -> None:
-        smalls = {name: reading.small for name, reading in readings.items() if reading.small is not None}
-        looks = {}
-        if smalls:
-            stacked = np.stack(list(smalls.values()))
-            thumbnails = dedup.thumbnails(stacked)
-            doubts = [doubt or readings[name].doubt for name, doubt in zip(smalls, frontal.doubts(stacked))]
-            described = zip(dedup.signatures(thumbnails), doubts, map(np.ndarray.tobytes, thumbnails))
-            looks = dict(zip(smalls, described))
+    def _store(self, batch: list["Examined"], stamps: dict[str, str]) -> None:
+        files = [(os.fsencode(each.name), each) for each in batch]
         with self._transaction() as database:
-            for name, reading in readings.items():
-                path, (signature, doubt, thumbnail) = os.fsencode(name), looks.get(name, (b"", "", b""))
-                header = "" if reading.header is NO_HEADER else json.dumps(dataclasses.astuple(reading.header))
-                picture = (*reading.size, reading.digest, signature, doubt)
-                database.execute(
-                    "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    (path, stamps[name], reading.skipped, reading.refused, header, *picture),
-                )
-                database.execute(
-                    "INSERT OR IGNORE INTO thumbnails SELECT id, ? FROM files WHERE path = ?", (thumbnail, path)
-                )
-                if reading.pixels:
-                    database.execute(
-                        "INSERT OR IGNORE INTO pixels SELECT id, ?, ? FROM files WHERE path = ?",
-                        (self._form, reading.pixels, path),
-                    )
+            database.executemany(
+                "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                ((path, stamps[each.name], *_columns(each)) for path, each in files),
+            )
+            database.executemany(
+                "INSERT OR IGNORE INTO thumbnails SELECT id, ? FROM files WHERE path = ?",
+                ((each.thumbnail, path) for path, each in files),
+            )
+            database.executemany(
+                "INSERT OR IGNORE INTO pixels SELECT id, ?, ? FROM files WHERE path = ?",
+                ((self._form, each.pixels, path) for path, each in files if each.pixels),
+            )
 
     def _blob(self, query: str, *values: object) -> bytes:
         with self._transaction() as database:
@@ -285,6 +209,11 @@ class FilmCache:
 
 def _hashed(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+
+
+def _columns(file: "Examined") -> tuple[object, ...]:
+    header = "" if file.header is NO_HEADER else json.dumps(dataclasses.astuple(file.header))
+    return file.skipped, file.refused, header, *file.size, file.digest, file.signature, file.doubt
 
 
 def _header(fields: str) -> Header:

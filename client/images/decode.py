@@ -13,8 +13,10 @@ from pydicom import Dataset
 
 from cxrfed.client.images import archives, dicom, lungs, tags
 from cxrfed.client.images.film import (
+    FILM_SUFFIXES,
     MAX_FILE_BYTES,
     MAX_PIXELS,
+    NO_HEADER,
     OPTED_OUT,
     PAINTED,
     STRAY,
@@ -28,10 +30,8 @@ from cxrfed.client.images.grey_levels import is_faint, is_painted, luminance, st
 from cxrfed.client.images.library_warnings import quiet_decoders
 from cxrfed.common.config.settings import Preprocessing
 
-FILM_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".dcm", ".dicom", ".dic", ".ima")
 _FORMATS = ("PNG", "JPEG", "TIFF")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0")
-NO_HEADER = Header()
 
 
 def read_film(

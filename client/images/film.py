@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+FILM_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".dcm", ".dicom", ".dic", ".ima")
 MAX_PIXELS = 64_000_000
 MAX_FILE_BYTES = 512_000_000
 TOO_LARGE_FILE = f"is over the limit of {MAX_FILE_BYTES:,} bytes, once unpacked. Export it smaller."
@@ -51,6 +52,9 @@ class Header:
     sources: str = ""  # the UIDs of the images that it was made from, with spaces between
     rejects: str = ""  # likewise, of those that it rejects, if it is a rejection note
     scanner: str = ""  # its maker, model, and serial number or station name
+
+
+NO_HEADER = Header()
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cxrfed.client.images.cache import Entry
+from cxrfed.client.images.film import Entry
 from cxrfed.client.labels.reading import Reading
 from cxrfed.client.labels.sheets import Row
 

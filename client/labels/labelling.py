@@ -7,10 +7,8 @@ from pathlib import Path
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.archives import unpacked_name
-from cxrfed.client.images.cache import Entry
-from cxrfed.client.images.decode import STRAY
 from cxrfed.client.images.demographics import read_age, read_sex
-from cxrfed.client.images.film import why_not_frontal
+from cxrfed.client.images.film import STRAY, Entry, why_not_frontal
 from cxrfed.client.labels.corrections import Correction, CorrectionReader, is_filled_in
 from cxrfed.client.labels.headers import FILM_COLUMNS
 from cxrfed.client.labels.identifiers import is_rounded, normal_id

@@ -10,9 +10,7 @@ from functools import partial
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.archives import unpacked_name
-from cxrfed.client.images.cache import Entry
-from cxrfed.client.images.decode import FILM_SUFFIXES, STRAY
-from cxrfed.client.images.film import Header
+from cxrfed.client.images.film import FILM_SUFFIXES, STRAY, Entry, Header
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.sheets import Row
 

@@ -12,10 +12,10 @@ from pydicom import Dataset
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.hospital import Hospital
-from cxrfed.client.images.cache import picture_digest
 from cxrfed.client.images.decode import read_film
 from cxrfed.client.images.derived import DERIVED
 from cxrfed.client.images.dicom import open_dicom
+from cxrfed.client.images.examination import picture_digest
 from cxrfed.client.images.film import OPTED_OUT, Header, Skipped
 from cxrfed.client.inference.heatmaps import flagged, grad_cam, has_feature_map, heatmap, strength
 from cxrfed.client.inference.in_use import model_in_use

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from cxrfed.client.images.cache import Entry
+from cxrfed.client.images.film import Entry
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.inventory import Film, Inventory
 

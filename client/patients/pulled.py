@@ -21,7 +21,6 @@ from filelock import FileLock, Timeout
 
 from cxrfed.client.database import transaction
 from cxrfed.client.images.cache import Owner
-from cxrfed.client.images.decode import peek
 from cxrfed.client.images.film import OPTED_OUT
 from cxrfed.client.labels.identifiers import loose_id, normal_id
 from cxrfed.client.state import StateFolder
@@ -193,6 +192,8 @@ class PulledFilms:
 
     def owners(self, besides: Collection[str]) -> dict[str, Owner]:
         """Of one film of each patient, by its header, unless one of these files is theirs."""
+        from cxrfed.client.images.decode import peek  # slow to load
+
         known, found = {name.partition("/")[0] for name in besides} - {patient_folder("")}, {}
         for patient in set(os.listdir(self.root)) - known:
             for file in islice((self._films / patient).glob("*/*"), None if patient == patient_folder("") else 1):

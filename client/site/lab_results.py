@@ -8,7 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
-from cxrfed.client.images.cache import Entry
+from cxrfed.client.images.film import Entry
 from cxrfed.client.labels.dates import read_date
 from cxrfed.client.labels.identifiers import is_rounded, normal_id
 from cxrfed.client.labels.inventory import Inventory, Remark

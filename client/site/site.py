@@ -14,9 +14,10 @@ import numpy as np
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images import archives
-from cxrfed.client.images.cache import Entry, FilmCache
+from cxrfed.client.images.cache import FilmCache
 from cxrfed.client.images.derived import skip_derived
 from cxrfed.client.images.file_tree import path_filter
+from cxrfed.client.images.film import Entry
 from cxrfed.client.images.film_set import FilmSet, SiteFilms
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.inventory import Film, Inventory, Problem, Remark, by_cause

@@ -165,9 +165,9 @@ def state():
     plugins = pydicom.pixels.get_decoder(pydicom.uid.JPEGLSLossless).available_plugins
     return PIL.Image.MAX_IMAGE_PIXELS, list(warnings.filters), logger.disabled, logger.level, plugins
 before = state()
-import cxrfed.client.images.cache
+import cxrfed.client.images.examination
 assert state() == before
-assert isinstance(cxrfed.client.images.cache.read_film(pathlib.Path(sys.argv[1]))[1], PIL.Image.Image)
+assert isinstance(cxrfed.client.images.examination.read_film(pathlib.Path(sys.argv[1]))[1], PIL.Image.Image)
 assert state() == before and "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, cwd=ROOT)

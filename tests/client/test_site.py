@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cxrfed.client.images import cache
+from cxrfed.client.images import examination
 from cxrfed.client.site.check import check_site
 from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
@@ -148,8 +148,10 @@ def test_a_warning_when_view_or_size_gives_the_label_away(folder, telling):
 
 
 def test_the_cache_decodes_once_notices_changes_and_forgets(folder, monkeypatch):
-    decoded, read_film = [], cache.read_film
-    monkeypatch.setattr(cache, "read_film", lambda path, *rest: decoded.append(path.name) or read_film(path, *rest))
+    decoded, read_film = [], examination.read_film
+    monkeypatch.setattr(
+        examination, "read_film", lambda path, *rest: decoded.append(path.name) or read_film(path, *rest)
+    )
     first, second = (save_film(folder / "normal" / f"{seed}.png", seed) for seed in range(2))
     site = read(folder)
     old = site.film_set(site.films()).pixels()
