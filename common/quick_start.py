@@ -9,18 +9,19 @@ from types import ModuleType
 from typing import Any
 
 _COMPILER = "torch._dynamo.utils"
+_NEVER = 2**30
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and keeps them, which the garbage collector would search again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def keeping_objects() -> Iterator[None]:
+    """For work that makes many objects and keeps them. The garbage collector meanwhile searches only the new ones."""
+    before = gc.get_threshold()
+    gc.set_threshold(*before[:2], _NEVER)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if before[2] != _NEVER:  # else another thread began first, and restores it
+            gc.set_threshold(*before)
 
 
 class _DeferredCompiler(ModuleType):
@@ -40,8 +41,8 @@ class _DeferredCompiler(ModuleType):
             del sys.modules[self.__name__]
 
 
-def _undecorated(function: Any = None, *_: Any, **__: Any) -> Any:
-    return function or _undecorated
+def _undecorated(fn: Any = None, *_: Any, **__: Any) -> Any:
+    return fn or _undecorated
 
 
 def load_networks() -> None:
@@ -52,7 +53,7 @@ def load_networks() -> None:
     """
     if "torch" in sys.modules:
         return
-    with collector_paused():
+    with keeping_objects():
         import torch
 
         disable, torch.compiler.disable = torch.compiler.disable, _undecorated

@@ -1,9 +1,8 @@
 """Images of a study that are not its radiograph: those made from it, and those that a note rejects."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from cxrfed.client.images.film import CAPTURE, RAW, Entry, Header
+from cxrfed.client.images.film import CAPTURE, NO_HEADER, RAW, Entry, Header
 
 REJECTED = "rejected by a note in its study"
 DERIVED = "capture or derived image beside the radiograph"
@@ -32,7 +31,10 @@ def skip_derived(files: Sequence[Entry]) -> list[Entry]:
         is_later = header.generation > first.get((header.patient, header.study_uid), header.generation)
         return DERIVED if is_later or sources & (present if header.generation >= CAPTURE else sound) else ""
 
+    def is_judged(file: Entry) -> bool:
+        return not file.skipped and file.header is not NO_HEADER
+
     return [
-        replace(file, skipped=cause, refused="") if not file.skipped and (cause := why(file.header)) else file
+        file._replace(skipped=cause, refused="") if is_judged(file) and (cause := why(file.header)) else file
         for file in files
     ]

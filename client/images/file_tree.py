@@ -34,8 +34,9 @@ def list_files(root: Path) -> FileTree:
         if archives.is_archive(root.name) and not os.path.isdir(root):
             return FileTree(archives.list_archive(root))
         tree = _walk(root)
-        by_base_name = {posixpath.basename(name): name for name in tree.names}
-        tree.names = [each for name in tree.names for each in _contents(root, name, by_base_name)]
+        if any(map(archives.is_archive, tree.names)):
+            by_base_name = {posixpath.basename(name): name for name in tree.names}
+            tree.names = [each for name in tree.names for each in _contents(root, name, by_base_name)]
         return tree
     except (Refused, OSError) as why:
         return FileTree(unreadable={".": str(why)})

@@ -15,6 +15,7 @@ from cxrfed.client.images.film import (
     OTHER_MODALITY,
     RAW,
     Header,
+    Refused,
     is_frontal_view,
     is_side_view,
     words,
@@ -32,7 +33,7 @@ _CHEST = {"CHEST", "THORAX", "LUNG", "LUNGS", "HEART", "MEDIASTINUM", "RIB", "RI
 # PS3.16's context groups.
 _VIEWS, _ANATOMY = "CID4010", "CID4009"
 # CID 7010's titles of a rejection note: for quality, for patient safety, wrong worklist entry, retention expired.
-REJECTIONS = {"113001", "113037", "113038", "113039"}
+_REJECTIONS = {"113001", "113037", "113038", "113039"}
 # CID 7203's derivations that change what a film shows: division, mask, subtraction, segmentation, energy weighting.
 _ALTERATIONS = {"113046", "113047", "113062", "113076", "113097"}
 # The standard has no terms for these, so each maker writes its own.
@@ -114,8 +115,8 @@ def read_header(dataset: Dataset) -> Header:
         study_date=study_date,
         birth_date=birth_date,
         generation=_generation(dataset),
-        sources=_referenced(dataset, "SourceImageSequence"),
-        rejects=_rejected(dataset),
+        sources=" ".join(text(each, "ReferencedSOPInstanceUID") for each in items(dataset, "SourceImageSequence")),
+        rejects=" ".join(sorted(rejected_by(dataset))),
         scanner=_scanner(dataset),
     )
 
@@ -139,24 +140,20 @@ def _generation(dataset: Dataset) -> int:
     return CAPTURE * is_capture + ({"DERIVED", "SECONDARY"} <= words(text(dataset, "ImageType")))
 
 
-def _referenced(dataset: Dataset, *sequences: str) -> str:
-    """The UIDs at the end of a chain of sequences."""
-    found = [dataset]
-    for keyword in sequences:
-        found = [item for each in found for item in items(each, keyword)]
-    return " ".join(text(item, "ReferencedSOPInstanceUID") for item in found)
-
-
 def _codes(dataset: Dataset, keyword: str) -> set[str]:
     return {text(item, "CodeValue") for item in items(dataset, keyword)}
 
 
-def _rejected(dataset: Dataset) -> str:
-    """A Key Object Selection document lists its images twice, and some writers fill in only one list."""
-    if not _codes(dataset, "ConceptNameCodeSequence") & REJECTIONS:
-        return ""
-    evidence = ("CurrentRequestedProcedureEvidenceSequence", "ReferencedSeriesSequence", "ReferencedSOPSequence")
-    return f"{_referenced(dataset, *evidence)} {_referenced(dataset, 'ContentSequence', 'ReferencedSOPSequence')}"
+def rejected_by(note: Dataset) -> set[str]:
+    """The images that a rejection note names anywhere. It should list them twice, and some writers fill in one list."""
+    titles = items(note, "ConceptNameCodeSequence")
+    standard = (title for title in titles if text(title, "CodingSchemeDesignator") in ("DCM", ""))
+    if _REJECTIONS.isdisjoint(text(title, "CodeValue") for title in standard):
+        return set()
+    try:
+        return {str(element.value) for element in note.iterall() if element.keyword == "ReferencedSOPInstanceUID"}
+    except Exception:  # pydicom raises many kinds
+        raise Refused("is a damaged rejection note, whose films stay in use. Export it again.") from None
 
 
 def _is_altered(dataset: Dataset) -> bool:

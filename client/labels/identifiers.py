@@ -62,6 +62,8 @@ def possible_ids(text: str) -> set[str]:
 
 def without_decimals(column: Collection[str]) -> dict[str, str]:
     """101 for 101.000, if the column's other numbers show that these zeros are no thousands."""
+    if not any(map(_THREE_ZEROS.fullmatch, (text for text in column if "000" in text))):
+        return {}
     numbers = {text: _THREE_ZEROS.fullmatch(text) for text in set(column) if _WHOLE_NUMBER.fullmatch(text)}
     found = {text: match[1] for text, match in numbers.items() if match}
     are_decimals = len(found) == len(numbers) > 1 or any(len(whole) > 3 for whole in found.values())

@@ -10,7 +10,7 @@ from pydicom import Dataset
 
 from cxrfed.client.config.pacs_settings import PacsSettings
 from cxrfed.client.images import tags
-from cxrfed.client.images.film import OPTED_OUT, OTHER_MODALITY
+from cxrfed.client.images.film import OPTED_OUT, OTHER_MODALITY, Refused
 from cxrfed.client.pacs.archive import UNIQUE_KEYS, Archive, Faulted, Match, NotServed, Place, Unavailable, is_uid
 from cxrfed.client.pacs.pacing import Pacer
 from cxrfed.client.pacs.questions import is_same
@@ -22,7 +22,6 @@ from cxrfed.common.errors import Failure
 ANOTHER_PATIENT = "refused: the PACS sent a film of another patient"
 OTHER_ISSUER = "another issuer's patient"
 REJECTED = "rejected by a note"
-_REJECTIONS = {("DCM", code) for code in tags.REJECTIONS}
 # With this many failures and no film at all, the cause is in the set-up.
 _HOPELESS = 5
 
@@ -268,12 +267,7 @@ def _narrowed(contents: Contents, only: str) -> Contents:
 
 
 def rejected_by(note: Dataset) -> set[str]:
-    titles = tags.items(note, "ConceptNameCodeSequence")
-    if _REJECTIONS.isdisjoint(
-        (joined(title, "CodingSchemeDesignator"), joined(title, "CodeValue")) for title in titles
-    ):
-        return set()
     try:
-        return {str(element.value) for element in note.iterall() if element.keyword == "ReferencedSOPInstanceUID"}
-    except Exception:  # pydicom raises many kinds
+        return tags.rejected_by(note)
+    except Refused:
         raise NotServed("a rejection note is damaged") from None

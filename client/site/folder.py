@@ -11,7 +11,6 @@ from cxrfed.client.config.site_file import SiteFile, named_path
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images import archives
 from cxrfed.client.images.cache import FilmCache, Owner
-from cxrfed.client.images.decode import peek
 from cxrfed.client.images.file_tree import list_files, path_filter
 from cxrfed.client.images.film import OPTED_OUT, Entry
 from cxrfed.client.images.readers import readers
@@ -141,8 +140,10 @@ class SiteFolder:
         return {name: archives.stamp(os.path.join(root, name)) for name in self.names if not self.is_excluded(name)}
 
     def _headed(self, names: Sequence[str]) -> dict[str, Entry]:
+        from cxrfed.client.images.decode import peek  # slow to load
+
         def read(chunk: Sequence[str]) -> list[Entry]:
-            return [replace(unread_entry(name), header=peek(self.root / name)[0]) for name in chunk]
+            return [unread_entry(name)._replace(header=peek(self.root / name)[0]) for name in chunk]
 
         with archives.kept_open(), readers() as pool:
             chunks = pool.map(read, [names[start : start + _CHUNK] for start in range(0, len(names), _CHUNK)])
@@ -189,5 +190,5 @@ class SiteFolder:
             self.hospital.forget(found)
         if is_whole and keys != before:
             store.note_withheld(found.files)
-        skipped = [replace(unread_entry(name, OPTED_OUT), header=entries[name].header) for name in sorted(found.files)]
+        skipped = [unread_entry(name, OPTED_OUT)._replace(header=entries[name].header) for name in sorted(found.files)]
         return Withheld(skipped, found, owners)

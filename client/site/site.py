@@ -41,6 +41,7 @@ from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.fields import SPLITS
 from cxrfed.common.metrics.subgroups import subgroups_of
+from cxrfed.common.quick_start import keeping_objects
 from cxrfed.common.records.population import Population
 from cxrfed.common.task.task import Task
 
@@ -152,6 +153,7 @@ class Site:
         chosen = (film for film in self.inventory.films if split in (None, film.split))
         return sorted(chosen, key=lambda film: film.entry.digest)
 
+    @keeping_objects()
     def by_split(self, *, test_only: bool = False, unfit: Unfit | None = None) -> SiteFilms:
         """The films for a run, which `History.note_run` then records by their `division`."""
         groups = [[], [], self.films()] if test_only else [self.films(split) for split in SPLITS]
@@ -217,6 +219,7 @@ def open_site(
     """Has the hospital forget whoever has opted out, and then loads the rest."""
 
     @archives.kept_open()
+    @keeping_objects()
     def work() -> Site:
         folder, older_runs = SiteFolder(hospital, task, group_column), OlderRuns(hospital)
         films = hospital.store.cache(preprocessing)
@@ -280,7 +283,7 @@ def _entries(folder: SiteFolder, films: FilmCache, withheld: Withheld) -> list[E
         read = sorted(read + withheld.entries, key=lambda entry: os.fsencode(entry.name))
     is_kept = path_filter(site_file.keep if site_file.judge_pictures else ["*"])
     entries = [
-        replace(entry, doubt="") if entry.doubt and is_kept(entry.name) else entry for entry in skip_derived(read)
+        entry._replace(doubt="") if entry.doubt and is_kept(entry.name) else entry for entry in skip_derived(read)
     ]
     return entries + [unread_entry(name, EXCLUDED) for name in folder.names if name not in folder.stamps]
 

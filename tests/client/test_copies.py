@@ -1,5 +1,4 @@
 import csv
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -73,7 +72,7 @@ def test_a_patients_series_of_real_films_holds_no_copies(name):
 @example([(3, 4), (2, 3), (1, 2), (0, 1), (4, 5)])
 def test_copies_of_copies_are_one_picture(pairs):
     """Which pairs look alike is planted, since chains of near copies cannot be drawn at will."""
-    entries = (replace(unread_entry(str(number)), digest=bytes([number]) * 8) for number in range(12))
+    entries = (unread_entry(str(number))._replace(digest=bytes([number]) * 8) for number in range(12))
     inventory = Inventory([Film(entry, Row(""), (0,), "", "", "", True) for entry in entries])
     with mock.patch.object(dedup, "near_copies", return_value=pairs):
         remove_leaks(inventory, default_task(), bytes, ())

@@ -102,6 +102,24 @@ def test_a_note_rejects_a_film_that_is_cached_already_and_its_capture(tmp_path, 
     assert left_out(site) == expected | {"note": "DICOM file without a picture"}
 
 
+def test_a_note_with_a_makers_own_code_rejects_nothing(tmp_path):
+    site = study(tmp_path, ORIGINAL)
+    note = note_on(pydicom.dcmread(site / "normal/0"), "113001")
+    note.ConceptNameCodeSequence[0].CodingSchemeDesignator = "99LOCAL"
+    note.save_as(site / "normal/note", enforce_file_format=True)
+    assert left_out(site) == {"note": "DICOM file without a picture"}
+
+
+def test_a_damaged_note_is_reported(tmp_path):
+    site = study(tmp_path, ORIGINAL)
+    note_on(pydicom.dcmread(site / "normal/0"), "113001").save_as(
+        file := site / "normal/note", enforce_file_format=True
+    )
+    file.write_bytes(file.read_bytes().replace(b"\x55\x11UI", b"\x55\x11ZZ"))
+    (problem,) = check(site, 2)["problems"]
+    assert problem["file"] == "normal/note" and "damaged rejection note" in problem["why"]
+
+
 @pytest.mark.parametrize(
     ("images", "expected"),
     [

@@ -1,12 +1,13 @@
 """Work that a command must not repeat, or do at all. How long the rest takes is for benchmarks/commands.py."""
 
+import gc
 import gzip
 import shutil
 import sqlite3
 import subprocess
 import sys
 import tarfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -14,7 +15,9 @@ from cxrfed.client.hospital import Hospital
 from cxrfed.client.patients.register import known_folders, register
 from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
+from cxrfed.common.quick_start import keeping_objects
 from tests.dicoms import check
+from tests.processes import run_here
 from tests.support import save_film
 
 
@@ -67,3 +70,31 @@ assert "torch" not in sys.modules
     save_film(tmp_path / "site/normal/0.png", 0)
     (tmp_path / "state").mkdir()
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_predict_does_not_load_pytorchs_compiler_and_leaves_it_whole(tiny_run, tmp_path):
+    code = """
+import sys
+from cxrfed.client.cli import app
+app(["predict", *sys.argv[1:], "--csv", "cold.csv"], standalone_mode=False)
+assert not [name for name in sys.modules if name.startswith("torch._dynamo")]
+import torch
+is_supported = sys.modules["torchvision.ops.roi_align"].is_compile_supported("cpu")
+assert is_supported == torch._dynamo.utils.is_compile_supported("cpu")
+assert torch.compiler.disable.__module__ == "torch.compiler"
+"""
+    words = [tiny_run / "model", save_film(tmp_path / "film.png", 0)]
+    subprocess.run([sys.executable, "-c", code, *words], cwd=tmp_path, check=True)
+    assert run_here("flwr-client", ["predict", *words, "--csv", tmp_path / "warm.csv"]) == 0
+    assert (tmp_path / "cold.csv").read_text() == (tmp_path / "warm.csv").read_text()
+
+
+def test_overlapping_readings_leave_the_garbage_collector_as_it_was():
+    before, first, second = gc.get_threshold(), ExitStack(), ExitStack()
+    first.enter_context(keeping_objects())
+    second.enter_context(keeping_objects())
+    assert gc.get_threshold() != before
+    first.close()
+    second.close()
+    assert gc.get_threshold() == before

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sqlite3
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from cxrfed.client.images import examination
 from cxrfed.client.site.check import check_site
 from cxrfed.client.state import StateFolder
+from cxrfed.common.config.settings import Preprocessing
 from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import default_task
 from tests.client.exports import hospital_of, labels, problems, read
@@ -202,3 +204,23 @@ def test_real_films_raise_no_false_alarm(name, films):
     left_out = len(summary["skipped"])
     assert (summary["usable"] + left_out, summary["problems"]) == (films, [])
     assert left_out < films / 100
+
+
+def test_a_file_is_read_the_same_whichever_files_come_with_it(tmp_path):
+    """Several batches, whose sizes make the threads share them in other ways."""
+    names = [f"{number}.png" for number in range(600)]
+    for number, name in enumerate(names):
+        if number % 7 == 0:
+            (tmp_path / name).write_bytes(b"")
+        else:
+            side = 700 if number == 300 else 40
+            Image.fromarray(np.rot90(film(number), number % 3)).resize((side, side)).save(tmp_path / name)
+
+    def facts(some):
+        batches = examination.examine(tmp_path, some, Preprocessing(32))
+        return [replace(each, small=None) for batch in batches for each in batch]
+
+    together = facts(names)
+    assert [each.name for each in together] == names
+    assert len({each.doubt for each in together}) > 1
+    assert together[::13] == [facts([name])[0] for name in names[::13]]
