@@ -8,7 +8,6 @@ import pytest
 from cxrfed.client.hospital import Hospital
 from cxrfed.client.images import decode
 from cxrfed.client.inference import site_report
-from cxrfed.client.site import folder as site_folder
 from cxrfed.client.site.site import open_site
 from cxrfed.common.errors import InputError
 from cxrfed.common.task.catalogue import default_task
@@ -134,7 +133,7 @@ def test_predict_on_one_film_opens_no_other_patients(tmp_path, model, monkeypatc
     if checked:
         check(site)
     opened, peek = [], decode.peek
-    monkeypatch.setattr(site_folder, "peek", lambda path: opened.append(path.name) or peek(path))
+    monkeypatch.setattr(decode, "peek", lambda path: opened.append(path.name) or peek(path))
     client(site, "predict", model, site / "5.png")
     assert set(opened) == (set() if checked else {"2.png", "5.png"})
     assert checked or b"5.png" not in hospital_of(site).store.cache_file.read_bytes()
