@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from cxrfed.common.errors import Failure, Problems
 from cxrfed.common.notify import NotifyCommand
+from cxrfed.common.quick_start import load_networks
 from cxrfed.common.storage import read_record, to_plain
 from cxrfed.common.systemd import Root, install_units
 from cxrfed.common.terminal import Command, printable
@@ -132,6 +133,7 @@ def write_units(root: Root = Path("/")) -> None:
 def _submit(
     queue: "JobQueue", settings: "Deployment", problems: Problems, detach: bool, health_port: int | None = None
 ) -> None:
+    load_networks()
     from cxrfed.server import submission
     from cxrfed.server.jobs.kinds import entry_for
     from cxrfed.server.jobs.preparation import check_job

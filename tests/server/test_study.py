@@ -159,7 +159,7 @@ def test_a_secure_run_is_extended_and_loses_nothing_to_an_interruption(served):
 def test_a_secure_run_goes_on_at_its_deadline_and_shows_who_is_left_out_to_its_end(served):
     policy = served.root / "small/site.yaml"
     policy.write_text("policy: {approve_studies: true}")
-    served.do("run", "out=without", *TINY, "rounds=5000", "deadline=5", "calibrate=false", "--detach")
+    served.do("run", "out=without", *TINY, "rounds=5000", "deadline=12", "calibrate=false", "--detach")
     wait_until(lambda: rounds(served.root / "without"))
     assert "not approved the study when it was last asked" in served.status()["sites"]["small"]["left_out"]
     served.decide("small", "refuse")
