@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 import torch
 from PIL import Image, ImageDraw
-from scipy.special import expit, logit
 from torch import Tensor
 from torch.nn import functional
 
@@ -92,6 +92,7 @@ def strength(model: Predictor, scores: np.ndarray, classes: np.ndarray) -> float
     """The heat of a film's peak, on one scale for all films: a half at the cut-off, and rising with the odds."""
     task, thresholds = model.spec.task, model.decision.thresholds
     own = (thresholds.get(answer, 0.5) for answer, side in zip(task.answers, task.sides) if (side == classes).all())
+    expit, logit = scipy.special.expit, scipy.special.logit
     return float(expit(2 * (logit(min(np.exp(scores[classes]).sum(), 1)) - logit(next(own, 0.5)))))
 
 

@@ -4,8 +4,8 @@
 """
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 import torch
-from scipy.special import logit
 from torch import Tensor, nn
 
 from cxrfed.common.config.settings import ModelSpec
@@ -73,6 +73,7 @@ def _evenly_shifted(task: Task, rates: np.ndarray, scores: Tensor, prior_shift: 
 
     The true odds of "sick" fall most for the films of a disease that has become rarer, which would then be missed.
     """
+    logit = scipy.special.logit
     moved = logit(task.sides @ (rates * np.exp(prior_shift))) - logit(task.sides @ rates)
     return (log_odds(task, scores - scores.new_tensor(prior_shift), task.sides) + scores.new_tensor(moved)).sigmoid()
 
