@@ -22,7 +22,7 @@ from cxrfed.common.terminal import notices
 log = logging.getLogger(__name__)
 
 _BATCH = 256
-# A thread takes at least this many pixels at once. Small films are mostly work in Python, so that threads which read
+# A thread takes about this many pixels at once. Small films are mostly work in Python, so threads that read
 # them side by side only get in each other's way.
 _CHUNK_PIXELS = 4_000_000
 

@@ -23,7 +23,7 @@ DOUBTS = {
 STRIDES = {"to16": 4, "to8": 2, "at8": 1, "to4": 2, "at4": 1, "to2": 2, "to1": 2}
 # How far another output must lead "frontal": the middle of the range that did best on held-out folds (0 to 2).
 MARGIN = 1.0
-_BATCH = 64
+_BATCH = 64  # fewer steps in Python, at each of which the threads that read films get in the way
 
 
 def features(maps: Any, layer: Callable[[str, Any, int], Any]) -> Any:

@@ -62,11 +62,10 @@ def possible_ids(text: str) -> set[str]:
 
 def without_decimals(column: Collection[str]) -> dict[str, str]:
     """101 for 101.000, if the column's other numbers show that these zeros are no thousands."""
-    if not any(map(_THREE_ZEROS.fullmatch, (text for text in column if "000" in text))):
-        return {}
-    numbers = {text: _THREE_ZEROS.fullmatch(text) for text in set(column) if _WHOLE_NUMBER.fullmatch(text)}
-    found = {text: match[1] for text, match in numbers.items() if match}
-    are_decimals = len(found) == len(numbers) > 1 or any(len(whole) > 3 for whole in found.values())
+    matches = (_THREE_ZEROS.fullmatch(text) for text in column if "000" in text and _WHOLE_NUMBER.fullmatch(text))
+    found = {match[0]: match[1] for match in matches if match}
+    other_numbers = (text for text in column if text not in found and _WHOLE_NUMBER.fullmatch(text))
+    are_decimals = (len(found) > 1 and not any(other_numbers)) or any(len(whole) > 3 for whole in found.values())
     return found if are_decimals else {}
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from cxrfed.client.config.site_file import SiteFile
 from cxrfed.client.images.archives import unpacked_name
-from cxrfed.client.images.film import FILM_SUFFIXES, STRAY, Entry, Header
+from cxrfed.client.images.film import FILM_SUFFIXES, NO_HEADER, STRAY, Entry
 from cxrfed.client.labels.identifiers import normal_id
 from cxrfed.client.labels.sheets import Row
 
@@ -22,7 +22,7 @@ _MOST_FILMS_OF_A_ROW = 100  # more share an anonymiser's constant
 
 def unread_entry(name: str, skipped: str = "") -> Entry:
     """Stands for a file that is known only by its name."""
-    return Entry(-1, name, skipped, "", Header(), (0, 0), b"", b"")
+    return Entry(-1, name, skipped, "", NO_HEADER, (0, 0), b"", b"")
 
 
 def tidy_path(text: str) -> str:

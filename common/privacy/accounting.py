@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from pathlib import Path
+from importlib.metadata import distribution
 from types import ModuleType
 
 import numpy as np
@@ -29,9 +29,7 @@ class Mechanism:
 @cache
 def _rdp() -> ModuleType:
     """Opacus's accountant, without the package around it, which would load PyTorch."""
-    package = importlib.util.find_spec("opacus")
-    assert package and package.origin
-    file = Path(package.origin).parent / "accountants/analysis/rdp.py"
+    file = str(distribution("opacus").locate_file("opacus/accountants/analysis/rdp.py"))
     spec = importlib.util.spec_from_file_location("opacus_rdp", file)
     assert spec and spec.loader
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))

@@ -17,8 +17,7 @@ from cxrfed.client.state import StateFolder
 from cxrfed.common.errors import InputError
 from cxrfed.common.quick_start import keeping_objects
 from tests.dicoms import check
-from tests.processes import run_here
-from tests.support import save_film
+from tests.support import command, save_film
 
 
 @pytest.mark.parametrize("settings", ["", "sheet: [labels.csv.tar.gz/a.csv, labels.csv.tar.gz/b.csv]"])
@@ -86,7 +85,7 @@ assert torch.compiler.disable.__module__ == "torch.compiler"
 """
     words = [tiny_run / "model", save_film(tmp_path / "film.png", 0)]
     subprocess.run([sys.executable, "-c", code, *words], cwd=tmp_path, check=True)
-    assert run_here("flwr-client", ["predict", *words, "--csv", tmp_path / "warm.csv"]) == 0
+    command("flwr-client", "predict", *words, "--csv", tmp_path / "warm.csv", status=0)
     assert (tmp_path / "cold.csv").read_text() == (tmp_path / "warm.csv").read_text()
 
 
