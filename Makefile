@@ -16,9 +16,8 @@ demo: install
 quick: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
-# Three workers keep two cores busy, since the deployed tests wait for deadlines.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
